@@ -1,0 +1,1 @@
+"""Every option, defined once for flags, YAML and Python."""

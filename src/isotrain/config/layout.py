@@ -1,0 +1,90 @@
+"""The layout: where the work is done. Nothing here changes the result."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import field_validator, model_validator
+
+from isotrain.config.options import Options, option
+
+
+class Placement(Options):
+    """Workers"""
+
+    workers: int | str | None = option(
+        None,
+        "Number of workers, or MIN:MAX for an elastic run on Ray. Default: 1, or torchrun's count.",
+    )
+    launcher: Literal["local", "ray"] | None = option(
+        None, "Where workers start. Default: local, or ray if --address is given."
+    )
+    address: str | None = option(None, "Ray cluster to join: HOST:PORT or auto.")
+    runtime_env: dict[str, Any] | None = option(
+        None, "Ray runtime environment: JSON, or the path of a JSON or YAML file."
+    )
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Device type; auto prefers CUDA.")
+    threads_per_worker: int | None = option(
+        None, "CPU threads for each worker. Default: the cores, shared out.", ge=1
+    )
+    cluster_timeout: float = option(
+        120, "Seconds to wait for a Ray cluster to offer the hardware.", gt=0
+    )
+
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        """The fewest and the most workers asked for."""
+        fewest, _, most = str(self.workers or 1).partition(":")
+        return int(fewest), int(most or fewest)
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.launcher == "ray" or self.address is not None
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _parse_workers(cls, value: object) -> int | str | None:
+        if value is None:
+            return None
+        match = re.fullmatch(r"([1-9]\d*)(?::([1-9]\d*))?", str(value).strip())
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError("give a count such as 4, or a rising range such as 2:8")
+        return int(match[1]) if match[2] in (None, match[1]) else match[0]
+
+    @field_validator("runtime_env", mode="before")
+    @classmethod
+    def _parse_runtime_env(cls, value: object) -> object:
+        if not isinstance(value, str | Path):
+            return value
+        try:
+            if str(value).lstrip().startswith("{"):
+                return json.loads(str(value))
+            return yaml.safe_load(Path(value).expanduser().read_text(encoding="utf-8"))
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise ValueError(f"give a JSON object, or a JSON or YAML file ({error})") from None
+
+    @model_validator(mode="after")
+    def _check_ray_options(self) -> Self:
+        if self.launcher == "local" and self.address is not None:
+            raise ValueError("--address joins a Ray cluster; drop it, or drop --launcher local")
+        if not self.uses_ray and self.runtime_env is not None:
+            raise ValueError("--runtime-env is for Ray; add --launcher ray or --address")
+        if not self.uses_ray and isinstance(self.workers, str):
+            raise ValueError("a range of --workers needs Ray; add --launcher ray or --address")
+        return self
+
+
+class Layout(Placement):
+    """Sharding and recovery"""
+
+    strategy: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = option(
+        "ddp", "How weights, gradients and optimiser state are shared between workers."
+    )
+    gradient_checkpointing: bool = option(
+        False, "Recompute activations in the backward pass: less memory, more time."
+    )
+    max_failures: int = option(
+        0, "Restart from the last checkpoint this many times when a worker is lost.", ge=0
+    )

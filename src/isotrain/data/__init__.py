@@ -1,0 +1,1 @@
+"""Files and datasets become rows, and rows become a memory-mapped token cache."""

@@ -1,0 +1,1 @@
+"""Plan, seeds, step and loop. Knows no task, file format or launcher."""

@@ -1,0 +1,38 @@
+"""The errors that isotrain raises on purpose. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class IsotrainError(Exception):
+    """Base class of every error below."""
+
+    exit_status = 1
+
+
+class InputError(IsotrainError):
+    """An option, a file or a folder can't be used as given."""
+
+    exit_status = 2
+
+
+class RunError(IsotrainError):
+    """Work had started and could not be finished."""
+
+
+class WorkerError(RunError):
+    """A worker's code raised. The message holds that worker's traceback."""
+
+
+class WorkerLostError(RunError):
+    """A worker vanished without raising: it was killed, or its machine went away."""
+
+
+class StoppedError(RunError):
+    """The work was stopped by SIGINT or SIGTERM."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message about a misspelt name, or nothing if none is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

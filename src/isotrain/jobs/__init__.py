@@ -1,0 +1,1 @@
+"""Each command from end to end: the driver's half and the workers' half."""

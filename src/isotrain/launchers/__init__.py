@@ -1,0 +1,1 @@
+"""Start N copies of a function: in this process, as local processes, under torchrun or on Ray."""

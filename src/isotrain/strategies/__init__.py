@@ -1,0 +1,20 @@
+"""Ways to share a model between workers, behind one interface."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from isotrain.strategies.base import Strategy
+
+STRATEGIES = {
+    "ddp": "isotrain.strategies.ddp:Replicated",
+}
+
+
+def strategy_class(name: str) -> type[Strategy]:
+    """The strategy called `name`. Raises InputError if it needs a library that is missing."""
+    strategy: type[Strategy] = resolve_name(STRATEGIES[name])
+    strategy.check_installed()
+    return strategy

@@ -1,0 +1,97 @@
+"""The interface between the engine and a strategy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.runs.state import SavedState, StateShare
+from isotrain.strategies.optimizer import UpdateRule
+
+Batch = dict[str, Any]
+LossFunction = Callable[[Any, Batch], tuple[Tensor, Tensor | None]]
+"""From a model and a batch: the summed loss and, in evaluation, what the metrics need."""
+
+
+class Objective(nn.Module):
+    """A model with its loss. Strategies wrap this, so sharded weights are whole in the loss."""
+
+    def __init__(self, model: nn.Module, loss: LossFunction, autocast: torch.dtype | None) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = loss
+        self.autocast = autocast
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        device_type = next(v for v in batch.values() if isinstance(v, Tensor)).device.type
+        # Autocast over fp32 weights is the one meaning of "bf16" under every strategy.
+        with torch.autocast(device_type, self.autocast, enabled=self.autocast is not None):
+            return self.loss(self.model, batch)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a strategy is built from."""
+
+    build: Callable[[], Objective]
+    """Gives every worker the same weights, on the CPU. Pretrained ones are memory-mapped in the
+    type they were stored in, and cost no memory until `Setup.materialize` copies them."""
+    rule: UpdateRule
+    device: torch.device
+    sample: Batch
+    """One small batch on `device`, the same on every worker."""
+    frozen_dtype: torch.dtype = torch.float32
+
+    def materialize(self, parameter: nn.Parameter) -> None:
+        """Give a freshly built parameter its own memory, in the type that it is trained in."""
+        dtype = torch.float32 if parameter.requires_grad else self.frozen_dtype
+        if not parameter.is_floating_point():
+            dtype = parameter.dtype
+        parameter.data = parameter.data.to(self.device, dtype, copy=True).contiguous()
+
+
+class Strategy(ABC):
+    """Holds the model and the optimiser. Whatever it shards, an update equals plain PyTorch's on
+    the sum of all workers' gradients."""
+
+    lockstep: ClassVar[bool]
+    """Whether workers must all run the same number of forward and backward passes."""
+    objective: Objective
+
+    @classmethod  # noqa: B027
+    def check_installed(cls) -> None:
+        """Raise InputError if a library that the strategy needs is missing."""
+
+    @abstractmethod
+    def __init__(self, setup: Setup) -> None: ...
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Run the objective, for training or under `torch.no_grad()` for evaluation."""
+        loss_and_observations: tuple[Tensor, Tensor | None] = self.objective(batch)
+        return loss_and_observations
+
+    @abstractmethod
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        """Add the gradient of `loss` to the step's sum. `last` marks this worker's final call."""
+
+    @abstractmethod
+    def update(self, learning_rate: float, totals: Tensor) -> tuple[Tensor, Tensor]:
+        """Sum the gradients over workers, clip, step the optimiser and clear the gradients.
+
+        Returns the gradient norm before clipping, and the small fp32 vector `totals` summed over
+        workers, both on the device.
+        """
+
+    @abstractmethod
+    def state(self) -> StateShare:
+        """This worker's share of the trainable weights and of the optimiser's state."""
+
+    @abstractmethod
+    def restore(self, saved: SavedState) -> None:
+        """Load trainable weights and optimiser state, reading only what this worker holds."""
+
+    def close(self) -> None:  # noqa: B027
+        """Undo whatever the strategy changed in this process."""

@@ -1,0 +1,109 @@
+"""Every worker holds the whole model, and gradients are summed once a step."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.runs.state import WEIGHT, SavedState, Slice, StateShare
+from isotrain.strategies import group
+from isotrain.strategies.base import Setup, Strategy
+from isotrain.strategies.optimizer import set_learning_rate, trainable_parameters
+
+_TOTALS_ROOM = 8
+
+
+class Replicated(Strategy):
+    """Gradients, the engine's totals and a used-flag per parameter share one flat buffer.
+
+    So a step needs a single all-reduce, which a worker can join without having run a backward
+    pass. torch's DistributedDataParallel offers neither.
+    """
+
+    lockstep = False
+
+    def __init__(self, setup: Setup) -> None:
+        self.objective = setup.build()
+        for parameter in self.objective.parameters():
+            setup.materialize(parameter)
+        self.objective.to(setup.device)
+        self._rule = setup.rule
+        self._parameters = trainable_parameters(self.objective.model)
+        self._optimizer = setup.rule.build(self.objective.model)
+
+        sizes = [parameter.numel() for parameter in self._parameters.values()]
+        sections = [sum(sizes), len(sizes), _TOTALS_ROOM]
+        self._buffer = torch.zeros(sum(sections), device=setup.device)
+        self._gradients, self._used_flags, self._totals = self._buffer.split(sections)
+        self._views = self._gradients.split(sizes)
+        self._used = [False] * len(sizes)
+        for index, parameter in enumerate(self._parameters.values()):
+            parameter.register_post_accumulate_grad_hook(partial(_mark_used, self._used, index))
+        self._clear_gradients()
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        loss.backward()
+
+    def update(self, learning_rate: float, totals: Tensor) -> tuple[Tensor, Tensor]:
+        self._totals[: len(totals)] = totals
+        used_all_here = all(self._used)
+        if used_all_here:
+            self._used_flags.fill_(1)
+        else:
+            self._used_flags.copy_(torch.tensor(self._used))
+        group.sum_in_place(self._buffer)
+        if not used_all_here:
+            # Plain PyTorch neither decays nor steps a parameter that got no gradient.
+            flags = self._used_flags.tolist()
+            for parameter, used in zip(self._parameters.values(), flags, strict=True):
+                if not used:
+                    parameter.grad = None
+
+        norm = torch.nn.utils.get_total_norm(self._views)
+        if self._rule.max_grad_norm:
+            self._gradients.mul_(self._rule.clip_factor(norm))
+        set_learning_rate(self._optimizer, learning_rate)
+        self._optimizer.step()
+        totals = self._totals[: len(totals)].clone()
+        self._clear_gradients()
+        return norm, totals
+
+    def state(self) -> StateShare:
+        slices, steps = [], {}
+        for name, parameter in self._parameters.items():
+            parts = {WEIGHT: parameter.detach(), **self._optimizer.state.get(parameter, {})}
+            if "step" in parts:
+                steps[name] = int(parts.pop("step"))
+            # All workers hold everything, so each writes a part.
+            start = parameter.numel() * group.rank() // group.world_size()
+            stop = parameter.numel() * (group.rank() + 1) // group.world_size()
+            slices += [
+                Slice(name, part, tuple(parameter.shape), start, tensor.flatten()[start:stop])
+                for part, tensor in parts.items()
+            ]
+        return StateShare(slices, steps)
+
+    def restore(self, saved: SavedState) -> None:
+        for name, parameter in self._parameters.items():
+            state = {
+                part: torch.empty_like(parameter).copy_(
+                    saved.read(name, part, 0, parameter.numel()).view(parameter.shape)
+                )
+                for part in saved.parts(name)
+            }
+            parameter.data.copy_(state.pop(WEIGHT))
+            if name in saved.optimizer_steps:
+                step = float(saved.optimizer_steps[name])
+                state["step"] = torch.tensor(step, device=parameter.device)
+            if state:
+                self._optimizer.state[parameter] = state
+
+    def _clear_gradients(self) -> None:
+        self._buffer.zero_()
+        self._used[:] = [False] * len(self._used)
+        for parameter, view in zip(self._parameters.values(), self._views, strict=True):
+            parameter.grad = view.view(parameter.shape)
+
+
+def _mark_used(used: list[bool], index: int, _parameter: nn.Parameter) -> None:
+    used[index] = True

@@ -1,0 +1,51 @@
+"""The optimiser and the clipping rule that every strategy applies."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    optimizer: Literal["adamw", "sgd"]
+    weight_decay: float
+    max_grad_norm: float
+    """0 turns clipping off."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+
+    def build(self, model: nn.Module) -> torch.optim.Optimizer:
+        """A fused optimiser over the trainable parameters, whose rate each step sets."""
+        trainable = trainable_parameters(model).values()
+        matrices = [p for p in trainable if len(whole_shape(p)) >= 2]
+        # Biases and normalisation gains are not decayed.
+        vectors = [p for p in trainable if len(whole_shape(p)) < 2]
+        groups = [
+            {"params": parameters, "weight_decay": decay}
+            for parameters, decay in ((matrices, self.weight_decay), (vectors, 0.0))
+            if parameters
+        ]
+        if self.optimizer == "sgd":
+            return torch.optim.SGD(groups, lr=0.0, fused=True)
+        return torch.optim.AdamW(groups, lr=0.0, betas=self.betas, eps=self.epsilon, fused=True)
+
+    def clip_factor(self, norm: Tensor) -> Tensor:
+        """What `torch.nn.utils.clip_grad_norm_` multiplies gradients by."""
+        return (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By name. A tied weight appears once, under its first name."""
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def whole_shape(parameter: Tensor) -> tuple[int, ...]:
+    # ZeRO-3 empties a parameter that it has partitioned, and keeps the shape beside it.
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate
