@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 
 STRATEGIES = {
     "ddp": "isotrain.strategies.ddp:Replicated",
+    "fsdp": "isotrain.strategies.fsdp:FullySharded",
+    "zero1": "isotrain.strategies.zero:Zero1",
+    "zero2": "isotrain.strategies.zero:Zero2",
+    "zero3": "isotrain.strategies.zero:Zero3",
 }
 
 

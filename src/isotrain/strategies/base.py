@@ -52,6 +52,11 @@ class Setup:
             dtype = parameter.dtype
         parameter.data = parameter.data.to(self.device, dtype, copy=True).contiguous()
 
+    def materialize_buffers(self, module: nn.Module) -> None:
+        """Copy buffers too, since a single one left in a mapped file keeps all of it mapped."""
+        for buffer in module.buffers():
+            buffer.data = buffer.data.to(self.device, copy=True)
+
 
 class Strategy(ABC):
     """Holds the model and the optimiser. Whatever it shards, an update equals plain PyTorch's on
@@ -95,3 +100,8 @@ class Strategy(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Undo whatever the strategy changed in this process."""
+
+
+def uncached_casts(device: torch.device) -> torch.autocast:
+    """Keeps autocast from holding a bf16 copy of every gathered weight until the pass ends."""
+    return torch.autocast(device.type, enabled=False, cache_enabled=False)

@@ -26,7 +26,7 @@ class Replicated(Strategy):
         self.objective = setup.build()
         for parameter in self.objective.parameters():
             setup.materialize(parameter)
-        self.objective.to(setup.device)
+        setup.materialize_buffers(self.objective)
         self._rule = setup.rule
         self._parameters = trainable_parameters(self.objective.model)
         self._optimizer = setup.rule.build(self.objective.model)

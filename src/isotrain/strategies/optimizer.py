@@ -1,5 +1,6 @@
 """The optimiser and the clipping rule that every strategy applies."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,14 +19,16 @@ class UpdateRule:
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         """A fused optimiser over the trainable parameters, whose rate each step sets."""
-        trainable = trainable_parameters(model).values()
-        matrices = [p for p in trainable if len(whole_shape(p)) >= 2]
+        return self.build_over({p: p.ndim for p in trainable_parameters(model).values()})
+
+    def build_over(self, dimensions: Mapping[Tensor, int]) -> torch.optim.Optimizer:
+        """The same over any tensors, each with the `ndim` of the parameter that it is part of."""
+        matrices = [tensor for tensor, ndim in dimensions.items() if ndim >= 2]
         # Biases and normalisation gains are not decayed.
-        vectors = [p for p in trainable if len(whole_shape(p)) < 2]
+        vectors = [tensor for tensor, ndim in dimensions.items() if ndim < 2]
         groups = [
-            {"params": parameters, "weight_decay": decay}
-            for parameters, decay in ((matrices, self.weight_decay), (vectors, 0.0))
-            if parameters
+            {"params": matrices, "weight_decay": self.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
         ]
         if self.optimizer == "sgd":
             return torch.optim.SGD(groups, lr=0.0, fused=True)

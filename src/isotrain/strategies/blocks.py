@@ -1,0 +1,45 @@
+"""Finds the parts of a model whose weights can be gathered one part at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """By name: the layers that transformers marks as whole, or else the items of ModuleLists.
+
+    None lies inside another, and none shares a weight with the rest of the model.
+    """
+    # The name is private, but it is how transformers tells every sharding library of its layers.
+    marked = {
+        class_name
+        for module in model.modules()
+        for class_name in getattr(module, "_no_split_modules", None) or ()
+    }
+    candidates = dict(_outermost(model, "", marked)) or dict(_outermost(model, "", None))
+    uses = _count_uses(model)
+    return {
+        name: block
+        for name, block in candidates.items()
+        if (inside := _count_uses(block)) and all(uses[key] == inside[key] for key in inside)
+    }
+
+
+def _outermost(
+    parent: nn.Module, prefix: str, class_names: set[str] | None
+) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in parent.named_children():
+        if class_names is None:
+            has_forward = type(child).forward is not nn.Module.forward
+            is_block = isinstance(parent, nn.ModuleList) and has_forward
+        else:
+            is_block = type(child).__name__ in class_names
+        if is_block:
+            yield prefix + name, child
+        else:
+            yield from _outermost(child, f"{prefix}{name}.", class_names)
+
+
+def _count_uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))

@@ -1,0 +1,71 @@
+"""Changes to the whole process that last only as long as a strategy does.
+
+A lone worker runs in the user's own process, which must be left as it was found.
+"""
+
+import gc
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+
+@contextmanager
+def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set environment variables, or with None unset them."""
+    before = {name: os.environ.get(name) for name in variables}
+    _set_variables(variables)
+    try:
+        yield
+    finally:
+        _set_variables(before)
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replace an attribute, which must exist."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Make sure of a default process group, which sharding libraries need even for one worker."""
+    if dist.is_initialized():
+        yield
+        return
+    # Even a group of one listens on a port, by default at the machine's public address.
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+    with (
+        environment({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}),
+        replaced(sys, "excepthook", sys.excepthook),  # torch installs its own
+    ):
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+def free_memory(device: torch.device) -> None:
+    """Free a sharded model that has been dropped. Its hooks hold it in reference cycles."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

@@ -1,0 +1,69 @@
+"""An optimiser over the parts of parameters that one worker owns."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from isotrain.runs.state import WEIGHT, SavedState, Slice, StateShare
+from isotrain.strategies.optimizer import UpdateRule, set_learning_rate
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole parameter."""
+    start: int
+    weights: Tensor
+    """A flat view of the live weights, from element `start` of the flattened parameter."""
+
+
+class ShardOptimizer:
+    """Keeps state for each parameter apart, as plain PyTorch does, however a backend packs them.
+
+    So a parameter has its own step count, and one without a gradient is not touched.
+    """
+
+    def __init__(self, rule: UpdateRule, shards: Iterable[Shard]) -> None:
+        self._shards = {shard.name: shard for shard in shards if shard.weights.numel()}
+        self._optimizer = rule.build_over(
+            {shard.weights: len(shard.shape) for shard in self._shards.values()}
+        )
+
+    def step(self, learning_rate: float, gradients: Mapping[str, Tensor]) -> None:
+        """Update the parameters that `gradients` names, each with its shard's flat gradient."""
+        for name, gradient in gradients.items():
+            if name in self._shards:
+                self._shards[name].weights.grad = gradient
+        set_learning_rate(self._optimizer, learning_rate)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def state(self) -> StateShare:
+        slices, steps = [], {}
+        for name, shard in self._shards.items():
+            parts = {WEIGHT: shard.weights, **self._optimizer.state.get(shard.weights, {})}
+            if "step" in parts:
+                steps[name] = int(parts.pop("step"))
+            slices += [
+                Slice(name, part, shard.shape, shard.start, values.detach())
+                for part, values in parts.items()
+            ]
+        return StateShare(slices, steps)
+
+    def restore(self, saved: SavedState) -> None:
+        for name, shard in self._shards.items():
+            stop = shard.start + shard.weights.numel()
+            state = {}
+            for part in saved.parts(name):
+                if part != WEIGHT:
+                    values = saved.read(name, part, shard.start, stop)
+                    state[part] = torch.empty_like(shard.weights).copy_(values)
+            shard.weights.copy_(saved.read(name, WEIGHT, shard.start, stop))
+            if name in saved.optimizer_steps:
+                step = float(saved.optimizer_steps[name])
+                state["step"] = torch.tensor(step, device=shard.weights.device)
+            if state:
+                self._optimizer.state[shard.weights] = state
