@@ -1,7 +1,73 @@
 """Options that settle how a data file is read. All are detected when left out."""
 
-from isotrain.config.options import Options
+from typing import Literal
+
+from pydantic import field_validator
+
+from isotrain.config.options import Options, option
+
+_DELIMITER_NAMES = {
+    "tab": "\t",
+    "\\t": "\t",
+    "comma": ",",
+    "semicolon": ";",
+    "pipe": "|",
+    "space": " ",
+}
 
 
 class Reading(Options):
     """Reading data"""
+
+    data_format: (
+        Literal["csv", "tsv", "xlsx", "json", "jsonl", "parquet", "text", "conll"] | None
+    ) = option(None, "Format of the data files. Default: from the extension.")
+    encoding: str | None = option(None, "Text encoding, such as cp1252. Default: detected.")
+    delimiter: str | None = option(
+        None, "Character between the cells of a CSV file, or 'tab'. Default: detected."
+    )
+    quoting: Literal["standard", "none"] | None = option(
+        None, "Whether double quotes in a CSV file enclose cells or are text. Default: detected."
+    )
+    header_row: int | None = option(
+        None, "Line or sheet row that names the columns; 0 for none. Default: detected.", ge=0
+    )
+    sheet: str | None = option(
+        None, "Name or number of the workbook sheet. Default: the one that holds a table."
+    )
+    decimal: Literal["point", "comma"] | None = option(
+        None, "Decimal mark of numbers written as text. Default: detected."
+    )
+    text_unit: Literal["line", "paragraph", "file"] = option(
+        "line", "What makes one row of a plain text file."
+    )
+    dataset_config: str | None = option(None, "Config of a hub dataset or dataset folder.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("give an encoding such as utf-8, cp1252 or shift_jis") from None
+        return value
+
+    @field_validator("delimiter")
+    @classmethod
+    def _parse_delimiter(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        value = _DELIMITER_NAMES.get(value.lower(), value)
+        if len(value) != 1 or value in '"\r\n':
+            raise ValueError("give one character, such as ';', or 'tab'")
+        return value
+
+    @field_validator("decimal", mode="before")
+    @classmethod
+    def _parse_decimal(cls, value: object) -> object:
+        return {".": "point", ",": "comma"}.get(str(value), value)
+
+    @field_validator("sheet", mode="before")
+    @classmethod
+    def _parse_sheet(cls, value: object) -> object:
+        return str(value) if isinstance(value, int) else value

@@ -1,8 +1,9 @@
 """The one shape that all input takes, whatever it was read from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 
@@ -35,6 +36,8 @@ class Table(ABC):
     columns: list[str]
     notes: list[str]
     """What the reader decided or passed over that the user should hear of, a sentence each."""
+    arrow_types: Mapping[str, Any] = MappingProxyType({})
+    """The `pyarrow.DataType` of each column whose type the source declares."""
 
     @abstractmethod
     def batches(self, size: int) -> Iterator[Rows]:

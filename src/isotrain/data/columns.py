@@ -1,0 +1,52 @@
+"""Finding a column by the name a user would give it."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from isotrain.config.options import flag
+from isotrain.data.table import Table
+from isotrain.errors import InputError, did_you_mean
+
+_MOST_LISTED = 30
+
+
+def name_key(name: str) -> str:
+    """A name without the differences people don't mean: case, spaces, underscores."""
+    return re.sub(r"[\s_\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def list_names(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:60]) for name in names[:_MOST_LISTED])
+    hidden = len(names) - _MOST_LISTED
+    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
+
+
+def find_column(table: Table, name: str) -> str | None:
+    """The column called `name`, or else the only one that differs just in case and spacing."""
+    if name in table.columns:
+        return name
+    alike = _alike(table, name)
+    return alike[0] if len(alike) == 1 else None
+
+
+def require_column(table: Table, name: str, option: str) -> str:
+    """As `find_column`, but a miss is an error that names `option`, the flag that sets it."""
+    if (found := find_column(table, name)) is not None:
+        return found
+    option = option if option.startswith("-") else flag(option)
+    if alike := _alike(table, name):
+        raise InputError(
+            f"{table.name} has several columns like {name!r}: {list_names(alike)}. "
+            f"Give the exact one with {option}."
+        )
+    guess = did_you_mean(name, table.columns) or did_you_mean(name.upper(), table.columns)
+    raise InputError(
+        f"{table.name} has no column {name!r}. Its columns are {list_names(table.columns)}."
+        f"{guess} Choose one with {option}."
+    )
+
+
+def _alike(table: Table, name: str) -> list[str]:
+    key = name_key(name)
+    return [column for column in table.columns if name_key(column) == key]

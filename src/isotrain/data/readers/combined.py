@@ -1,0 +1,97 @@
+"""Several files as one table."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from isotrain.data.columns import list_names, name_key
+from isotrain.data.readers.base import FileTable
+from isotrain.data.table import Rows, Table
+from isotrain.errors import InputError
+
+_MOST_NOTES = 12
+
+
+def resized(batches: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """The same rows, `size` at a time."""
+    waiting: Rows | None = None
+    for batch in batches:
+        if waiting is None and len(batch) == size:
+            yield batch
+            continue
+        start = 0
+        while start < len(batch):
+            waiting = waiting or Rows({name: [] for name in batch.columns}, [])
+            end = start + size - len(waiting)
+            for name, values in waiting.columns.items():
+                values.extend(batch.columns[name][start:end])
+            waiting.places.extend(batch.places[start:end])
+            start = end
+            if len(waiting) == size:
+                yield waiting
+                waiting = None
+    if waiting:
+        yield waiting
+
+
+class CombinedTable(Table):
+    """Columns are matched by name, and keep the spelling of the first file that has them."""
+
+    def __init__(self, name: str, parts: Sequence[FileTable]) -> None:
+        self.name = name
+        self.columns = []
+        self._parts = parts
+        self._names = [self._match(part) for part in parts]
+        notes = [
+            f"{part.name} lacks {list_names(lacking)}, read as blank there."
+            for part, names in zip(parts, self._names, strict=True)
+            if (lacking := [column for column in self.columns if column not in names])
+        ]
+        notes += [note for part in parts for note in part.notes]
+        self.notes = notes[:_MOST_NOTES]
+        if len(notes) > _MOST_NOTES:
+            self.notes.append(f"{name}: {len(notes) - _MOST_NOTES:,} more notes on its files.")
+        types = {
+            column: {
+                part.arrow_types.get(names[column])
+                for part, names in zip(parts, self._names, strict=True)
+                if column in names
+            }
+            for column in self.columns
+        }
+        self.arrow_types = {
+            column: found.pop()
+            for column, found in types.items()
+            if len(found) == 1 and None not in found
+        }
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        return resized(self._aligned(size), size)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256("".join(p.fingerprint() for p in self._parts).encode()).hexdigest()
+
+    def _aligned(self, size: int) -> Iterator[Rows]:
+        for part, names in zip(self._parts, self._names, strict=True):
+            for rows in part.batches(size):
+                columns = {
+                    column: rows.columns[names[column]] if column in names else [None] * len(rows)
+                    for column in self.columns
+                }
+                yield Rows(columns, rows.places)
+
+    def _match(self, part: FileTable) -> dict[str, str]:
+        """The part's own name for each column of the whole, which gains the new ones."""
+        known = set(self.columns)
+        free = {name_key(name): name for name in self.columns if name not in part.columns}
+        names = {own if own in known else free.pop(name_key(own), own): own for own in part.columns}
+        new = [name for name in names if name not in known]
+        shared = len(names) - len(new)
+        # One column missing and another new is more likely a renaming than two optional fields.
+        if new and shared < len(known) and not (shared and part.optional_columns):
+            raise InputError(
+                f"{part.name} has the columns {list_names(part.columns)}, but the files before it "
+                f"have {list_names(self.columns)}. Rename the columns to match, or choose the "
+                "files with a pattern such as 'data/*.csv'."
+            )
+        self.columns += new
+        return names

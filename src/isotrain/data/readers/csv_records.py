@@ -1,0 +1,89 @@
+"""Splitting delimited text into rows, without letting a stray quote swallow the rows after it."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from isotrain.data.readers import base
+from isotrain.data.readers.header import Record
+
+NO_DELIMITER = "\udfff"
+"""Splits nothing, since decoded text never holds a lone surrogate."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    quoted: bool = True
+    spaced: bool = False
+    """Whether a space follows each delimiter."""
+
+
+def split_records(
+    lines: Iterator[str],
+    dialect: Dialect,
+    on_stray: Callable[[Record], None] = lambda record: None,
+    on_multiline: Callable[[Record, list[str]], None] = lambda record, lines: None,
+) -> Iterator[Record]:
+    """Rows by the CSV standard. A line that breaks it is split alone, with its quotes as text."""
+    # The limit is process-wide, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), base.MAX_ROW_CHARACTERS))
+    held: list[str] = []
+    again: deque[str] = deque()
+
+    def feed() -> Iterator[str]:
+        while again:
+            held.append(again.popleft())
+            yield held[-1]
+        for line in lines:
+            held.append(line)
+            yield line
+
+    number = 1
+    while True:
+        reader = csv.reader(
+            feed(),
+            delimiter=dialect.delimiter,
+            quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+            skipinitialspace=dialect.spaced,
+            strict=True,
+        )
+        try:
+            for cells in reader:
+                record = number, cells
+                if len(held) > 1:
+                    on_multiline(record, held)
+                number += len(held)
+                held.clear()
+                yield record
+        except csv.Error:
+            record = number, split_alone(held[0], dialect)
+            again.extendleft(reversed(held[1:]))
+            held.clear()
+            number += 1
+            on_stray(record)
+            yield record
+        else:
+            return
+
+
+def split_alone(line: str, dialect: Dialect) -> list[str]:
+    """One line as one row. Quotes that don't enclose a whole cell are part of its text."""
+    mark = re.escape(dialect.delimiter)
+    cell = re.compile(
+        (" *" if dialect.spaced else "")
+        + rf'(?:"((?:[^"]++|"")*+)" *?|"((?:[^"\\]++|\\.)*+)"|([^{mark}]*))({mark}|\Z)'
+    )
+    cells = []
+    for match in cell.finditer(line.rstrip("\r\n")):
+        doubled, backslashed, plain, end = match.groups()
+        if doubled is not None:
+            plain = doubled.replace('""', '"')
+        elif backslashed is not None:
+            plain = re.sub(r'\\(["\\])', r"\1", backslashed)
+        cells.append(plain)
+        if not end:
+            break
+    return cells

@@ -1,0 +1,215 @@
+"""CSV and TSV."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from isotrain.config.reading import Reading
+from isotrain.data.readers.base import DataFile, counted
+from isotrain.data.readers.csv_records import NO_DELIMITER, Dialect, split_alone, split_records
+from isotrain.data.readers.decoding import TextFile
+from isotrain.data.readers.grid import GridTable, take_sample
+from isotrain.data.readers.header import Record, is_usual_name
+from isotrain.data.values import excerpt, looks_like_number
+from isotrain.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
+
+
+class CsvTable(GridTable):
+    unit = "line"
+    usual_delimiter = ","
+
+    def __init__(self, file: DataFile, reading: Reading, expected: Sequence[str]) -> None:
+        super().__init__(file, reading, expected)
+        self._text = TextFile(self, reading.encoding)
+        self._reading = reading
+        self._checking = False
+        declared = _SEP_LINE.fullmatch(next(self._text.lines(), ""))
+        self._lines_above = max((reading.header_row or 1) - 1, int(bool(declared)))
+        delimiter = reading.delimiter or (declared and declared[1]) or self._detect(expected)
+        self._dialect = self._with_spacing(Dialect(delimiter, reading.quoting != "none"))
+        if self._dialect.spaced:
+            self.note("dropped the spaces that follow the separators.")
+        notes = list(self.notes)
+        self._read(expected)
+        if self._strays and delimiter == "\t" and reading.quoting is None:
+            # Most TSV writers never quote. One stray quote shows that the others are text too.
+            as_quoted = dict(vars(self))
+            self._dialect, self.notes = replace(self._dialect, quoted=False), notes
+            try:
+                self._read(expected)
+                self.note("read its quotes as text, as --quoting none does.")
+            except InputError:
+                vars(self).update(as_quoted)
+        self.decisions["dialect"] = self._dialect
+
+    def records(self) -> Iterator[Record]:
+        if self._checking:
+            return split_records(self._lines(), self._dialect, self._stray, self._multiline)
+        return split_records(self._lines(), self._dialect)
+
+    def check_width(self, record: Record, named: int) -> None:
+        number, cells = record
+        surplus = "".join(cells[self.width :]).strip()
+        if len(cells) >= named and not surplus and not self._splits_prose(cells):
+            return
+        cause = (
+            f"Put cells that hold {self._dialect.delimiter!r} in double quotes"
+            if len(cells) > self.width
+            else "Fill in the missing cells, and put cells that hold line breaks in double quotes"
+        )
+        if cells[0].startswith("```"):
+            cause = "Remove the Markdown code fence"
+        raise InputError(
+            f"{self.place(number)}: found {counted(len(cells), 'cell')} where the table has "
+            f"{self.width}: {excerpt(cells)}. {cause}; or give --delimiter, --quoting or "
+            "--header-row if the file was misread."
+        )
+
+    def _lines(self) -> Iterator[str]:
+        lines = self._text.lines(newline="")
+        # Blanked, not dropped, to keep the line numbers.
+        blanked = ("\n" for _ in zip(range(self._lines_above), lines, strict=False))
+        return chain(blanked, lines)
+
+    def _sample(self, dialect: Dialect) -> list[Record]:
+        return take_sample(split_records(self._lines(), dialect))
+
+    def _read(self, expected: Sequence[str]) -> None:
+        self._strays = self._multilines = self._first_stray = self._first_multiline = 0
+        sample = self._sample(self._dialect)
+        if not sample:
+            below = " from --header-row on" if self._reading.header_row else ""
+            raise InputError(f"{self.name} is empty{below}.")
+        self.choose_header(sample, self._reading, expected)
+        self._seen = {pair for _, cells in sample for pair in enumerate(cells) if len(pair[1]) < 99}
+        self._checking = True
+        try:
+            self.scan()
+        finally:
+            self._checking, self._seen = False, set()
+        if self._strays:
+            self.note(
+                f"{counted(self._strays, 'line')} with quotes that break the CSV rules, each read "
+                f"as one row with stray quotes kept (first: line {self._first_stray})."
+            )
+        if self._multilines:
+            self.note(
+                f"{counted(self._multilines, 'row')} with a quoted cell that spans lines "
+                f"(first: line {self._first_multiline})."
+            )
+
+    def _stray(self, record: Record) -> None:
+        number, cells = record
+        if number <= self.header_number:
+            return
+        opened = next((i for i, cell in enumerate(cells) if cell.startswith('"')), len(cells))
+        if (
+            self._reading.quoting == "standard"
+            or len(cells) != self.width
+            or self._splits_prose(cells[opened : opened + 2])
+        ):
+            raise InputError(
+                f"{self.place(number)}: a quote is not closed, or is not doubled inside a quoted "
+                f"cell: {excerpt(self._dialect.delimiter.join(cells[opened:] or cells))}. Correct "
+                "it, or give --quoting none if quotes in this file are ordinary text."
+            )
+        self._strays += 1
+        self._first_stray = self._first_stray or number
+
+    def _multiline(self, record: Record, lines: list[str]) -> None:
+        number, cells = record
+        self._multilines += 1
+        self._first_multiline = self._first_multiline or number
+        if self._reading.quoting or number <= self.header_number or self.width == 1:
+            return
+        # Two stray quotes can pair up into one valid cell. The lines between them give it away.
+        merged = next((i for i, cell in enumerate(cells) if "\n" in cell or "\r" in cell), 0)
+        rows = (split_alone(line, self._dialect) for line in lines if line.strip())
+        if len(cells) != self.width or all(self._fits(row, cells, merged) for row in rows):
+            raise InputError(
+                f"{self.place(number)}: a quote opens a cell that runs to line "
+                f"{number + len(lines) - 1}, which may swallow other rows. Give --quoting none if "
+                "each line is a row, or --quoting standard if the cell does span these lines."
+            )
+
+    def _fits(self, row: list[str], model: list[str], merged: int) -> bool:
+        return len(row) == self.width and (
+            self._dialect.delimiter == "\t"
+            or all(
+                position == merged
+                or (position, cell) in self._seen
+                or cell == model[position]
+                or (looks_like_number(cell) and looks_like_number(model[position]))
+                for position, cell in enumerate(row)
+            )
+        )
+
+    def _splits_prose(self, cells: list[str]) -> bool:
+        """Whether the separators look like the punctuation of a sentence."""
+        return self._dialect.delimiter != "\t" and any(
+            cell.startswith(" ") and cell.strip() for cell in cells[1:]
+        )
+
+    def _with_spacing(self, dialect: Dialect) -> Dialect:
+        if dialect.delimiter not in ",;|":
+            return dialect
+        # Split without regard to quotes, a cell quoted to keep its leading space doesn't count.
+        rows = [cells for _, cells in self._sample(replace(dialect, quoted=False)) if cells[1:]]
+        spaced = [all(cell[:1] in ("", " ") for cell in row[1:]) and any(row[1:]) for row in rows]
+        return replace(dialect, spaced=bool(rows) and sum(spaced) > 0.7 * len(rows) and spaced[0])
+
+    def _detect(self, expected: Sequence[str]) -> str:
+        quoted = self._reading.quoting != "none"
+        whole = [cells[0] for _, cells in self._sample(Dialect(NO_DELIMITER, quoted))]
+        scores = {}
+        for delimiter in _DELIMITERS:
+            if any(delimiter in line for line in whole):
+                sample = self._sample(self._with_spacing(Dialect(delimiter, quoted)))
+                if score := _score([cells for _, cells in sample], whole, delimiter, expected):
+                    scores[delimiter] = score
+        if not scores:
+            if any(mark in line for line in whole for mark in _DELIMITERS):
+                self.note("read as a single column; if it has more, give --delimiter.")
+            return NO_DELIMITER
+        best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
+        if len(best) > 1 and "\t" not in best:
+            raise InputError(
+                f"{self.name}: can't tell whether {best[0]!r} or {best[1]!r} separates the cells. "
+                "Give --delimiter."
+            )
+        delimiter = "\t" if "\t" in best else best[0]
+        if delimiter != self.usual_delimiter:
+            self.note(f"cells are separated by {delimiter!r}.")
+        return delimiter
+
+
+class TsvTable(CsvTable):
+    usual_delimiter = "\t"
+
+
+def _score(
+    rows: list[list[str]], lines: list[str], delimiter: str, expected: Sequence[str]
+) -> tuple[bool, float, bool, bool] | None:
+    """How well `delimiter` makes a table of the sample, or None if it doesn't."""
+    wide = [cells for cells in rows if len(cells) > 1]
+    if not wide:
+        return None
+    width, count = Counter(map(len, wide)).most_common(1)[0]
+    share = count / len(rows)
+    named = any(is_usual_name(cell, expected) for cell in wide[0])
+    text, mark = "\n".join(lines), re.escape(delimiter)
+    prose = delimiter != "\t" and not re.search(mark + r"[^ ]", text)
+    decimal = delimiter == "," and not re.search(r"\D,|,\D", text)
+    if not named:
+        one_name = len(rows[0]) == 1 and is_usual_name(rows[0][0], expected)
+        if one_name and (prose or decimal or count < len(rows) - 1):
+            return None
+        headed = len(rows[0]) > 1 and not any(" " in cell.strip() for cell in rows[0])
+        if not headed and (share < 0.5 or (prose and share < 0.9)):
+            return None
+    return named and len(wide[0]) == width, share, not prose, not decimal

@@ -1,0 +1,83 @@
+"""Which files a folder or a pattern stands for, and in what order."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
+
+from isotrain.data.columns import list_names
+from isotrain.data.readers.base import counted
+from isotrain.data.readers.formats import format_of
+from isotrain.errors import InputError, did_you_mean
+
+_SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_SPLIT_OF_WORD = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
+_NOT_DATA = re.compile(
+    r"(readme|licen[sc]e|changelog|notice)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE
+)
+
+
+def in_natural_order(paths: Iterable[str]) -> list[str]:
+    """Sorted as people count, part-2 before part-10, and the same on every system."""
+
+    def key(path: str) -> tuple[list[str | int], str]:
+        pieces = re.split(r"([0-9]+)", path.casefold())
+        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path
+
+    return sorted(paths, key=key)
+
+
+def is_hidden(relative: str) -> bool:
+    """Whether it is a system's own file, such as .DS_Store, _SUCCESS or Excel's ~$ lock."""
+    own = (".", "~$", "__", "_SUCCESS", "_metadata", "_common_metadata", "_temporary", "_delta_log")
+    return any(part.startswith(own) for part in PurePosixPath(relative).parts)
+
+
+def choose_split(available: Collection[str], wanted: str | None, name: str) -> str:
+    if wanted is None and len(available) == 1:
+        return next(iter(available))
+    wanted = wanted or "train"
+    for split in (wanted, *_SPLIT_WORDS.get(_SPLIT_OF_WORD.get(wanted, ""), ())):
+        if split in available:
+            return split
+    raise InputError(
+        f"{name} has no split {wanted!r}. Its splits are {list_names(list(available))}."
+        f"{did_you_mean(wanted, available)}"
+    )
+
+
+def choose_files(
+    paths: Iterable[str], name: str, data_format: str | None, split: str | None
+) -> tuple[list[str], list[str]]:
+    """The data among a folder's relative `paths`, and notes on what was passed over."""
+    visible = [path for path in in_natural_order(paths) if not is_hidden(path)]
+    files = [path for path in visible if not _NOT_DATA.fullmatch(PurePosixPath(path).name)]
+    if data_format:
+        chosen = [path for path in files if format_of(path) == data_format] or files
+    else:
+        known = [path for path in files if format_of(path)]
+        tables = [path for path in known if format_of(path) != "text"]
+        # Text beside tables is notes about them, unless there is more of it.
+        chosen = tables if len(tables) * 2 >= len(known) else known
+    if not chosen:
+        raise InputError(
+            f"{name} holds no data files. If it has some with unusual names, give --data-format."
+        )
+    notes = []
+    if passed := in_natural_order(set(files) - set(chosen)):
+        notes.append(f"{name}: passed over {counted(len(passed), 'file')}: {list_names(passed)}.")
+    splits: dict[str, list[str]] = {}
+    for path in chosen:
+        words = re.split(r"[^a-z]+", path.lower())
+        found = next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), "")
+        splits.setdefault(found, []).append(path)
+    unnamed = splits.pop("", [])
+    if len(splits) > 1 and len(unnamed) * 2 < len(chosen):
+        split = choose_split(splits, split, name)
+        others = in_natural_order(set(chosen) - set(splits[split]))
+        notes.append(f"{name}: read the {split} split, and not {list_names(others)}.")
+        chosen = splits[split]
+    return chosen, notes

@@ -1,0 +1,67 @@
+"""Which reader reads which file. A new format is a module and a line in each table here."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from isotrain.config.reading import Reading
+from isotrain.data.readers.base import DataFile, FileTable
+from isotrain.errors import InputError
+
+_READERS = {
+    "csv": "delimited.CsvTable",
+    "tsv": "delimited.TsvTable",
+    "xlsx": "xlsx.SheetTable",
+    "json": "json_rows.JsonTable",
+    "jsonl": "json_rows.JsonLinesTable",
+    "parquet": "parquet.ParquetTable",
+    "text": "text.TextTable",
+    "conll": "conll.ConllTable",
+}
+_EXTENSIONS = {
+    "csv": (".csv",),
+    "tsv": (".tsv", ".tab"),
+    "xlsx": (".xlsx", ".xlsm"),
+    "json": (".json",),
+    "jsonl": (".jsonl", ".ndjson", ".jsonlines"),
+    "parquet": (".parquet", ".pq"),
+    "text": (".txt", ".text", ".raw", ".md", ".rst", ".tokens"),
+    "conll": (".conll", ".iob", ".iob2", ".bio"),
+}
+_SIGNATURES = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as plain .xlsx",
+    b"%PDF-": "a PDF. Extract its text first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or compress it with gzip",
+    b"\xfd7zXZ\x00": "compressed with xz. Unpack it, or compress it with gzip",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or compress it with gzip",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+
+
+def format_of(path: str) -> str | None:
+    suffix = PurePosixPath(path.lower().removesuffix(".gz")).suffix
+    return next((name for name, known in _EXTENSIONS.items() if suffix in known), None)
+
+
+def open_file(file: DataFile, reading: Reading, expected: Sequence[str]) -> FileTable:
+    head = file.head(64)
+    if not head:
+        raise InputError(f"{file.name} is empty.")
+    for signature, problem in _UNREADABLE.items():
+        if head.startswith(signature):
+            raise InputError(f"{file.name} is {problem}.")
+    signed = next((name for start, name in _SIGNATURES.items() if head.startswith(start)), None)
+    chosen = signed or reading.data_format or format_of(file.path)
+    if chosen is None:
+        raise InputError(
+            f"Can't tell the format of {file.name} from its name. "
+            f"Give --data-format: one of {', '.join(_READERS)}."
+        )
+    if chosen != "text" and head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise InputError(f"{file.name} is a web page. Download the raw file in its place.")
+    module, _, reader = _READERS[chosen].partition(".")
+    table: FileTable = getattr(importlib.import_module(f"{__package__}.{module}"), reader)(
+        file, reading, expected
+    )
+    return table

@@ -1,0 +1,141 @@
+"""JSON and JSON Lines. The content tells which it is, since files are often named the other way."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from isotrain.config.reading import Reading
+from isotrain.data.columns import list_names
+from isotrain.data.readers.base import DataFile, FileTable, check_column_count
+from isotrain.data.readers.decoding import TextFile
+from isotrain.data.readers.json_stream import JsonStream
+from isotrain.data.table import Rows
+from isotrain.data.values import excerpt
+from isotrain.errors import InputError
+
+_PARTS_OF_ONE_ROW = {"messages", "conversation", "conversations", "tools", "prompt", "completion"}
+
+
+class JsonLinesTable(FileTable):
+    optional_columns = True
+    may_be_wrapped = False
+
+    def __init__(self, file: DataFile, reading: Reading, expected: Sequence[str]) -> None:
+        super().__init__(file, reading, expected)
+        self._text = TextFile(self, reading.encoding)
+        self._wrapper = self._find_wrapper() if self.may_be_wrapped else None
+        self.decisions["wrapper"] = self._wrapper
+        if self._wrapper is not None:
+            self.note(f"the rows are the list under {self._wrapper!r}.")
+        shapes: Counter[tuple[str, ...]] = Counter()
+        counts: Counter[str] = Counter()
+        row: dict[str, Any] = {}
+        for line, row in self._rows(check=True):
+            shape = tuple(row)
+            if shape not in shapes and len(shapes) >= 100:
+                _count_keys(shapes, counts, f"{self.name}, line {line}")
+            shapes[shape] += 1
+            self.row_count += 1
+        _count_keys(shapes, counts, self.name)
+        self.columns = list(counts)
+        if not self.columns:
+            raise InputError(f"{self.name} is empty.")
+        if optional := [name for name, count in counts.items() if count < self.row_count]:
+            self.note(f"some rows lack {list_names(optional)}, read as blank there.")
+        if self.row_count == 1 and all(isinstance(value, dict) for value in row.values()):
+            raise InputError(
+                f"{self.name} holds one object of objects, not rows. Save it as a list of "
+                'objects: in pandas, with to_json(orient="records").'
+            )
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        for group in self.counted_groups(enumerate(self._rows(check=False), 1), size):
+            yield Rows(
+                {name: [row.get(name) for _, (_, row) in group] for name in self.columns},
+                # A list is often saved on one line, which then says little.
+                [
+                    f"{self.name}, line {line}" + (f", row {index}" if line < index else "")
+                    for index, (line, _) in group
+                ],
+            )
+
+    def _rows(self, *, check: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+        kind = None
+        with self._text.open(newline=None) as text:
+            for line, value in self._values(JsonStream(text, self.name, check=check)):
+                kind = kind or (str if isinstance(value, str) else dict)
+                if not isinstance(value, kind):
+                    raise InputError(
+                        f"{self.name}, line {line}: found {excerpt(value)} where a row should be. "
+                        'Write every row as an object, such as {"text": "..."}.'
+                    )
+                yield line, value if isinstance(value, dict) else {"text": value}
+
+    def _values(self, stream: JsonStream) -> Iterator[tuple[int, Any]]:
+        if self._wrapper is not None:
+            for key in _keys(stream):
+                if key == self._wrapper:
+                    stream.expect("[")
+                    yield from stream.items()
+                    return
+                _skip_value(stream)
+        elif stream.skip("["):
+            yield from stream.items()
+            if stream.peek():
+                raise InputError(
+                    f"{stream.place}: more follows the list of rows. Write one list, or one "
+                    'object a line, such as {"messages": [...]}.'
+                )
+        else:
+            while start := stream.peek():
+                if start == ",":
+                    stream.skip(",")
+                else:
+                    yield stream.line, stream.value()
+
+    def _find_wrapper(self) -> str | None:
+        """The key of the rows, if the whole file is one object such as {"data": [...]}."""
+        with self._text.open(newline=None) as text:
+            stream = JsonStream(text, self.name, check=False)
+            if stream.peek() != "{":
+                return None
+            lists = [key for key in _keys(stream) if _skip_value(stream)]
+            if stream.peek() or _PARTS_OF_ONE_ROW.intersection(lists):
+                return None
+        if len(lists) > 1:
+            raise InputError(
+                f"{self.name} holds several lists of rows: {list_names(lists)}. "
+                "Save each in a file of its own."
+            )
+        return lists[0] if lists else None
+
+
+class JsonTable(JsonLinesTable):
+    may_be_wrapped = True
+
+
+def _keys(stream: JsonStream) -> Iterator[str]:
+    """The keys of the next object. The caller reads each value."""
+    stream.expect("{")
+    while not stream.skip("}"):
+        key = str(stream.value())
+        stream.expect(":")
+        stream.peek()
+        yield key
+        if stream.peek() != "}":
+            stream.expect(",")
+
+
+def _skip_value(stream: JsonStream) -> bool:
+    """Pass over a value, and say whether it was a list of objects."""
+    if not stream.skip("["):
+        stream.value()
+        return False
+    return dict in {type(item) for _, item in stream.items()}
+
+
+def _count_keys(shapes: Counter[tuple[str, ...]], counts: Counter[str], place: str) -> None:
+    for shape, rows in shapes.items():
+        counts.update(dict.fromkeys(shape, rows))
+    shapes.clear()
+    check_column_count(len(counts), place)

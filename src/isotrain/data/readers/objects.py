@@ -1,0 +1,165 @@
+"""Tables handed over from Python: lists, pandas frames, `datasets` and Ray datasets."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from isotrain.data.readers.base import check_column_count, check_nesting
+from isotrain.data.readers.combined import resized
+from isotrain.data.table import Rows, Table
+from isotrain.data.values import excerpt
+from isotrain.errors import InputError
+
+_SCALARS = {str, int, float, bool, type(None)}
+
+
+class ObjectTable(Table):
+    """A table with no file to hash, so its fingerprint comes from its values."""
+
+    _fingerprint: str | None = None
+
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
+            digest = hashlib.sha256(ascii(self.columns).encode())
+            for rows in self.batches(256):
+                digest.update(ascii(rows.columns).encode())
+            self._fingerprint = digest.hexdigest()
+        return self._fingerprint
+
+    def _places(self, start: int, count: int) -> list[str]:
+        return [f"{self.name}, row {row}" for row in range(start + 1, start + count + 1)]
+
+    def _use_schema(self, schema: Any) -> None:
+        from isotrain.data.readers.arrow import ArrowColumns
+
+        self._arrow = ArrowColumns(schema, self.name)
+        self.columns = self._arrow.names
+        self.arrow_types = self._arrow.types
+        self.notes = self._arrow.notes
+
+
+class ListTable(ObjectTable):
+    """Texts, or rows as dicts."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.name, self.notes, self._items = "the list", [], items
+        self._texts = not (items and isinstance(items[0], Mapping))
+        keys: dict[Any, Any] = {"text": None} if self._texts else {}
+        for row, item in enumerate(items, 1):
+            if not isinstance(item, str | None if self._texts else Mapping):
+                raise InputError(
+                    f"{self.name}, row {row}: found {excerpt(item)}. Give a list of texts, a list "
+                    "of dicts, or a list of pathlib.Path objects."
+                )
+            if not self._texts:
+                keys.update(item)
+                if not _SCALARS.issuperset(map(type, item.values())):
+                    check_nesting(item, f"{self.name}, row {row}")
+        self._keys = list(keys)
+        self.columns = _column_names(self._keys, self.name)
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        for start in range(0, len(self._items), size):
+            items = self._items[start : start + size]
+            columns = {
+                name: list(items) if self._texts else [_plain(item.get(key)) for item in items]
+                for name, key in zip(self.columns, self._keys, strict=True)
+            }
+            yield Rows(columns, self._places(start, len(items)))
+
+
+class FrameTable(ObjectTable):
+    def __init__(self, frame: Any) -> None:
+        self.name, self.notes, self._frame = "the frame", [], frame
+        self.columns = _column_names(list(frame.columns), self.name)
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        for start in range(0, len(self._frame), size):
+            part = self._frame.iloc[start : start + size]
+            columns = {
+                name: [
+                    None if missing else _plain(value)
+                    for value, missing in zip(series.tolist(), series.isna().tolist(), strict=True)
+                ]
+                for name, (_, series) in zip(self.columns, part.items(), strict=True)
+            }
+            yield Rows(columns, self._places(start, len(part)))
+
+
+class DatasetTable(ObjectTable):
+    """A `datasets.Dataset`."""
+
+    def __init__(self, dataset: Any, name: str = "the dataset") -> None:
+        self.name = name
+        if dataset.format["type"] == "custom":
+            raise InputError(
+                f"{name} has a transform, which isotrain would not apply. Use `map` in place of "
+                "`with_transform`."
+            )
+        self._dataset = dataset.with_format("arrow")
+        self._use_schema(dataset.features.arrow_schema)
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        return resized(self._arrow.rows(self._dataset.iter(size)), size)
+
+
+class RayTable(ObjectTable):
+    """A Ray Dataset, run once and held in the object store, so that every pass sees the same."""
+
+    def __init__(self, dataset: Any) -> None:
+        import pyarrow as pa
+
+        self.name = "the Ray dataset"
+        # Ray Data hands over blocks as they finish unless told otherwise.
+        options = dataset.context.execution_options
+        before, options.preserve_order = options.preserve_order, True
+        try:
+            held = dataset.materialize()
+            self._blocks = held.to_arrow_refs()
+        finally:
+            options.preserve_order = before
+        # A block may lack a column, or have another type for it.
+        schemas = {block.schema.remove_metadata(): None for block in self._fetch()}
+        fields: dict[str, Any] = {}
+        for field in (field for schema in schemas for field in schema):
+            same = fields.get(field.name, field.type) == field.type
+            fields[field.name] = field.type if same else pa.null()
+        self._use_schema(pa.schema(fields))
+        self.arrow_types = {name: kind for name, kind in fields.items() if kind != pa.null()}
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        slices = (
+            block.slice(start, size)
+            for block in self._fetch()
+            for start in range(0, block.num_rows, size)
+        )
+        for rows in resized(self._arrow.rows(slices), size):
+            columns = {name: [_plain(v) for v in values] for name, values in rows.columns.items()}
+            yield Rows(columns, rows.places)
+
+    def _fetch(self) -> Iterator[Any]:
+        import ray
+
+        return (ray.get(block) for block in self._blocks)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's scalars and arrays as Python's."""
+    if type(value) in _SCALARS:
+        return value
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return value
+
+
+def _column_names(keys: list[Any], name: str) -> list[str]:
+    check_column_count(len(keys), name)
+    names = [str(key) for key in keys]
+    if len(set(names)) < len(names):
+        repeated = next(key for key in names if names.count(key) > 1)
+        raise InputError(f"{name} has several columns called {repeated!r}. Rename them.")
+    return names

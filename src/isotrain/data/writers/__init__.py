@@ -1,0 +1,87 @@
+"""Writing a table's rows, with columns added, as CSV, TSV, JSON Lines or Parquet."""
+
+import gzip
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import PurePosixPath
+from typing import IO, TYPE_CHECKING, Any, Protocol, cast
+
+from isotrain.data.table import Table
+from isotrain.data.writers.staging import check_writable, staged
+from isotrain.data.writers.text import DelimitedWriter, JsonLinesWriter
+from isotrain.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_TEXT_EXTENSIONS = (".csv", ".tsv", ".jsonl")
+
+
+class Writer(Protocol):
+    def write(self, columns: dict[str, list[Any]]) -> None:
+        """Append rows. `columns` holds every input column and every added one."""
+
+
+def check_destination(destination: str) -> None:
+    """Raise now what `open_writer` would raise after the work is done."""
+    if destination != "-":
+        check_writable(destination)
+        _extension(destination)
+
+
+@contextmanager
+def open_writer(
+    destination: str,
+    table: Table,
+    added: "dict[str, pa.DataType]",
+    generated: Collection[str] = (),
+) -> Iterator[Writer]:
+    """The file takes its name only when the block ends without an error. "-" is stdout.
+
+    `generated` names the columns whose text a spreadsheet must not take for a formula.
+    """
+    check_destination(destination)
+    if taken := [name for name in added if name in table.columns]:
+        raise InputError(f"{table.name} already has a column {taken[0]!r}. Rename or remove it.")
+    names = [*table.columns, *added]
+    if destination == "-":
+        yield JsonLinesWriter(_to_stdout, names)
+        return
+    extension = _extension(destination)
+    with ExitStack() as stack:
+        stream = stack.enter_context(staged(destination))
+        if destination.lower().endswith(".gz"):
+            zipped = gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0)
+            stream = cast(IO[bytes], stack.enter_context(zipped))
+        if extension == ".parquet":
+            from isotrain.data.writers.parquet import parquet_writer
+
+            yield stack.enter_context(parquet_writer(stream, table, added))
+        elif extension == ".jsonl":
+            yield JsonLinesWriter(stream.write, names)
+        else:
+            yield DelimitedWriter(
+                stream.write, names, "," if extension == ".csv" else "\t", generated
+            )
+
+
+def _extension(destination: str) -> str:
+    name = destination.lower()
+    extension = PurePosixPath(name.removesuffix(".gz")).suffix
+    if extension not in _TEXT_EXTENSIONS and not name.endswith(".parquet"):
+        raise InputError(
+            f"Can't tell which format to write from the name {destination}. End it in .csv, .tsv "
+            "or .jsonl (with .gz if you like) or in .parquet, or give - for standard output."
+        )
+    return extension
+
+
+def _to_stdout(data: bytes) -> None:
+    # Bytes, so that the output is UTF-8 in any locale. A notebook's stdout takes only text.
+    sys.stdout.flush()
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(data)
+    else:
+        sys.stdout.write(data.decode())
+    sys.stdout.flush()
