@@ -1,0 +1,96 @@
+"""What is cut into blocks, and that whole weights really are let go."""
+
+import weakref
+from contextlib import closing
+
+import pytest
+import torch
+from torch import nn
+
+from isotrain.errors import InputError
+from isotrain.strategies import strategy_class
+from isotrain.strategies.base import Objective, Setup
+from isotrain.strategies.blocks import find_blocks
+from isotrain.strategies.optimizer import UpdateRule
+from tests.strategies import cases
+from tests.strategies.harness import on_workers
+
+RULE = UpdateRule("adamw", 0.0, 0.0)
+BATCH = {"inputs": torch.ones(2, 8)}
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(6))
+
+    def forward(self, hidden):
+        for layer in self.layers:
+            hidden = layer(hidden)
+        return hidden
+
+
+def objective_of(model):
+    return Objective(model, lambda model, batch: (model(batch["inputs"]).sum(), None), None)
+
+
+def most_whole_layers(strategy):
+    """How many layers' whole weights were in memory at once, while loading and while running."""
+    storages, counts = [], []
+
+    def note(weight):
+        storages.append(weakref.ref(weight.untyped_storage()))
+        alive = [storage for reference in storages if (storage := reference()) is not None]
+        counts.append(sum(storage.nbytes() > 0 for storage in alive))
+
+    class WatchedSetup(Setup):
+        def materialize(self, parameter):
+            super().materialize(parameter)
+            note(parameter)
+
+    setup = WatchedSetup(lambda: objective_of(Stack()), RULE, torch.device("cpu"), BATCH)
+    with closing(strategy_class(strategy)(setup)) as opened:
+        loading = max(counts)
+        storages.clear()
+        counts.clear()
+        for layer in opened.objective.model.layers:
+            layer.register_forward_pre_hook(lambda layer, _inputs: note(layer.weight))
+        opened.backward(opened.forward(BATCH)[0], last=True)
+        opened.update(0.1, torch.zeros(1))
+        saved = sum(len(piece.values) for piece in opened.state().slices)
+    return loading, max(counts), saved
+
+
+# Each of gloo's two threads can keep a finished collective's tensor for a moment.
+@pytest.mark.parametrize(
+    ("strategy", "allowed"), [("ddp", {6}), ("fsdp", {1}), ("zero3", {1, 2, 3})]
+)
+def test_layers_are_let_go_after_use_and_each_worker_saves_its_part(pool, strategy, allowed):
+    loading, running, saved = on_workers(pool, 2, lambda: most_whole_layers(strategy))
+    assert {loading, running} <= allowed
+    assert saved == 3 * 6 * 8 * 8 // 2  # Half of the weights and of AdamW's two moments.
+
+
+def test_blocks_are_the_layers_that_transformers_marks_even_inside_peft():
+    assert list(find_blocks(cases.lora())) == [f"base_model.model.model.layers.{i}" for i in (0, 1)]
+    marked = Stack()
+    marked.head = nn.LayerNorm(8)
+    marked._no_split_modules = ["LayerNorm"]
+    assert list(find_blocks(marked)) == ["head"]
+    assert "LlamaDecoderLayer" in cases.lora().get_base_model()._no_split_modules
+
+
+def test_a_list_item_that_shares_a_weight_or_has_none_is_not_a_block():
+    model = Stack()
+    model.layers[1].weight = model.layers[0].weight
+    model.layers[2] = nn.ReLU()
+    model.layers[3] = nn.ModuleList([nn.Linear(8, 8)])
+    assert list(find_blocks(model)) == ["layers.3.0", "layers.4", "layers.5"]
+
+
+def test_fsdp_names_a_scalar_that_it_cannot_train():
+    model = Stack()
+    model.temperature = nn.Parameter(torch.tensor(1.0))
+    setup = Setup(lambda: objective_of(model), RULE, torch.device("cpu"), BATCH)
+    with pytest.raises(InputError, match="--freeze temperature"):
+        strategy_class("fsdp")(setup)
