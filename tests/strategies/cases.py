@@ -28,6 +28,11 @@ class Case:
     heads: tuple[int, ...] = (0,)
     """The head that the "forked" model uses, for each micro-batch in turn."""
 
+    @property
+    def bucket_elements(self):
+        """Fewer than the largest parameter has, and more than several small ones."""
+        return 64 if self.model == "odd" else 512
+
     def build(self):
         with torch.random.fork_rng():
             torch.manual_seed(0)

@@ -3,12 +3,14 @@
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from isotrain.strategies import STRATEGIES, group, strategy_class
 from isotrain.strategies.base import Objective, Setup
+from isotrain.strategies.deepspeed_adapter import BUCKET_ELEMENTS
 from isotrain.strategies.optimizer import UpdateRule
 from tests.strategies import cases
 from tests.strategies.cases import Outcome
@@ -37,7 +39,13 @@ def open_strategy(name, case):
 
     rule = UpdateRule(case.optimizer, case.weight_decay, case.max_grad_norm)
     setup = Setup(build, rule, torch.device("cpu"), case.batch(0, 0), case.frozen_dtype)
-    return closing(strategy_class(name)(setup))
+    return open_with_buckets(name, setup, case.bucket_elements)
+
+
+def open_with_buckets(name, setup, elements):
+    """Tiny models need tiny buckets to take the paths through DeepSpeed that large ones do."""
+    with patch.dict(BUCKET_ELEMENTS, cpu=elements):
+        return closing(strategy_class(name)(setup))
 
 
 def train(name, case, *, stop=None, after=None):

@@ -1,7 +1,6 @@
 """What is cut into blocks, and that whole weights really are let go."""
 
 import weakref
-from contextlib import closing
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from isotrain.strategies.base import Objective, Setup
 from isotrain.strategies.blocks import find_blocks
 from isotrain.strategies.optimizer import UpdateRule
 from tests.strategies import cases
-from tests.strategies.harness import on_workers
+from tests.strategies.harness import on_workers, open_with_buckets
 
 RULE = UpdateRule("adamw", 0.0, 0.0)
 BATCH = {"inputs": torch.ones(2, 8)}
@@ -36,12 +35,11 @@ def objective_of(model):
 
 def most_whole_layers(strategy):
     """How many layers' whole weights were in memory at once, while loading and while running."""
-    storages, counts = [], []
+    storages, counts = weakref.WeakSet(), []
 
     def note(weight):
-        storages.append(weakref.ref(weight.untyped_storage()))
-        alive = [storage for reference in storages if (storage := reference()) is not None]
-        counts.append(sum(storage.nbytes() > 0 for storage in alive))
+        storages.add(weight.untyped_storage())
+        counts.append(sum(storage.nbytes() > 0 for storage in storages))
 
     class WatchedSetup(Setup):
         def materialize(self, parameter):
@@ -49,13 +47,14 @@ def most_whole_layers(strategy):
             note(parameter)
 
     setup = WatchedSetup(lambda: objective_of(Stack()), RULE, torch.device("cpu"), BATCH)
-    with closing(strategy_class(strategy)(setup)) as opened:
+    with open_with_buckets(strategy, setup, elements=16) as opened:
         loading = max(counts)
         storages.clear()
         counts.clear()
         for layer in opened.objective.model.layers:
             layer.register_forward_pre_hook(lambda layer, _inputs: note(layer.weight))
-        opened.backward(opened.forward(BATCH)[0], last=True)
+        for last in (False, False, True):  # DeepSpeed prefetches once it has seen a pass.
+            opened.backward(opened.forward(BATCH)[0], last=last)
         opened.update(0.1, torch.zeros(1))
         saved = sum(len(piece.values) for piece in opened.state().slices)
     return loading, max(counts), saved

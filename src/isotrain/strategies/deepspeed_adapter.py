@@ -25,7 +25,7 @@ Layout = dict[Tensor, list[tuple[int, Shard]]]
 """For each of a worker's flat partitions, the shards in it and their offsets."""
 
 # Elements reduced or gathered at once. DeepSpeed's defaults take 2 GB for a single buffer.
-_BUCKET_ELEMENTS = {"cpu": 2**22, "cuda": 2**25}
+BUCKET_ELEMENTS = {"cpu": 2**22, "cuda": 2**25}
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def start_engine(
 ) -> Engine:
     import deepspeed
 
-    bucket = _BUCKET_ELEMENTS[setup.device.type]
+    bucket = BUCKET_ELEMENTS[setup.device.type]
     config = {
         # Required, but unused: a step ends when `step` is called, and the loss is not divided.
         "train_micro_batch_size_per_gpu": 1,
@@ -98,9 +98,10 @@ def start_engine(
             "allgather_bucket_size": bucket,
             "sub_group_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
-            # By default, small parameters and up to a billion recent elements stay gathered.
+            # By default, small parameters and up to a billion other elements stay gathered.
             "stage3_param_persistence_threshold": 0,
             "stage3_max_reuse_distance": 0,
+            "stage3_max_live_parameters": 3 * bucket,
             # A "leaf" module's gradients would bypass the parameters' own hooks.
             "leaf_module": {"classes": []},
         },

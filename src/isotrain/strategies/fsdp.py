@@ -31,6 +31,7 @@ class FullySharded(Strategy):
         self._device = setup.device
         with ExitStack() as undo:
             undo.enter_context(process.process_group(setup.device))
+            undo.enter_context(process.prompt_release(setup.device))
             self.objective = setup.build()
             blocks = find_blocks(self.objective.model)
             _shard([*blocks.values(), self.objective], setup)

@@ -3,8 +3,10 @@
 A lone worker runs in the user's own process, which must be left as it was found.
 """
 
+import ctypes
 import gc
 import os
+import platform
 import socket
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,6 +14,8 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 @contextmanager
@@ -54,6 +58,26 @@ def process_group(device: torch.device) -> Iterator[None]:
             yield
         finally:
             dist.destroy_process_group()
+
+
+@contextmanager
+def prompt_release(device: torch.device) -> Iterator[None]:
+    """Make glibc give large blocks back to the system as soon as they are freed.
+
+    By default it keeps them in a heap, where each gathered layer leaves a hole that the next
+    can't use. The holes add up to more memory than sharding saves.
+    """
+    if device.type != "cpu" or dist.get_world_size() == 1 or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 256 * 2**10)
+    try:
+        yield
+    finally:
+        # The old values can't be read. These are the ones that glibc's own tuning tends to.
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def free_memory(device: torch.device) -> None:

@@ -39,6 +39,7 @@ class _Zero(Strategy):
         self._device = setup.device
         with ExitStack() as undo:
             undo.enter_context(process.process_group(setup.device))
+            undo.enter_context(process.prompt_release(setup.device))
             undo.enter_context(deepspeed_adapter.session(setup.device))
             self.objective = setup.build()
             setup.materialize_buffers(self.objective)
