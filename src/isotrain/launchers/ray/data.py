@@ -1,0 +1,238 @@
+"""Ordered maps on Ray Data, over a stream from the driver or over a Ray Dataset."""
+
+import contextlib
+import functools
+import itertools
+import pickle
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import cloudpickle
+import pyarrow as pa
+import ray
+import ray.data
+from ray.data.block import BlockMetadata
+from ray.util.queue import Queue
+
+from isotrain.errors import IsotrainError, WorkerLostError
+from isotrain.launchers.failures import as_failure, pickled
+from isotrain.launchers.machine import claim_device
+from isotrain.launchers.ray.capacity import WorkerShape
+from isotrain.launchers.ray.connection import on_node
+
+_ITEMS_AHEAD_PER_WORKER = 4
+_MOST_LOSSES_IN_A_ROW = 3
+_DATASET_BATCH_ROWS = 1024
+_WHO = "A Ray Data worker"
+
+Stream = Generator[Any, None, None]
+
+
+def stream_through_actors(
+    load: object, items: Iterable[Any], shape: WorkerShape, workers: int
+) -> Stream:
+    options = _actor_options(shape, workers, pickled(load))
+    return _stream(items, workers, _ItemActor, options)
+
+
+def stream_through_tasks(function: object, items: Iterable[Any], tasks: int) -> Stream:
+    payload = pickled(function)
+
+    def preprocess(batch: pa.Table) -> pa.Table:
+        return _apply(lambda item: _unpickled(payload)(item), batch)
+
+    return _stream(items, tasks, preprocess, {"num_cpus": 1, "max_retries": 0})
+
+
+def map_tables(
+    load: object, dataset: ray.data.Dataset, shape: WorkerShape, workers: int
+) -> ray.data.Dataset:
+    """`dataset` must be materialised, or the actors could leave its reads no CPU."""
+    rows = max(1, min(_DATASET_BATCH_ROWS, dataset.count() // workers))
+    with _queue() as failures:
+        options = _actor_options(shape, workers, pickled(load), failures)
+        try:
+            return materialized(_map_batches(dataset, _TableActor, rows, options))
+        except ray.exceptions.RayError as error:
+            if failures.empty():
+                raise _lost(error) from error
+            raise failures.get() from None
+
+
+def materialized(dataset: ray.data.Dataset) -> ray.data.Dataset:
+    with _orderly(dataset.context):
+        return dataset.materialize()
+
+
+def _stream(items: Iterable[Any], workers: int, function: Any, options: dict[str, Any]) -> Stream:
+    """Keep a few items in flight, and send them again if a worker or a node is lost.
+
+    Ray's own retries are off: they have no limit, and would read the feed a second time.
+    """
+    payloads = itertools.chain(map(pickled, items), [None])
+    in_flight = deque(itertools.islice(payloads, workers * _ITEMS_AHEAD_PER_WORKER))
+    losses = 0
+    while in_flight[0] is not None:
+        with _queue() as feed, contextlib.closing(_outcomes(feed, function, options)) as outcomes:
+            feed.put_nowait_batch(list(in_flight))
+            for result, failure in outcomes:
+                if isinstance(failure, ray.exceptions.RayError):
+                    if (losses := losses + 1) < _MOST_LOSSES_IN_A_ROW:
+                        break
+                    raise _lost(failure) from failure
+                if failure is not None:
+                    raise failure
+                losses = 0
+                in_flight.popleft()
+                following = list(itertools.islice(payloads, 1))
+                in_flight.extend(following)
+                feed.put_nowait_batch(following)
+                yield result
+
+
+def _outcomes(feed: Queue, function: Any, options: dict[str, Any]) -> Stream:
+    """A (result, failure) for each pickled item in `feed`, read as one-row blocks."""
+    with _remote_arguments_allowed():
+        source = ray.data.read_datasource(
+            _Feed(feed), override_num_blocks=1, ray_remote_args=on_node() | {"max_retries": 0}
+        )
+    source.context.target_max_block_size = 1  # Pass each row on without waiting for more.
+    source.context.execution_no_progress_timeout_s = -1  # The driver may be the slow one.
+    mapped = _map_batches(source, function, 1, options)
+    try:
+        with _orderly(mapped.context):
+            for batch in mapped.iter_batches(
+                batch_size=None, batch_format="pyarrow", prefetch_batches=0
+            ):
+                yield from map(pickle.loads, batch["pickle"].to_pylist())
+    except ray.exceptions.RayError as error:
+        yield None, error
+
+
+def _map_batches(
+    dataset: ray.data.Dataset, function: Any, rows: int, options: dict[str, Any]
+) -> ray.data.Dataset:
+    with _remote_arguments_allowed():
+        return dataset.map_batches(function, batch_size=rows, batch_format="pyarrow", **options)
+
+
+def _remote_arguments_allowed() -> contextlib.AbstractContextManager[None]:
+    """Ray deprecates these arguments, but has no other way yet to limit retries."""
+    return warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+
+
+def _lost(error: Exception) -> WorkerLostError:
+    return WorkerLostError(
+        "A Ray Data worker was lost: its node went away, or it was killed, for which running "
+        f"out of memory is the usual cause. Ray says: {error}"
+    )
+
+
+@contextlib.contextmanager
+def _queue() -> Iterator[Queue]:
+    queue = Queue(actor_options=on_node())
+    try:
+        yield queue
+    finally:
+        queue.shutdown(force=True)
+
+
+@contextlib.contextmanager
+def _orderly(context: ray.data.DataContext) -> Iterator[None]:
+    """Keep order and draw no bars, then put back the settings, which may be the user's."""
+    options = context.execution_options
+    before = options.preserve_order, context.enable_progress_bars
+    options.preserve_order, context.enable_progress_bars = True, False
+    try:
+        yield
+    finally:
+        options.preserve_order, context.enable_progress_bars = before
+
+
+def _actor_options(shape: WorkerShape, workers: int, load: bytes, *more: object) -> dict[str, Any]:
+    return {
+        "fn_constructor_args": (load, shape, *more),
+        "compute": ray.data.ActorPoolStrategy(size=workers),
+        "num_cpus": shape.cpus,
+        "num_gpus": shape.resources.get("GPU"),
+        "max_restarts": 0,
+        "max_task_retries": 0,
+    }
+
+
+class _Feed(ray.data.Datasource):
+    def __init__(self, queue: Queue) -> None:
+        super().__init__()
+        self._queue = queue
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        queue = self._queue
+
+        def read() -> Iterator[pa.Table]:
+            while (payload := queue.get()) is not None:
+                yield _block([payload])
+
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(read, unknown)]
+
+
+class _Actor:
+    """Loads once. A failure to load waits for the first call, as Ray would only retry it."""
+
+    def __init__(self, load: bytes, shape: WorkerShape) -> None:
+        import torch
+
+        self._failure: IsotrainError | None = None
+        try:
+            torch.set_num_threads(shape.threads)
+            self._function = pickle.loads(load)(claim_device(shape.device_type, 0))
+        except Exception as error:
+            self._failure = as_failure(error, _WHO)
+
+    def _call(self, argument: Any) -> Any:
+        if self._failure:
+            raise self._failure
+        return self._function(argument)
+
+
+class _ItemActor(_Actor):
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        return _apply(self._call, batch)
+
+
+class _TableActor(_Actor):
+    def __init__(self, load: bytes, shape: WorkerShape, failures: Queue) -> None:
+        super().__init__(load, shape)
+        self._failures = failures
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        try:
+            return self._call(batch)
+        except Exception as error:
+            self._failures.put(as_failure(error, _WHO))  # Ray Data would wrap it beyond recall.
+            raise
+
+
+def _apply(function: Callable[[Any], Any], batch: pa.Table) -> pa.Table:
+    """A failure travels as a result, so the driver meets the first one in the items' order."""
+    outcomes = []
+    for payload in batch["pickle"].to_pylist():
+        try:
+            outcomes.append(cloudpickle.dumps((function(pickle.loads(payload)), None)))
+        except Exception as error:
+            outcomes.append(cloudpickle.dumps((None, as_failure(error, _WHO))))
+    return _block(outcomes)
+
+
+def _block(payloads: list[bytes]) -> pa.Table:
+    return pa.table({"pickle": pa.array(payloads, pa.large_binary())})
+
+
+@functools.lru_cache(maxsize=1)
+def _unpickled(payload: bytes) -> Any:
+    return pickle.loads(payload)

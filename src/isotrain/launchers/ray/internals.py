@@ -1,0 +1,50 @@
+"""Every use of Ray's private names. Each is a setting that Ray offers no argument for."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ray import _raylet
+from ray._private import ray_constants, utils, worker
+
+_forwarded = logging.getLogger("ray.forwarded")
+
+
+def _log_forwarded(data: Mapping[str, Any], ignore_prefix: bool = False) -> None:
+    for line in data.get("lines", []):
+        if data.get("pid") == "autoscaler" and ":event_summary:" not in line:
+            continue  # A status table every five seconds.
+        _forwarded.info("(%s %s) %s", data.get("actor_name") or "process", data.get("pid"), line)
+
+
+OVERRIDES: list[tuple[object, str, object]] = [
+    # Both are read from the environment when Ray is imported, which may have happened already.
+    # To connect to a loopback address, Ray would first aim a socket at a public DNS server.
+    (ray_constants, "ENABLE_RAY_CLUSTER", False),
+    # Under `uv run`, Ray would upload the project and install it again for the workers.
+    (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+    # Twenty tries take minutes on a port that isn't Ray's.
+    (ray_constants, "NUM_REDIS_GET_RETRIES", 2),
+    # Workers' output goes to the terminal or nowhere, and Ray's warnings always to the terminal.
+    (worker, "print_to_stdstream", _log_forwarded),
+    # Ray's handler would exit at once, where the driver's saves a checkpoint.
+    (utils, "set_sigterm_handler", lambda handler: None),
+]
+
+
+@contextlib.contextmanager
+def driver_settings() -> Iterator[None]:
+    """Hold this from before `ray.init` until after `ray.shutdown`."""
+    with contextlib.ExitStack() as stack:
+        for module, name, value in OVERRIDES:
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+        forget_token()
+        stack.callback(forget_token)
+        yield
+
+
+def forget_token() -> None:
+    """Ray reads its token once a process, and each cluster has its own."""
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()
