@@ -104,7 +104,7 @@ def _open_all(
         empty = [file.name for file in files if not file.head(1)]
         if empty and len(empty) < len(files):
             notes.append(f"{name}: passed over empty files: {list_names(empty)}.")
-            files = [file for file in files if file.name not in set(empty)]
+            files = [file for file in files if file.head(1)]
     parts = [open_file(file, reading, expected) for file in files]
     table = parts[0] if len(parts) == 1 else CombinedTable(name, parts)
     table.notes = notes + table.notes
@@ -126,8 +126,11 @@ def _find_files(name: str, reading: Reading, split: str | None, notes: list[str]
         raise InputError(
             f"{name} is a pipe or a device, but data is read more than once. Save it to a file."
         )
-    if wildcard := re.search(r"[*?[]", name):
+    if wildcard := re.search(r"[*?]", name) or re.search(r"\[", name):
         shown_root = name[: name.rfind("/", 0, wildcard.start()) + 1]
+        # Brackets in the name of a folder that exists are not a pattern.
+        while "[" in shown_root and not filesystem.isdir(_resolve(shown_root)[1]):
+            shown_root = name[: name.rfind("/", 0, shown_root.rindex("[")) + 1]
         root = _resolve(shown_root or ".")[1].rstrip("/") + "/"
         escaped = re.sub(r"([*?[])", r"[\1]", root)
         try:

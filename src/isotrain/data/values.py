@@ -10,8 +10,9 @@ from isotrain.errors import InputError
 
 
 def _number_pattern(mark: str, grouping: str) -> re.Pattern[str]:
-    # The third form is the Indian grouping, 12,34,567.
-    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{grouping} ']\d{{3}})+|[1-9]\d?(?:[{grouping}]\d\d)+[{grouping}]\d{{3}}"
+    thousands = rf"[1-9]\d{{0,2}}(?:[{grouping} ']\d{{3}})+"
+    lakhs = rf"[1-9]\d?(?:[{grouping}]\d\d)+[{grouping}]\d{{3}}"
+    whole = rf"\d+|{thousands}|{lakhs}"
     return re.compile(rf"[+-]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from isotrain.config.reading import Reading
@@ -32,12 +33,12 @@ class DataFile:
     def open(self) -> Iterator[IO[bytes]]:
         """The content, unzipped if it is gzip, whatever the file is called."""
         try:
-            with self.filesystem.open(self.path, "rb") as stream:
+            # fsspec's wrapper around a local file would cost a Python call for each line.
+            local = self.filesystem.protocol == ("file", "local")
+            with Path(self.path).open("rb") if local else self.filesystem.open(self.path) as stream:
                 zipped = stream.read(2) == b"\x1f\x8b"
                 stream.seek(0)
-                # Unwrapped, a local file is read by `io` without a Python call for each line.
-                raw = getattr(stream, "f", stream)
-                yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if zipped else stream
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(
                 f"{self.name} is cut short or damaged ({error}). Copy or download it again."

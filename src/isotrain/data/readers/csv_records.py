@@ -24,24 +24,32 @@ class Dialect:
 def split_records(
     lines: Iterator[str],
     dialect: Dialect,
+    name: str,
     on_stray: Callable[[Record], None] = lambda record: None,
     on_multiline: Callable[[Record, list[str]], None] = lambda record, lines: None,
 ) -> Iterator[Record]:
     """Rows by the CSV standard. A line that breaks it is split alone, with its quotes as text."""
     # The limit is process-wide, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), base.MAX_ROW_CHARACTERS))
+    limit = base.MAX_ROW_CHARACTERS
+    csv.field_size_limit(max(csv.field_size_limit(), limit + 1))
     held: list[str] = []
     again: deque[str] = deque()
+    number, reread = 1, 0
 
     def feed() -> Iterator[str]:
         while again:
             held.append(again.popleft())
             yield held[-1]
+        size = 0
         for line in lines:
+            size = size + len(line) if held else len(line)
+            if size > limit:
+                raise base.row_too_long(
+                    f"{name}, line {number}", "If it opens a quote by mistake, give --quoting none."
+                )
             held.append(line)
             yield line
 
-    number = 1
     while True:
         reader = csv.reader(
             feed(),
@@ -59,12 +67,16 @@ def split_records(
                 held.clear()
                 yield record
         except csv.Error:
-            record = number, split_alone(held[0], dialect)
-            again.extendleft(reversed(held[1:]))
+            # If every line opens a quote that runs on, trying each in turn takes quadratic time.
+            reread += len(held) - 1
+            alone = 1 if reread < 10 * (number + len(held)) else len(held)
+            again.extendleft(reversed(held[alone:]))
+            for line in held[:alone]:
+                record = number, split_alone(line, dialect)
+                number += 1
+                on_stray(record)
+                yield record
             held.clear()
-            number += 1
-            on_stray(record)
-            yield record
         else:
             return
 

@@ -37,20 +37,12 @@ class CsvTable(GridTable):
         notes = list(self.notes)
         self._read(expected)
         if self._strays and delimiter == "\t" and reading.quoting is None:
-            # Most TSV writers never quote. One stray quote shows that the others are text too.
-            as_quoted = dict(vars(self))
-            self._dialect, self.notes = replace(self._dialect, quoted=False), notes
-            try:
-                self._read(expected)
-                self.note("read its quotes as text, as --quoting none does.")
-            except InputError:
-                vars(self).update(as_quoted)
+            self._try_without_quoting(notes, expected)
         self.decisions["dialect"] = self._dialect
 
     def records(self) -> Iterator[Record]:
-        if self._checking:
-            return split_records(self._lines(), self._dialect, self._stray, self._multiline)
-        return split_records(self._lines(), self._dialect)
+        checks = (self._stray, self._multiline) if self._checking else ()
+        return split_records(self._lines(), self._dialect, self.name, *checks)
 
     def check_width(self, record: Record, named: int) -> None:
         number, cells = record
@@ -77,7 +69,10 @@ class CsvTable(GridTable):
         return chain(blanked, lines)
 
     def _sample(self, dialect: Dialect) -> list[Record]:
-        return take_sample(split_records(self._lines(), dialect))
+        return take_sample(split_records(self._lines(), dialect, self.name))
+
+    def _raw_sample(self) -> str:
+        return "\n".join(cells[0] for _, cells in self._sample(Dialect(NO_DELIMITER, quoted=False)))
 
     def _read(self, expected: Sequence[str]) -> None:
         self._strays = self._multilines = self._first_stray = self._first_multiline = 0
@@ -102,6 +97,19 @@ class CsvTable(GridTable):
                 f"{counted(self._multilines, 'row')} with a quoted cell that spans lines "
                 f"(first: line {self._first_multiline})."
             )
+
+    def _try_without_quoting(self, notes: list[str], expected: Sequence[str]) -> None:
+        """Most TSV writers never quote, so one stray quote shows that the others are text too."""
+        top = self._raw_sample()
+        if top.startswith('"') or '"""' in top:
+            return  # This writer does.
+        as_quoted = dict(vars(self))
+        self._dialect, self.notes = replace(self._dialect, quoted=False), notes
+        try:
+            self._read(expected)
+            self.note("read its quotes as text, as --quoting none does.")
+        except InputError:
+            vars(self).update(as_quoted)
 
     def _stray(self, record: Record) -> None:
         number, cells = record
@@ -130,7 +138,7 @@ class CsvTable(GridTable):
         # Two stray quotes can pair up into one valid cell. The lines between them give it away.
         merged = next((i for i, cell in enumerate(cells) if "\n" in cell or "\r" in cell), 0)
         rows = (split_alone(line, self._dialect) for line in lines if line.strip())
-        if len(cells) != self.width or all(self._fits(row, cells, merged) for row in rows):
+        if len(cells) < self.width or all(self._fits(row, cells, merged) for row in rows):
             raise InputError(
                 f"{self.place(number)}: a quote opens a cell that runs to line "
                 f"{number + len(lines) - 1}, which may swallow other rows. Give --quoting none if "
@@ -158,22 +166,23 @@ class CsvTable(GridTable):
     def _with_spacing(self, dialect: Dialect) -> Dialect:
         if dialect.delimiter not in ",;|":
             return dialect
-        # Split without regard to quotes, a cell quoted to keep its leading space doesn't count.
-        rows = [cells for _, cells in self._sample(replace(dialect, quoted=False)) if cells[1:]]
+        lines = _without_quoted_text(self._raw_sample()).split("\n")
+        rows = [line.split(dialect.delimiter) for line in lines if dialect.delimiter in line]
         spaced = [all(cell[:1] in ("", " ") for cell in row[1:]) and any(row[1:]) for row in rows]
         return replace(dialect, spaced=bool(rows) and sum(spaced) > 0.7 * len(rows) and spaced[0])
 
     def _detect(self, expected: Sequence[str]) -> str:
         quoted = self._reading.quoting != "none"
-        whole = [cells[0] for _, cells in self._sample(Dialect(NO_DELIMITER, quoted))]
+        top = self._raw_sample()
+        outside = _without_quoted_text(top) if quoted else top
         scores = {}
         for delimiter in _DELIMITERS:
-            if any(delimiter in line for line in whole):
+            if delimiter in top:
                 sample = self._sample(self._with_spacing(Dialect(delimiter, quoted)))
-                if score := _score([cells for _, cells in sample], whole, delimiter, expected):
+                if score := _score([cells for _, cells in sample], outside, delimiter, expected):
                     scores[delimiter] = score
         if not scores:
-            if any(mark in line for line in whole for mark in _DELIMITERS):
+            if any(mark in outside for mark in _DELIMITERS):
                 self.note("read as a single column; if it has more, give --delimiter.")
             return NO_DELIMITER
         best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
@@ -192,8 +201,12 @@ class TsvTable(CsvTable):
     usual_delimiter = "\t"
 
 
+def _without_quoted_text(text: str) -> str:
+    return re.sub(r'"[^"]*"', "_", text)
+
+
 def _score(
-    rows: list[list[str]], lines: list[str], delimiter: str, expected: Sequence[str]
+    rows: list[list[str]], text: str, delimiter: str, expected: Sequence[str]
 ) -> tuple[bool, float, bool, bool] | None:
     """How well `delimiter` makes a table of the sample, or None if it doesn't."""
     wide = [cells for cells in rows if len(cells) > 1]
@@ -202,8 +215,7 @@ def _score(
     width, count = Counter(map(len, wide)).most_common(1)[0]
     share = count / len(rows)
     named = any(is_usual_name(cell, expected) for cell in wide[0])
-    text, mark = "\n".join(lines), re.escape(delimiter)
-    prose = delimiter != "\t" and not re.search(mark + r"[^ ]", text)
+    prose = delimiter != "\t" and not re.search(re.escape(delimiter) + "[^ ]", text)
     decimal = delimiter == "," and not re.search(r"\D,|,\D", text)
     if not named:
         one_name = len(rows[0]) == 1 and is_usual_name(rows[0][0], expected)

@@ -12,6 +12,7 @@ Record = tuple[int, list[str]]
 """The number of the line on which a row starts, and its cells."""
 
 _MOST_ROWS_ABOVE = 30
+_CONVINCING = 3
 _USUAL_NAMES = re.compile(
     r"(id|idx|index|text|label|sentence|category|class|target|score|rating|prompt|completion"
     r"|question|answer|input|output|instruction|response|review|sentiment|content|comment"
@@ -32,7 +33,7 @@ def filled(cells: list[str]) -> int:
 
 
 def find_header(sample: list[Record], expected: Sequence[str], place: str) -> tuple[int, bool]:
-    """The header's line number, or 0 for none, and whether the rows gave evidence for it.
+    """The header's line number, or 0 for none, and whether that is beyond doubt.
 
     `sample` is the first rows that are not empty. `place` reads "train.csv, line".
     """
@@ -52,13 +53,13 @@ def find_header(sample: list[Record], expected: Sequence[str], place: str) -> tu
         and _only_titles_above(sample, named, hits[named])
         and vote(named) > 0
     ):
-        return sample[named][0], True
+        return sample[named][0], vote(named) >= _CONVINCING
 
     needed = max(usual_fill, min(2, max(filled(rows[index]) for index in top)))
     first = next((index for index in top if filled(rows[index]) >= needed), 0)
     verdict = vote(first)
     if verdict > 0:
-        return sample[first][0], True
+        return sample[first][0], verdict >= _CONVINCING
     for index in range(first):
         # A header may leave a column unnamed, as pandas does with its index.
         if (
@@ -66,7 +67,7 @@ def find_header(sample: list[Record], expected: Sequence[str], place: str) -> tu
             and filled(rows[index]) * 2 >= needed
             and vote(index) > 0
         ):
-            return sample[index][0], True
+            return sample[index][0], False
     numbered = any(re.fullmatch(r"column_\d+", name) for name in expected)
     if (verdict < 0 or numbered) and all(len(cells) == usual_width for cells in rows[:first]):
         return 0, True
@@ -103,16 +104,16 @@ def _vote(row: list[str], below: list[list[str]], expected: Sequence[str]) -> in
         column = [cells[position].strip() for cells in below if position < len(cells)]
         if cell.strip():
             total += _vote_cell(cell.strip(), [value for value in column if value], expected)
+        elif position == 0 and column and all(value.isdigit() for value in column):
+            total += 1  # pandas' index.
     return total
 
 
 def _vote_cell(cell: str, column: list[str], expected: Sequence[str]) -> int:
-    if any(name_key(cell[:500]) == name_key(name) for name in expected) and cell not in column:
-        return 5
-    if is_usual_name(cell, ()) and column.count(cell) <= 1:
-        return 3
     if cell in column:
         return -2
+    if is_usual_name(cell, expected):
+        return 3 if is_usual_name(cell, ()) else 5
     some = column[:50]
     if looks_like_number(cell):
         return -2

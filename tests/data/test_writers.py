@@ -1,0 +1,127 @@
+import csv
+import datetime
+import decimal
+import json
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from isotrain.data.sources import open_table
+from isotrain.data.writers import check_destination, open_writer
+from isotrain.errors import InputError
+from tests.support.tables import rows_of
+
+ADDED = {"prediction": pa.string()}
+TYPED = pa.table(
+    {
+        "id": pa.array([7], pa.int8()),
+        "day": [datetime.date(2024, 1, 31)],
+        "at": pa.array([1_000_000_001], pa.timestamp("ns", "UTC")),
+        "price": [decimal.Decimal("1.50")],
+        "raw": [b"\xff\x00"],
+        "parts": [[{"é": float("nan")}]],
+        "kind": pa.array(["a"]).dictionary_encode(),
+        "pairs": pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int32())),
+        "nothing": pa.array([None], pa.float32()),
+    }
+)
+
+
+def copy(source, destination, size=1, prediction="p"):
+    table = open_table(source)
+    with open_writer(str(destination), table, ADDED, ["prediction"]) as writer:
+        for rows in table.batches(size):
+            writer.write({"prediction": [prediction] * len(rows), **rows.columns})
+
+
+def test_csv_repeats_every_input_value_exactly(tmp_path):
+    lines = ["id,Text ,label", "007,nan,NA", '1.0,"a,""b""\r\nc",=1+1', "01,,null"]
+    (tmp_path / "in.csv").write_bytes("\n".join(lines).encode())
+    copy(tmp_path / "in.csv", tmp_path / "new" / "out.csv")
+    expected = f"{lines[0]},prediction\n" + "".join(f"{line},p\n" for line in lines[1:])
+    assert (tmp_path / "new" / "out.csv").read_bytes() == expected.encode()
+
+
+@pytest.mark.parametrize(
+    "text", ["=1+1", "+A1", "-2+3", "@SUM(1)", " =1", "\n=1", "\tx", "-1", "a"]
+)
+def test_generated_text_cannot_become_a_formula(tmp_path, text):
+    copy([text], tmp_path / "out.csv", prediction=text)
+    with (tmp_path / "out.csv").open(newline="") as stream:
+        assert list(csv.reader(stream))[1] == [text, text if text in ("-1", "a") else "'" + text]
+
+
+def test_parquet_keeps_its_types_and_text_formats_spell_them(tmp_path):
+    pq.write_table(TYPED, tmp_path / "in.parquet")
+    for extension in ("parquet", "jsonl", "csv"):
+        copy(tmp_path / "in.parquet", tmp_path / f"out.{extension}")
+    before = pq.read_table(tmp_path / "in.parquet")
+    after = pq.read_table(tmp_path / "out.parquet").drop_columns("prediction")
+    assert after.schema == before.schema
+    assert repr(after.to_pylist()) == repr(before.to_pylist())
+    at = "1970-01-01T00:00:01.000000001+00:00"
+    assert list(json.loads((tmp_path / "out.jsonl").read_bytes()).values()) == [
+        *(7, "2024-01-31", at, "1.50", "/wA=", [{"é": None}], "a", [["k", 1]], None, "p")
+    ]
+    assert list(rows_of(open_table(tmp_path / "out.csv"))[0].values()) == [
+        *("7", "2024-01-31", at, "1.50", "/wA=", '[{"é": null}]', "a", '[["k", 1]]', "", "p")
+    ]
+
+
+def test_parquet_copes_with_types_that_show_late_or_vary(tmp_path):
+    early = {"late": None, "wider": 1, "mixed": 1, "long": 2**60 + 1, "object": {"a": 1}, "no": {}}
+    late = {"late": [1], "wider": 0.5, "mixed": "x", "long": 0.5, "object": {"b": "c"}, "no": {}}
+    copy([early] * 1024 + [late], tmp_path / "out.parquet", size=500)
+    first, *_, last = pq.read_table(tmp_path / "out.parquet").drop_columns("prediction").to_pylist()
+    assert list(first.values()) == [None, 1.0, "1", str(2**60 + 1), {"a": 1, "b": None}, "{}"]
+    assert list(last.values()) == [[1], 0.5, "x", "0.5", {"a": None, "b": "c"}, "{}"]
+
+
+def test_a_dash_writes_json_lines_to_stdout(capsys):
+    copy(["é\ud83d\u2028"], "-")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert json.loads(line) == {"text": "é\ud83d\u2028", "prediction": "p"}
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl.gz", "out.parquet"])
+@pytest.mark.parametrize("remote", [False, True])
+def test_the_file_is_replaced_only_by_a_whole_one(tmp_path, name, remote):
+    destination = f"{'memory://' * remote}{tmp_path}/{name}"
+    filesystem, path = fsspec.core.url_to_fs(destination)
+    filesystem.pipe_file(path, b"older")
+
+    def interrupted():
+        with open_writer(destination, open_table(["a"]), {}) as writer:
+            writer.write({"text": ["a"]})
+            assert filesystem.cat_file(path) == b"older"
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert filesystem.cat_file(path) == b"older"
+    copy(["a"], destination)
+    assert rows_of(open_table(destination)) == [{"text": "a", "prediction": "p"}]
+    assert filesystem.ls(str(tmp_path), detail=False) == [path]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("out.xlsx", "which format"),
+        ("out.parquet.gz", "which format"),
+        ("folder.csv", "is a folder"),
+        ("file/out.csv", "Can't write"),
+    ],
+)
+def test_a_bad_destination_is_refused_early(tmp_path, name, message):
+    (tmp_path / "folder.csv").mkdir()
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=message):
+        check_destination(str(tmp_path / name))
+
+
+def test_an_added_column_never_replaces_an_input_column(tmp_path):
+    with pytest.raises(InputError, match="already has a column 'prediction'"):
+        copy([{"prediction": "mine"}], tmp_path / "out.csv")

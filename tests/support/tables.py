@@ -1,0 +1,30 @@
+"""Writing small data files and reading them back as dicts."""
+
+import openpyxl
+
+from isotrain.config.reading import Reading
+from isotrain.data.sources import open_table
+
+
+def rows_of(table, size=3):
+    return [
+        dict(zip(batch.columns, values, strict=True))
+        for batch in table.batches(size)
+        for values in zip(*batch.columns.values(), strict=True)
+    ]
+
+
+def open_content(path, content, expected=(), **options):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return open_table(path, Reading(**options), expected=expected)
+
+
+def save_workbook(path, **sheets):
+    workbook = openpyxl.Workbook()
+    workbook.remove(workbook.active)
+    for title, rows in sheets.items():
+        sheet = workbook.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    workbook.save(path)
+    return workbook
