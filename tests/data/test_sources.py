@@ -148,6 +148,13 @@ def test_a_dataset_gives_class_names_in_memory_saved_and_as_parquet(tmp_path, da
     assert rows_of(open_table(tmp_path / "saved")) == rows[:1]
 
 
+def test_a_dataset_gives_uneven_objects_as_objects(datasets):
+    messages = [{"role": "user", "content": "a"}, {"role": "tool", "content": [1]}]
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    dataset = datasets.Dataset.from_dict({"messages": [messages]}, features)
+    assert rows_of(open_table(dataset)) == [{"messages": messages}]
+
+
 def test_a_dataset_folder_is_read_by_config_and_split(tmp_path, datasets):
     card = """---
 configs:

@@ -19,7 +19,12 @@ class ArrowColumns:
         if repeated := [key for key, count in Counter(self.names).items() if count > 1]:
             raise InputError(f"{name} has several columns called {repeated[0]!r}. Rename them.")
         self._classes = _class_names(schema)
-        self.types = {field.name: field.type for field in schema if field.name not in self._classes}
+        self._wrapped = {field.name for field in schema if _is_wrapped(field.type)}
+        self.types = {
+            field.name: field.type
+            for field in schema
+            if field.name not in self._classes and field.name not in self._wrapped
+        }
         self.notes = []
         if self._classes:
             columns = list_names(list(self._classes))
@@ -37,6 +42,8 @@ class ArrowColumns:
             return [None] * len(places)
         try:
             values: list[Any] = batch.column(name).to_pylist()
+            if name in self._wrapped:
+                values = [_unwrapped(value, batch.schema.field(name).type) for value in values]
         except (ValueError, OverflowError) as error:
             raise InputError(
                 f"{places[0]} or soon after: can't read column {name!r} ({error}). "
@@ -45,6 +52,23 @@ class ArrowColumns:
         if (classes := self._classes.get(name)) is None:
             return values
         return [_named(value, classes, place) for value, place in zip(values, places, strict=True)]
+
+
+def _is_wrapped(kind: pa.DataType) -> bool:
+    """Whether it holds tensors, or the JSON text in which `datasets` keeps uneven objects."""
+    return isinstance(kind, pa.ExtensionType | pa.JsonType) or any(
+        _is_wrapped(kind.field(index).type) for index in range(kind.num_fields)
+    )
+
+
+def _unwrapped(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_field"):
+        return [_unwrapped(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _unwrapped(item, kind.field(key).type) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _named(value: Any, classes: list[str], place: str) -> Any:

@@ -51,7 +51,7 @@ class ListTable(ObjectTable):
                     f"{self.name}, row {row}: found {excerpt(item)}. Give a list of texts, a list "
                     "of dicts, or a list of pathlib.Path objects."
                 )
-            if not self._texts:
+            if isinstance(item, Mapping):
                 keys.update(item)
                 if not _SCALARS.issuperset(map(type, item.values())):
                     check_nesting(item, f"{self.name}, row {row}")
@@ -125,7 +125,9 @@ class RayTable(ObjectTable):
             same = fields.get(field.name, field.type) == field.type
             fields[field.name] = field.type if same else pa.null()
         self._use_schema(pa.schema(fields))
-        self.arrow_types = {name: kind for name, kind in fields.items() if kind != pa.null()}
+        self.arrow_types = {
+            name: kind for name, kind in self.arrow_types.items() if kind != pa.null()
+        }
 
     def batches(self, size: int) -> Iterator[Rows]:
         slices = (
@@ -133,9 +135,7 @@ class RayTable(ObjectTable):
             for block in self._fetch()
             for start in range(0, block.num_rows, size)
         )
-        for rows in resized(self._arrow.rows(slices), size):
-            columns = {name: [_plain(v) for v in values] for name, values in rows.columns.items()}
-            yield Rows(columns, rows.places)
+        return resized(self._arrow.rows(slices), size)
 
     def _fetch(self) -> Iterator[Any]:
         import ray
