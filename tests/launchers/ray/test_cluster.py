@@ -105,6 +105,13 @@ def test_missing_hardware_fails_with_wanted_and_available(cluster):
         launcher.hardware()
 
 
+def test_a_stop_during_start_up_does_not_wait_for_the_workers(cluster, tmp_path):
+    supervision = Supervision(tmp_path)
+    supervision.stop.set()
+    with join(cluster) as launcher, pytest.raises(StoppedError, match="Stopped"):
+        launcher.run(jobs.refuse, supervision)
+
+
 def test_maps_stream_in_order_on_actors_and_on_tasks(cluster, tmp_path, capfd):
     square = jobs.load_squarer(None)
     with join(cluster) as launcher:

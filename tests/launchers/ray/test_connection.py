@@ -1,5 +1,6 @@
 import inspect
 import socket
+import threading
 
 import pytest
 
@@ -24,17 +25,21 @@ def test_an_address_where_nothing_listens_is_refused():
 
 
 def test_ray_still_reads_the_private_names_that_are_overridden():
-    from ray._private import node, services, worker
+    from ray._private import auto_init_hook, node, services, worker
+    from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
-    source = "".join(map(inspect.getsource, [node, services, worker]))
+    source = "".join(map(inspect.getsource, [auto_init_hook, node, services, worker]))
     for use in [
         "if not ray_constants.ENABLE_RAY_CLUSTER:",
         "if ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV:",
         "ray_constants.NUM_REDIS_GET_RETRIES",
+        "if enable_auto_connect and",
         "functools.partial(print_to_stdstream,",
         "ray._private.utils.set_sigterm_handler(",
     ]:
         assert use in source
+    assert issubclass(StreamingExecutor, threading.Thread)
+    assert "force" in inspect.signature(StreamingExecutor.shutdown).parameters
 
     def current():
         return [getattr(module, name) for module, name, _ in internals.OVERRIDES]

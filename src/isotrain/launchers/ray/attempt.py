@@ -17,7 +17,7 @@ from isotrain.launchers.ray.coordinator import Coordinator, Plan
 
 _POLL_SECONDS = 0.1
 _ROLL_CALL_SECONDS = 15.0
-_WIND_DOWN_SECONDS = 30.0
+_WIND_DOWN_SECONDS = 10.0
 # Nodes often join in a burst, and each resize costs a checkpoint and a start.
 _GROWTH_SETTLE_SECONDS = 5.0
 
@@ -35,6 +35,7 @@ class Attempt:
         self._results: dict[int, Any] = {}
         self._failures: dict[int, IsotrainError] = {}
         self._last_heard: dict[int, float] = {}
+        self._pending: Any = None
         self._deadline = math.inf
         self._finished = self._growing = False
         self._spare: Slots | None = None
@@ -45,11 +46,14 @@ class Attempt:
             actor: Any = ray.remote(Coordinator)
             self._coordinator = actor.options(**on_node()).remote(self._plan, job)
             self._cleanup.callback(ray.kill, self._coordinator)
+            self._cleanup.callback(self._dismiss)
             while not (self._finished or self._all_answered()):
                 if time.monotonic() > self._deadline:
                     self._call_the_roll()
                     break
                 self._exchange()
+                if self._supervision.stop.is_set() and not self._nodes:
+                    raise StoppedError("Stopped before the workers had started.")
                 self._watch_for_room()
             if self._failures:
                 failure = first_cause(list(self._failures.values()))
@@ -66,6 +70,14 @@ class Attempt:
         all_started = len(self._nodes) == self._plan.workers
         return any_left(set(self._nodes.values()) if all_started else self._nodes_at_start)
 
+    def _dismiss(self) -> None:
+        """Let Ray Train end by itself. If killed, it keeps its CPUs from Ray Data for minutes."""
+        deadline = time.monotonic() + _WIND_DOWN_SECONDS
+        with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
+            while self._nodes and not self._finished and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                self._finished = fetch(self._coordinator.dismiss.remote(), _WIND_DOWN_SECONDS)
+
     def _all_answered(self) -> bool:
         return len(self._results) + len(self._failures) == self._plan.workers
 
@@ -73,12 +85,17 @@ class Attempt:
         time.sleep(_POLL_SECONDS)
         stop = self._growing or self._supervision.stop.is_set()
         try:
-            messages = fetch(self._coordinator.exchange.remote(stop))
+            if self._pending is None:
+                self._pending = self._coordinator.exchange.remote(stop).future()
+            messages = self._pending.result(timeout=1)
+        except TimeoutError:
+            return  # The actor may wait minutes for its runtime environment.
         except ray.exceptions.RayError as error:
             raise RunError(
                 "Ray could not run isotrain on the driver's node. Check --runtime-env, and that "
                 f"every node has isotrain installed. Ray says: {error}"
             ) from error
+        self._pending = None
         for rank, kind, content in messages:
             match kind:
                 case "alive":

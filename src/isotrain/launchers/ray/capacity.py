@@ -1,5 +1,6 @@
 """What a cluster can give now. Its totals include busy nodes, and dead ones it hasn't missed."""
 
+import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Self
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
-from isotrain.errors import InputError
+from isotrain.errors import InputError, StoppedError
 from isotrain.launchers.ray.connection import fetch, on_node
 
 _SETTLE_SECONDS = 3.0
@@ -43,13 +44,17 @@ class Slots:
         return sum(placement_group_table(group)["state"] == "CREATED" for group in self._groups)
 
 
-def wait_for_workers(shape: WorkerShape, fewest: int, most: int, timeout: float) -> int:
+def wait_for_workers(
+    shape: WorkerShape, fewest: int, most: int, timeout: float, stop: threading.Event | None = None
+) -> int:
     """How many workers fit, once that is at least `fewest` and has stopped rising."""
     started = changed = time.monotonic()
     granted = 0
     with Slots(shape, most) as slots:
         while granted < most:
             time.sleep(0.05)
+            if stop and stop.is_set():
+                raise StoppedError("Stopped while waiting for the cluster.")
             if (latest := slots.granted()) != granted:
                 granted, changed = latest, time.monotonic()
             if granted >= fewest and time.monotonic() - changed > _SETTLE_SECONDS:

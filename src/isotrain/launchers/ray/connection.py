@@ -14,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from isotrain.errors import InputError
-from isotrain.launchers.ray.internals import driver_settings
+from isotrain.launchers.ray.internals import driver_settings, stop_data_executors
 
 _REMEDY = (
     "Give the head node's HOST:PORT (Ray's default port is 6379) or auto, on a machine that is "
@@ -51,6 +51,7 @@ def connected(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None
             yield
         finally:
             with _signal_handlers_kept():
+                stop_data_executors()
                 ray.shutdown()
 
 

@@ -33,7 +33,7 @@ class Coordinator:
         self._plan, self._job = plan, job
         self._messages: list[tuple[int, str, Any]] = []
         self._heard: set[int] = set()
-        self._stop = False
+        self._stop = self._dismissed = False
         self._pointers = 0
         self._ending: tuple[str, Any] | None = None
         os.environ.update(plan.environment)
@@ -55,9 +55,14 @@ class Coordinator:
     def post(self, rank: int, kind: str, content: Any) -> None:
         self._messages.append((rank, kind, content))
 
-    def heartbeat(self, rank: int) -> bool:
+    def heartbeat(self, rank: int) -> tuple[bool, bool]:
         self._heard.add(rank)
-        return self._stop
+        return self._stop, self._dismissed
+
+    def dismiss(self) -> bool:
+        """Tell the workers to give up, and say whether Ray Train has ended."""
+        self._dismissed = True
+        return self._ending is not None
 
     def write_pointer(self, checkpoint: str) -> str:
         """A folder naming a checkpoint, which Ray Train may keep or delete in its place."""

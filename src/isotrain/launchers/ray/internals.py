@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ray import _raylet
-from ray._private import ray_constants, utils, worker
+from ray._private import auto_init_hook, ray_constants, utils, worker
 
 _forwarded = logging.getLogger("ray.forwarded")
 
@@ -24,6 +25,8 @@ OVERRIDES: list[tuple[object, str, object]] = [
     (ray_constants, "ENABLE_RAY_CLUSTER", False),
     # Under `uv run`, Ray would upload the project and install it again for the workers.
     (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+    # A call that came just after `ray.shutdown` would start a Ray with none of these settings.
+    (auto_init_hook, "enable_auto_connect", False),
     # Twenty tries take minutes on a port that isn't Ray's.
     (ray_constants, "NUM_REDIS_GET_RETRIES", 2),
     # Workers' output goes to the terminal or nowhere, and Ray's warnings always to the terminal.
@@ -43,6 +46,14 @@ def driver_settings() -> Iterator[None]:
         forget_token()
         stack.callback(forget_token)
         yield
+
+
+def stop_data_executors() -> None:
+    """Ray Data leaves its thread running if it is interrupted before its first result."""
+    thread: Any
+    for thread in threading.enumerate():
+        if type(thread).__name__ == "StreamingExecutor":
+            thread.shutdown(force=True)
 
 
 def forget_token() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -81,6 +82,7 @@ class RayLauncher(Launcher):
 
     def hardware(self) -> Hardware:
         if self._hardware is None:
+            assert ray.is_initialized(), "a launcher is for use in a `with` block"
             device = self.placement.device
             cuda = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
             fewest = self.placement.worker_range[0]
@@ -95,7 +97,7 @@ class RayLauncher(Launcher):
         fewest, most = self.placement.worker_range
         failures = 0
         while True:
-            shape, workers = self._workers(supervision.log_dir)
+            shape, workers = self._workers(supervision.log_dir, supervision.stop)
             scratch = self._node.scratch if self._node else None
             with tempfile.TemporaryDirectory(
                 prefix="isotrain-", dir=scratch, ignore_cleanup_errors=True
@@ -167,7 +169,9 @@ class RayLauncher(Launcher):
         """Importing Ray Data gives its logger handlers of its own, so call this after that."""
         self._cleanup.enter_context(self._log.capturing("ray.data"))
 
-    def _workers(self, log_dir: Path) -> tuple[WorkerShape, int]:
+    def _workers(
+        self, log_dir: Path, stop: threading.Event | None = None
+    ) -> tuple[WorkerShape, int]:
         """What each worker needs, and how many the cluster has room for."""
         self._log.write_to(log_dir)
         if self._node and not ray.is_initialized():
@@ -178,7 +182,7 @@ class RayLauncher(Launcher):
             self._cleanup.enter_context(connected(self._node.wait_for_address(), runtime_env))
         shape = self._shape_on(self.hardware().device_type)
         fewest, most = self.placement.worker_range
-        return shape, wait_for_workers(shape, fewest, most, self.placement.cluster_timeout)
+        return shape, wait_for_workers(shape, fewest, most, self.placement.cluster_timeout, stop)
 
     def _shape_on(self, device_type: str) -> WorkerShape:
         if self._node:

@@ -10,6 +10,7 @@ import secrets
 import select
 import shutil
 import signal
+import site
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,7 @@ def loopback_environment(scratch: Path) -> dict[str, str]:
     return {
         **LOOPBACK_COLLECTIVES,
         "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # Where `pip install --user` put Ray.
         "AWS_EC2_METADATA_DISABLED": "true",
         "RAY_TMPDIR": str(scratch),
         "RAY_USAGE_STATS_ENABLED": "0",

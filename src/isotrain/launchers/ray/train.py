@@ -73,7 +73,8 @@ class RayWorker(Worker):
         context = ray.train.get_context()
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
         self._plan, self._coordinator = plan, coordinator
-        self._stop = False
+        self._stop = self._failed = False
+        self._dismissed = threading.Event()
 
     def emit(self, event: object) -> None:
         self._coordinator.post.remote(self.rank, "event", cloudpickle.dumps(event))
@@ -103,16 +104,21 @@ class RayWorker(Worker):
         except BaseException as error:
             traceback.print_exc()
             failure = as_failure(error, f"Worker {self.rank}")
+            self._failed = True
             self._coordinator.post.remote(self.rank, "failure", failure)
             # Stay connected, so that no peer fails with a connection error instead.
-            threading.Event().wait()
-        else:
-            ray.get(self._coordinator.post.remote(self.rank, "result", payload))
+            self._dismissed.wait()
+            raise failure from None
+        ray.get(self._coordinator.post.remote(self.rank, "result", payload))
 
     def _beat(self) -> None:
         try:
             while True:
-                self._stop = ray.get(self._coordinator.heartbeat.remote(self.rank))
+                self._stop, dismissed = ray.get(self._coordinator.heartbeat.remote(self.rank))
+                if dismissed:
+                    if not self._failed:
+                        break
+                    self._dismissed.set()
                 time.sleep(_HEARTBEAT_SECONDS)
         finally:
             os._exit(1)  # The driver has gone, or given up on this group: write nothing more.
