@@ -28,6 +28,10 @@ class WorkerLostError(RunError):
     """A worker vanished without raising: it was killed, or its machine went away."""
 
 
+class DivergedError(RunError):
+    """The loss or the gradient stopped being finite."""
+
+
 class StoppedError(RunError):
     """The work was stopped by SIGINT or SIGTERM."""
 

@@ -1,10 +1,16 @@
 """The base of all option groups."""
 
-from typing import Any, TypeVar
+import os
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Group = TypeVar("Group", bound="Options")
+PathText = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    Field(min_length=1),
+]
 
 
 class Options(BaseModel):

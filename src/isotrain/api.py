@@ -1,0 +1,77 @@
+"""The commands as functions. Their keywords are the flags, with underscores for dashes."""
+
+import os
+from typing import Any
+
+from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
+from isotrain.config.loading import load_options
+from isotrain.results import TrainResult
+from isotrain.terminal import watching
+
+Location = str | os.PathLike[str]
+
+
+def train(config: Location | None = None, **options: Any) -> TrainResult:
+    """Train a model, or resume the run in `output_dir`. `config` is a YAML file of options.
+
+    isotrain.train(model="bert-base-cased", train_data="rows.csv", output_dir="run", workers=2)
+    """
+    settings = load_options(TrainOptions, config, options)
+    with watching(quiet=settings.quiet) as emit:
+        from isotrain.jobs.train import train as run_training
+
+        return run_training(settings, emit)
+
+
+def dry_run(config: Location | None = None, **options: Any) -> str:
+    """Describe what `train` would train on with the same arguments, and train nothing."""
+    settings = load_options(TrainOptions, config, options)
+    with watching(quiet=settings.quiet) as emit:
+        from isotrain.jobs.dry_run import dry_run as describe
+
+        return describe(settings, emit)
+
+
+def evaluate(
+    model: Location | None = None,
+    data: Any = None,
+    *,
+    config: Location | None = None,
+    **options: Any,
+) -> dict[str, float]:
+    """Score a run, a checkpoint or a model on labelled rows: `rows`, `loss` and its metrics."""
+    settings = load_options(EvaluateOptions, config, {"model": model, "data": data} | options)
+    with watching(quiet=settings.quiet) as emit:
+        from isotrain.jobs.evaluate import evaluate as run_evaluation
+
+        return run_evaluation(settings, emit)
+
+
+def predict(
+    model: Location | None = None,
+    data: Any = None,
+    *,
+    config: Location | None = None,
+    **options: Any,
+) -> Any:
+    """Add a prediction to every row, in order.
+
+    With `output`, the rows are written there and `output` is returned. Otherwise a pandas frame,
+    a `datasets.Dataset` or a Ray Dataset comes back as the same kind, `text=` gives one dict, and
+    anything else gives a list of dicts.
+    """
+    settings = load_options(PredictOptions, config, {"model": model, "data": data} | options)
+    with watching(quiet=settings.quiet) as emit:
+        from isotrain.jobs.predict import predict as run_prediction
+
+        return run_prediction(settings, emit)
+
+
+def export(checkpoint: Location, output: Location, *, quiet: bool = False) -> str:
+    """Write a checkpoint, or a run's newest, as a plain Hugging Face folder. Returns its path."""
+    given = {"checkpoint": checkpoint, "output": output, "quiet": quiet}
+    settings = load_options(ExportOptions, None, given)
+    with watching(quiet=settings.quiet) as emit:
+        from isotrain.jobs.export import export as run_export
+
+        return run_export(settings, emit)

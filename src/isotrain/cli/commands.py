@@ -1,0 +1,97 @@
+"""train, evaluate, predict and export: call the function of that name, and print its result."""
+
+import json
+import shlex
+import sys
+from typing import Any
+
+import click
+
+from isotrain import api
+from isotrain.cli.flags import command
+from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
+from isotrain.config.loading import read_config
+from isotrain.results import TrainResult
+from isotrain.terminal import is_leading
+from isotrain.terminal.wording import describe_metrics, printable
+
+_config_flag = click.option("--config", metavar="FILE", help="A YAML file of these options.")
+
+
+@command(TrainOptions)
+@click.argument("config", required=False, metavar="[CONFIG.yaml]")
+@click.option("--dry-run", is_flag=True, help="Show what would be trained on, and train nothing.")
+def train(config: str | None, dry_run: bool, **options: Any) -> None:
+    """Train a model. Run the same command again to resume.
+
+    Flags win over the config file, whose keys are the flags' names.
+    """
+    if dry_run:
+        _print(api.dry_run(config, **options))
+    else:
+        _print(_last_message(api.train(config, **options)))
+
+
+@command(EvaluateOptions, positional=["model"])
+@click.argument("model", required=False, metavar="RUN_OR_MODEL")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@_config_flag
+def evaluate(as_json: bool, **options: Any) -> None:
+    """Score a run, a checkpoint or a model on labelled rows."""
+    metrics = api.evaluate(**options)
+    from isotrain.runs.metrics import as_strict_json
+
+    _print(json.dumps(as_strict_json(metrics)) if as_json else describe_metrics(metrics))
+
+
+@command(PredictOptions, positional=["model"])
+@click.argument("model", required=False, metavar="RUN_OR_MODEL")
+@_config_flag
+def predict(**options: Any) -> None:
+    """Write every input row, in order, with the model's answer added."""
+    given = read_config(options["config"], PredictOptions) | _given(options)
+    if "output" in given:
+        api.predict(**options)
+    elif "text" not in given:
+        api.predict(**options | {"output": "-"})
+    elif answer := api.predict(**options):
+        prediction = answer["prediction"]
+        _print(prediction if isinstance(prediction, str) else json.dumps(prediction))
+        if "score" in answer and not given.get("quiet"):
+            print(f"score {answer['score']:.4f}", file=sys.stderr)
+
+
+@command(ExportOptions, positional=["checkpoint"])
+@click.argument("checkpoint", metavar="CHECKPOINT_OR_RUN")
+def export(**options: Any) -> None:
+    """Write a checkpoint, or a run's newest, as a plain Hugging Face folder."""
+    _print(f"The model is in {api.export(**options)}")
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _last_message(result: TrainResult) -> str:
+    lines = [f"Finished after {result.steps:,} steps."]
+    if not result.trained:
+        lines = [
+            f"This run had already finished, after {result.steps:,} steps. Nothing was trained."
+        ]
+    if result.exported_step != result.steps:
+        lines.append(f"The best was step {result.exported_step:,}, which is the one exported.")
+    run = shlex.quote(result.output_dir)
+    return "\n".join(
+        [
+            *lines,
+            f"The model is in {result.model_dir}. Next:",
+            f'  isotrain predict {run} --text "..."',
+            f"  isotrain predict {run} --data FILE --output predictions.csv",
+            f"  isotrain evaluate {run} --data FILE",
+        ]
+    )
+
+
+def _print(text: str) -> None:
+    if is_leading():
+        print(printable(text) if sys.stdout.isatty() else text)

@@ -1,0 +1,51 @@
+"""The `isotrain` program: which commands there are, and what each exit status means."""
+
+import os
+import sys
+from pkgutil import resolve_name
+
+import click
+
+from isotrain.errors import IsotrainError
+
+# A command is imported only when it is used, which keeps `--help` quick.
+COMMANDS = {
+    "train": ("isotrain.cli.commands:train", "Train a model, or resume its training."),
+    "evaluate": ("isotrain.cli.commands:evaluate", "Score a model on labelled rows."),
+    "predict": ("isotrain.cli.commands:predict", "Add a model's answer to every row."),
+    "export": ("isotrain.cli.commands:export", "Write a checkpoint as a Hugging Face model."),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return resolve_name(COMMANDS[cmd_name][0]) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except IsotrainError as error:
+            from isotrain.terminal import is_leading
+            from isotrain.terminal.wording import printable
+
+            # Under torchrun all processes meet the same error, unless it is one node's own.
+            if is_leading() or os.environ.get("LOCAL_RANK") == "0":
+                print(f"Error: {printable(str(error))}", file=sys.stderr)
+            ctx.exit(error.exit_status)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="isotrain", message="isotrain %(version)s")
+def program() -> None:
+    """Train Hugging Face models on any number of workers and get the same model."""
+
+
+def main() -> None:
+    program(prog_name="isotrain", max_content_width=100)

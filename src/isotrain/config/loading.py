@@ -1,0 +1,71 @@
+"""From a YAML file and keywords to checked options, or to one clear message."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from isotrain.config.options import Group, flag
+from isotrain.errors import InputError, did_you_mean
+
+
+def load_options(
+    group: type[Group], config: str | os.PathLike[str] | None, given: Mapping[str, Any]
+) -> Group:
+    """Keywords win over the file. A keyword that is None counts as not given."""
+    values = read_config(config, group)
+    for name, value in given.items():
+        if name not in group.model_fields:
+            raise InputError(f"Unknown option {name!r}.{did_you_mean(name, group.model_fields)}")
+        if value is not None:
+            values[name] = value
+    try:
+        return group.model_validate(values)
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def read_config(config: str | os.PathLike[str] | None, group: type[Group]) -> dict[str, Any]:
+    if config is None:
+        return {}
+    path = Path(config).expanduser()
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        loaded = yaml.safe_load(text)
+    except OSError as error:
+        raise InputError(f"Can't read the config file {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold `option: value` lines, such as `epochs: 3`.")
+
+    values: dict[str, Any] = {}
+    for key, node in root.value:
+        name = str(key.value).replace("-", "_")
+        place = f"{path}, line {key.start_mark.line + 1}"
+        if name not in group.model_fields:
+            hint = did_you_mean(name, group.model_fields) or " See --help for the options."
+            raise InputError(f"{place}: unknown option {key.value!r}.{hint}")
+        if name in values:
+            raise InputError(f"{place}: {key.value!r} is set twice. Remove one of them.")
+        value = loaded[key.value]
+        # A scalar is read as its flag would be. To YAML 1.1, 2:8 is 128 and `no` is False.
+        is_scalar = isinstance(node, yaml.ScalarNode) and value is not None
+        values[name] = node.value if is_scalar else value
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return f"{reason[0].upper()}{reason[1:]}."
+    name = flag(str(problem["loc"][0]))
+    if problem["type"] == "missing":
+        return f"{name} is required."
+    return f"{name} can't be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."

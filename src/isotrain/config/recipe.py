@@ -1,0 +1,150 @@
+"""The recipe: every setting that decides the result. None means "choose for me"."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from isotrain.config.options import Options, PathText, flag, option
+
+TaskName = Literal["classification", "regression", "token-classification", "causal-lm", "sft"]
+Precision = Literal["fp32", "bf16"]
+
+
+def _split_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
+
+
+Names = Annotated[list[str], BeforeValidator(_split_commas)]
+
+
+class Columns(Options):
+    """Columns (inferred when plain)"""
+
+    text_column: str | None = option(None, "The text, or a row's words for token classification.")
+    text_pair_column: str | None = option(None, "The second text of a sentence pair.")
+    label_column: str | None = option(None, "The class, the number or the tags to learn.")
+    prompt_column: str | None = option(None, "The prompt, or a list of chat messages.")
+    completion_column: str | None = option(None, "The answer to the prompt.")
+
+    def named_columns(self) -> dict[str, str]:
+        """The columns that were given, by role: "text", "text_pair", "label" and so on."""
+        names = {field: getattr(self, field) for field in Columns.model_fields}
+        return {f.removesuffix("_column"): name for f, name in names.items() if name is not None}
+
+
+class Encoding(Options):
+    """Task and length"""
+
+    task: TaskName | None = option(None, "What the model does. Inferred when plain.")
+    max_length: int | None = option(
+        None, "Most tokens in a row; for causal-lm, the block size. Default: by task.", ge=2
+    )
+    overlong: Literal["error", "drop", "truncate"] | None = option(
+        None, "What to do with a row longer than --max-length. Default: truncate, and say so."
+    )
+    chat_template: PathText | None = option(
+        None, "For sft: a Jinja template, or a file with one, to use in place of the model's."
+    )
+
+
+class Batching(Options):
+    """Batching"""
+
+    micro_batch_tokens: int | None = option(
+        None, "Most tokens, padding included, in one forward pass. Default: by device type.", ge=1
+    )
+    precision: Precision | None = option(
+        None, "Type of the arithmetic. Default: bf16 for training on CUDA, otherwise fp32."
+    )
+
+
+class ModelChoice(Options):
+    """Model"""
+
+    model: PathText = option(..., "A Hugging Face model's name, or a folder that holds one.")
+    revision: str | None = option(None, "Branch, tag or commit of the model on the hub.")
+    tokenizer: PathText | None = option(None, "A tokenizer to use in place of the model's own.")
+    from_scratch: bool = option(False, "Use only the model's config, and start from new weights.")
+    freeze: Names | None = option(
+        None, "Modules or weights to leave untrained, separated by commas. * matches anything."
+    )
+    lora_rank: int | None = option(None, "Train LoRA adapters of this rank.", ge=1)
+    lora_alpha: float | None = option(None, "LoRA's scale. Default: twice the rank.", gt=0)
+    lora_dropout: float = option(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
+    lora_targets: Names | None = option(
+        None, "Modules to adapt, separated by commas. Default: all linear layers but the head."
+    )
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+            if self.lora_rank is None and getattr(self, name):
+                raise ValueError(f"{flag(name)} has no effect without LoRA; add --lora-rank")
+        if self.lora_rank and self.from_scratch:
+            raise ValueError("LoRA adapts trained weights; drop --lora-rank or --from-scratch")
+        return self
+
+
+class TrainingData(Options):
+    """Data"""
+
+    train_data: Any = option(..., "A file, folder, glob, URL or hub dataset to train on.")
+    eval_data: Any = option(None, "The same, to evaluate on.")
+    eval_fraction: float | None = option(
+        None, "Hold out this share of the training rows to evaluate on.", gt=0, lt=1
+    )
+    train_split: str | None = option(None, "Split of a dataset to train on. Default: train.")
+    eval_split: str | None = option(None, "Split to evaluate on, of --eval-data or --train-data.")
+    class_weights: Literal["none", "balanced"] = option(
+        "none", "balanced makes every class count equally in the training loss."
+    )
+
+    @model_validator(mode="after")
+    def _check_evaluation_source(self) -> Self:
+        if self.eval_fraction and (self.eval_data is not None or self.eval_split):
+            raise ValueError("give --eval-fraction or separate evaluation data, not both")
+        return self
+
+    @property
+    def evaluates(self) -> bool:
+        return self.eval_data is not None or bool(self.eval_fraction or self.eval_split)
+
+
+class Optimization(Options):
+    """Optimisation"""
+
+    global_batch_size: int | None = option(
+        None, "Rows in a step, over all workers together. Default: by task.", ge=1
+    )
+    min_micro_batches: int = option(
+        4, "Fewest pieces that a step is cut into. Only this many workers are sure of work.", ge=1
+    )
+    epochs: int | None = option(None, "Passes over the data. Default: by task and size.", ge=1)
+    max_steps: int | None = option(
+        None, "Stop after this many steps, or after --epochs if that comes first.", ge=1
+    )
+    seed: int = option(0, "Decides row order, dropout, new weights and the split.", ge=0)
+    optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser.")
+    learning_rate: float | None = option(None, "Peak rate. Default: by task and model.", ge=0)
+    lr_scheduler: Literal["linear", "cosine", "constant"] = option(
+        "linear", "How the rate falls after warm-up."
+    )
+    warmup_steps: int | None = option(
+        None, "Steps over which the rate rises from 0. Default: 6%; none if constant.", ge=0
+    )
+    weight_decay: float | None = option(
+        None, "Decay of weight matrices. Default: 0.01 for adamw, 0 for sgd.", ge=0
+    )
+    max_grad_norm: float = option(1.0, "Clip gradients to this norm; 0 turns clipping off.", ge=0)
+    best_metric: str | None = option(
+        None, "Export the checkpoint with the best value of this evaluation metric, not the last."
+    )
+    early_stopping: int | None = option(
+        None, "Stop after this many evaluations without a new best (by default, of loss).", ge=1
+    )
+
+
+class Recipe(Optimization, Batching, Columns, Encoding, TrainingData, ModelChoice):
+    pass

@@ -1,0 +1,190 @@
+"""Tokenised rows on disk, written once and then memory-mapped."""
+
+import hashlib
+import json
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from numpy.typing import NDArray
+
+from isotrain.data.locations import cache_root
+from isotrain.errors import RunError
+
+Indices = NDArray[np.int64]
+Example = dict[str, Sequence[int] | Sequence[float]]
+"""One row for the model: "input_ids", and whatever else its task needs."""
+
+_FORMAT = 1
+_SUMMARY = "summary.json"
+
+
+@dataclass
+class Tally:
+    """How many rows something happened to, and where it first did."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    first_places: dict[str, str] = field(default_factory=dict)
+
+    def add(self, what: str, place: str, count: int = 1) -> None:
+        self.counts[what] = self.counts.get(what, 0) + count
+        self.first_places.setdefault(what, place)
+
+    def merge(self, other: "Tally") -> None:
+        for what, count in other.counts.items():
+            self.add(what, other.first_places[what], count)
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{count:,} {'row' if count == 1 else 'rows'} {what} "
+            f"({'' if count == 1 else 'first: '}{self.first_places[what]})."
+            for what, count in self.counts.items()
+        ]
+
+
+@dataclass
+class Encoded:
+    """What a batch of input rows became."""
+
+    examples: list[Example] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+    rows_used: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def add(self, example: Example, weight: float) -> None:
+        self.examples.append(example)
+        self.weights.append(weight)
+
+
+@dataclass(frozen=True)
+class Summary:
+    examples: int
+    rows_used: int
+    """Input rows. There may be more or fewer examples, where rows are split or joined."""
+    tokens: int
+    weight: float
+    highest_token: int
+    tally: Tally
+    content_hash: str
+    dtypes: dict[str, str]
+    file_bytes: dict[str, int]
+
+
+class TokenCache:
+    """A column is one flat file of values and one of the offsets at which rows end."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        stored = json.loads((folder / _SUMMARY).read_text(encoding="utf-8"))
+        self.summary = Summary(**stored | {"tally": Tally(**stored["tally"])})
+        for name, size in self.summary.file_bytes.items():
+            if (folder / name).stat().st_size != size:
+                raise ValueError(f"{folder / name} has the wrong size")
+        dtypes = self.summary.dtypes
+        self._values = {name: self._map(f"{name}.values", dtypes[name]) for name in dtypes}
+        self._offsets = {name: self._map(f"{name}.offsets", "<i8") for name in dtypes}
+        self._weights = self._map("weights", "<f8")
+
+    def __len__(self) -> int:
+        return self.summary.examples
+
+    def lengths(self, rows: Indices) -> Indices:
+        offsets = self._offsets["input_ids"]
+        lengths: Indices = offsets[rows + 1] - offsets[rows]
+        return lengths
+
+    def weights(self, rows: Indices) -> NDArray[np.float64]:
+        weights: NDArray[np.float64] = self._weights[rows]
+        return weights
+
+    def read(self, rows: Indices) -> list[dict[str, Any]]:
+        return [
+            {
+                name: self._values[name][offsets[row] : offsets[row + 1]]
+                for name, offsets in self._offsets.items()
+            }
+            | {"weight": self._weights[row]}
+            for row in rows
+        ]
+
+    def _map(self, name: str, dtype: str) -> NDArray[Any]:
+        if not self.summary.file_bytes[name]:
+            return np.empty(0, dtype)
+        return np.asarray(np.memmap(self.folder / name, dtype, mode="r"))
+
+
+def cached(
+    key: object, dtypes: dict[str, str], encode: Callable[[], Iterable[Encoded]]
+) -> TokenCache:
+    """The cache for `key`, built from `encode()` unless a whole one is there already."""
+    name = hashlib.sha256(json.dumps([_FORMAT, key, dtypes], sort_keys=True).encode()).hexdigest()
+    folder = cache_root() / "tokens" / name[:32]
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            try:
+                return TokenCache(folder)
+            except (OSError, ValueError, TypeError):
+                shutil.rmtree(folder, ignore_errors=True)
+            try:
+                folder.mkdir()
+                _write(folder, dtypes, encode())
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+            return TokenCache(folder)
+    except OSError as error:
+        raise RunError(
+            f"Can't build the token cache in {folder.parent}: {error}. Free some space, or set "
+            "ISOTRAIN_CACHE to another folder."
+        ) from error
+
+
+def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> None:
+    names = ["weights", *(f"{name}.{kind}" for name in dtypes for kind in ("values", "offsets"))]
+    hashes = {name: hashlib.sha256() for name in names}
+    totals: Counter[str] = Counter()
+    tally, weight, highest_token = Tally(), 0.0, 0
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+
+        def append(name: str, values: NDArray[Any]) -> None:
+            files[name].write(values.data)
+            hashes[name].update(values.data)
+
+        for name in dtypes:
+            append(f"{name}.offsets", np.zeros(1, "<i8"))
+        for batch in batches:
+            for name, dtype in dtypes.items():
+                rows = [example[name] for example in batch.examples]
+                values = np.fromiter(chain.from_iterable(rows), dtype)
+                append(f"{name}.values", values)
+                append(f"{name}.offsets", totals[name] + np.cumsum([*map(len, rows)], dtype="<i8"))
+                totals[name] += len(values)
+                if name == "input_ids":
+                    highest_token = max(highest_token, int(values.max(initial=0)))
+            append("weights", np.array(batch.weights, "<f8"))
+            totals.update(examples=len(batch.examples), rows_used=batch.rows_used)
+            weight += sum(batch.weights)
+            tally.merge(batch.tally)
+
+    summary = Summary(
+        examples=totals["examples"],
+        rows_used=totals["rows_used"],
+        tokens=totals["input_ids"],
+        weight=weight,
+        highest_token=highest_token,
+        tally=tally,
+        content_hash=hashlib.sha256(b"".join(h.digest() for h in hashes.values())).hexdigest(),
+        dtypes=dtypes,
+        file_bytes={name: (folder / name).stat().st_size for name in names},
+    )
+    # Written last: a cache without it is rebuilt.
+    (folder / _SUMMARY).write_text(json.dumps(asdict(summary)), encoding="utf-8")

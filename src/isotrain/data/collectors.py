@@ -1,0 +1,83 @@
+"""Gather predictions into the kind of Python object that the rows came in."""
+
+import sys
+from abc import ABC, abstractmethod
+from typing import Any
+
+import pyarrow as pa
+
+from isotrain.data.table import Table
+
+
+class Collector(ABC):
+    def __init__(self, source: Any, table: Table, added: dict[str, pa.DataType]) -> None:
+        self._source, self._table, self._added = source, table, added
+        self._parts: list[Any] = []
+
+    @abstractmethod
+    def write(self, columns: dict[str, list[Any]]) -> None: ...
+
+    @abstractmethod
+    def result(self) -> Any: ...
+
+
+class _Records(Collector):
+    def write(self, columns: dict[str, list[Any]]) -> None:
+        rows = zip(*columns.values(), strict=True)
+        self._parts += [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def result(self) -> list[dict[str, Any]]:
+        return self._parts
+
+
+class _AddedColumns(Collector):
+    """Keeps only what is new, so that the input's own index and types are untouched."""
+
+    def write(self, columns: dict[str, list[Any]]) -> None:
+        self._parts.append(pa.table({n: pa.array(columns[n], t) for n, t in self._added.items()}))
+
+
+class _Frame(_AddedColumns):
+    def result(self) -> Any:
+        return self._source.assign(**pa.concat_tables(self._parts).to_pydict())
+
+
+class _Dataset(_AddedColumns):
+    def result(self) -> Any:
+        import datasets
+
+        added = datasets.Dataset(pa.concat_tables(self._parts))
+        return datasets.concatenate_datasets([self._source, added], axis=1)
+
+
+class _RayDataset(Collector):
+    """Blocks go to Ray's object store as they come, which spills them to disk when it is full."""
+
+    def write(self, columns: dict[str, list[Any]]) -> None:
+        import ray
+
+        types = {**self._table.arrow_types, **self._added}
+        block = pa.table({name: pa.array(v, types.get(name)) for name, v in columns.items()})
+        self._parts.append(ray.put(block))
+
+    def result(self) -> Any:
+        import ray.data
+
+        dataset = ray.data.from_arrow_refs(self._parts)
+        dataset.context.execution_options.preserve_order = True
+        return dataset
+
+
+_BY_CLASS = {
+    ("pandas", "DataFrame"): _Frame,
+    ("datasets", "Dataset"): _Dataset,
+    ("ray.data", "Dataset"): _RayDataset,
+}
+
+
+def collector_for(source: object, table: Table, added: dict[str, pa.DataType]) -> Collector:
+    """Anything but a frame or a dataset comes back as a list of dicts."""
+    for (module, name), collector in _BY_CLASS.items():
+        if module in sys.modules and isinstance(source, getattr(sys.modules[module], name)):
+            return collector(source, table, added)
+    return _Records(source, table, added)

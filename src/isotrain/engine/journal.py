@@ -1,0 +1,73 @@
+"""The bookkeeping of a run, apart from its maths: metrics, and events for whoever watches."""
+
+import math
+import time
+from collections import deque
+from typing import Any
+
+from isotrain.engine.order import RowOrder
+from isotrain.engine.step import Outcome, PendingOutcome, Votes
+from isotrain.errors import DivergedError
+from isotrain.events import Evaluated, Listener, StepFinished
+from isotrain.runs.metrics import MetricsLog
+
+
+class Journal:
+    """Every worker keeps one, so all notice a bad step together. One of them has the log."""
+
+    def __init__(
+        self, order: RowOrder, log: MetricsLog | None, emit: Listener, *, steps_in_flight: int
+    ) -> None:
+        """`steps_in_flight` is how far the host may run ahead of the device's results."""
+        self._order = order
+        self._log = log
+        self._emit = emit
+        self._steps_in_flight = steps_in_flight
+        self._pending: deque[PendingOutcome] = deque()
+        self._clock = time.perf_counter()
+        self.latest: dict[str, Any] = {}
+
+    def add(self, pending: PendingOutcome) -> Votes:
+        """Returns the votes of the steps whose results have come in."""
+        self._pending.append(pending)
+        return self.settle(keep=self._steps_in_flight)
+
+    def settle(self, keep: int = 0) -> Votes:
+        """Record all but the newest `keep` steps. Raises if one of them was not finite."""
+        votes = Votes()
+        while len(self._pending) > keep:
+            outcome = self._pending.popleft().wait()
+            self._record(outcome)
+            votes = Votes(*map(max, votes, outcome.votes))
+        return votes
+
+    def add_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        self._write({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
+        self._emit(Evaluated(step, metrics))
+        self._clock = time.perf_counter()
+
+    def _record(self, outcome: Outcome) -> None:
+        if not (math.isfinite(outcome.loss) and math.isfinite(outcome.grad_norm)):
+            raise DivergedError(
+                f"Training diverged at step {outcome.step}: the loss is {outcome.loss:g} and the "
+                f"gradient norm is {outcome.grad_norm:g}. Nothing from that step was saved, and "
+                "earlier checkpoints are intact. Start a run with a lower --learning-rate, more "
+                "--warmup-steps or --precision fp32."
+            )
+        started, self._clock = self._clock, time.perf_counter()
+        record = {
+            "step": outcome.step,
+            "epoch": round(self._order.epochs_done(outcome.step), 6),
+            "loss": outcome.loss,
+            "grad_norm": outcome.grad_norm,
+            "learning_rate": outcome.learning_rate,
+            "tokens": outcome.tokens,
+            "seconds": round(self._clock - started, 6),
+        }
+        self._write(record)
+        self._emit(StepFinished(record))
+
+    def _write(self, record: dict[str, Any]) -> None:
+        self.latest |= record
+        if self._log is not None:
+            self._log.append(record)

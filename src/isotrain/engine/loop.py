@@ -1,0 +1,81 @@
+"""A whole run: step, log, evaluate, save."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from isotrain.engine.best import Selection
+from isotrain.engine.journal import Journal
+from isotrain.engine.saving import Saver
+from isotrain.engine.step import Stepper, Votes
+from isotrain.errors import StoppedError
+from isotrain.runs.checkpoints import Standing
+
+
+@dataclass(frozen=True)
+class Cadence:
+    eval_steps: int
+    save_steps: int | None
+    save_seconds: float
+
+
+@dataclass(frozen=True)
+class Loop:
+    stepper: Stepper
+    journal: Journal
+    saver: Saver
+    cadence: Cadence
+    evaluate: Callable[[], dict[str, float] | None] | None
+    """Gives None when a request to stop cut it short."""
+    selection: Selection | None
+    stop_requested: Callable[[], bool]
+    report: Callable[[dict[str, Any], str | None], None]
+
+    def run(self, step: int, standing: Standing) -> tuple[int, Standing]:
+        """Go on from the state after `step`. Returns the last step, which has a checkpoint."""
+        if standing.evaluation_owed:
+            standing = self._close_step(step, standing, Votes(save=True))
+        while not self._is_last(step, standing):
+            step += 1
+            overdue = time.monotonic() - self.saver.saved_at >= self.cadence.save_seconds
+            pending = self.stepper.take(step, Votes(stop=self.stop_requested(), save=overdue))
+            standing = self._close_step(step, standing, self.journal.add(pending))
+        self.saver.wait()
+        self.report(self.journal.latest, self.saver.newest)
+        return step, standing
+
+    def _close_step(self, step: int, standing: Standing, votes: Votes) -> Standing:
+        """Evaluate, save and stop, as far as each is due. All workers decide alike."""
+        stop, evaluated = votes.stop, False
+        if self.evaluate and (step % self.cadence.eval_steps == 0 or self._is_last(step, standing)):
+            self.journal.settle()
+            metrics = self.evaluate()
+            standing = standing.owing_evaluation(metrics is None)
+            if metrics is None:
+                stop = True
+            else:
+                evaluated = True
+                self.journal.add_evaluation(step, metrics)
+                if self.selection:
+                    standing = self.selection.judge(standing, step, metrics)
+
+        last = self._is_last(step, standing) and not standing.evaluation_owed
+        periodic = self.cadence.save_steps and step % self.cadence.save_steps == 0
+        save = last or stop or periodic or votes.save or standing.best_step == step
+        if save:
+            self.journal.settle()
+            self.saver.save(step, standing)
+        self.saver.raise_if_failed()
+        if stop and not last:
+            self.saver.wait()
+            raise StoppedError(
+                f"Stopped after step {step}, which is saved. Run the same command again to go on."
+            )
+        if (save or evaluated) and not last:
+            self.report(self.journal.latest, self.saver.newest)
+        return standing
+
+    def _is_last(self, step: int, standing: Standing) -> bool:
+        stopped_early = self.selection is not None and self.selection.exhausted(standing)
+        return stopped_early or step >= self.stepper.schedule.total_steps

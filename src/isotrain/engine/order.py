@@ -1,0 +1,72 @@
+"""Which rows make up each step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isotrain.engine.seeds import derive
+
+Indices = NDArray[np.int64]
+
+_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class RowOrder:
+    """Each epoch is a seeded permutation of the rows, cut into steps. Steps count from 1."""
+
+    rows: int
+    global_batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.rows // self.global_batch_size)
+
+    def epoch(self, step: int) -> int:
+        """Counted from 0."""
+        return (step - 1) // self.steps_per_epoch
+
+    def epochs_done(self, step: int) -> float:
+        """How far through the data `step` ends: 1.0 at the last step of the first epoch."""
+        return step / self.steps_per_epoch
+
+    def rows_of(self, step: int) -> Indices:
+        start = (step - 1) % self.steps_per_epoch * self.global_batch_size
+        positions = np.arange(start, min(start + self.global_batch_size, self.rows))
+        return permute(positions, self.rows, derive(self.seed, "order", self.epoch(step)))
+
+
+def permute(positions: Indices, size: int, key: int) -> Indices:
+    """Where a seeded permutation of `range(size)` sends `positions`, without building it.
+
+    A Feistel network permutes the numbers of a fixed bit width. Applying it again to results
+    that are too large narrows that to a permutation of `range(size)`.
+    """
+    half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    round_keys = [np.uint64(derive(key, index)) for index in range(_ROUNDS)]
+    values = positions.astype(np.uint64)
+    pending = np.ones(len(values), dtype=bool)
+    while pending.any():
+        values[pending] = _feistel(values[pending], half_bits, round_keys)
+        pending = values >= size
+    return values.astype(np.int64)
+
+
+def _feistel(
+    values: NDArray[np.uint64], half_bits: int, round_keys: list[np.uint64]
+) -> NDArray[np.uint64]:
+    shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
+    left, right = values >> shift, values & mask
+    for key in round_keys:
+        # Addition, since rounds of XOR reach only the even permutations.
+        left, right = right, (left + _mix(right + key)) & mask
+    return (left << shift) | right
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser: every input bit affects every output bit."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

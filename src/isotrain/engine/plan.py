@@ -1,0 +1,93 @@
+"""Cut rows into micro-batches, and share those out. Only the sharing knows the worker count."""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from isotrain.engine.order import Indices
+
+# One more micro-batch is taken to cost as much as this share of a full one.
+_PASS_OVERHEAD = 1 / 16
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    index: int
+    """Its place in the cut, which seeds its dropout."""
+    rows: Indices
+    padded_tokens: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int
+    """The most padded tokens in a micro-batch. A row that is longer goes alone."""
+    min_micro_batches: int = 1
+
+
+def cut(rows: Indices, lengths: Indices, budget: Budget) -> list[MicroBatch]:
+    """Sort `rows` by length, longest first, and cut them into pieces of near equal cost.
+
+    The count is a multiple of `min_micro_batches` wherever there are rows enough, so that the
+    pieces share out evenly. It grows for as long as the padding saved pays for the extra passes.
+    """
+    if not len(rows):
+        return []
+    by_length = np.argsort(-lengths, kind="stable")
+    rows, sorted_lengths = rows[by_length], np.maximum(lengths[by_length], 1).tolist()
+
+    def cost(edges: list[int]) -> float:
+        padded = sum((stop - start) * sorted_lengths[start] for start, stop in pairwise(edges))
+        return float(padded + (len(edges) - 1) * budget.tokens * _PASS_OVERHEAD)
+
+    unit = budget.min_micro_batches
+    needed = len(_fill(sorted_lengths, budget.tokens)) - 1
+    count = min(-(-needed // unit) * unit, len(rows))
+    best = _balanced_edges(sorted_lengths, count, budget.tokens)
+    while count < len(rows):
+        count = min(count + unit, len(rows))
+        finer = _balanced_edges(sorted_lengths, count, budget.tokens)
+        if cost(finer) >= cost(best):
+            break
+        best = finer
+    return [
+        MicroBatch(index, rows[start:stop], (stop - start) * sorted_lengths[start])
+        for index, (start, stop) in enumerate(pairwise(best))
+    ]
+
+
+def share_out(micro_batches: Sequence[MicroBatch], workers: int) -> list[list[MicroBatch]]:
+    """Each worker's micro-batches: the costliest first, each to whoever has least so far."""
+    shares: list[list[MicroBatch]] = [[] for _ in range(workers)]
+    loads = [(0, worker) for worker in range(workers)]
+    for micro_batch in sorted(micro_batches, key=lambda piece: -piece.padded_tokens):
+        load, worker = heapq.heappop(loads)
+        shares[worker].append(micro_batch)
+        heapq.heappush(loads, (load + micro_batch.padded_tokens, worker))
+    return shares
+
+
+def _fill(lengths: list[int], cap: int) -> list[int]:
+    """The edges of the fewest pieces that each stay within `cap` padded tokens."""
+    edges = [0]
+    while edges[-1] < len(lengths):
+        edges.append(min(edges[-1] + max(1, cap // lengths[edges[-1]]), len(lengths)))
+    return edges
+
+
+def _balanced_edges(lengths: list[int], count: int, cap: int) -> list[int]:
+    """The edges of exactly `count` pieces, the costliest of which is as cheap as it can be."""
+    cap = min(cap, len(lengths) * lengths[0])
+    lowest_cap = bisect_left(range(cap), True, key=lambda c: len(_fill(lengths, c)) - 1 <= count)
+    edges = _fill(lengths, lowest_cap)
+    while len(edges) - 1 < count:
+        start, stop = max(
+            (piece for piece in pairwise(edges) if piece[1] - piece[0] > 1),
+            key=lambda piece: (piece[1] - piece[0]) * lengths[piece[0]],
+        )
+        edges.insert(edges.index(stop), (start + stop) // 2)
+    return edges

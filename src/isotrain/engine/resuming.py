@@ -1,0 +1,65 @@
+"""Find the newest whole checkpoint and load it, on all workers together."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from isotrain.engine.saving import persistent_buffers
+from isotrain.errors import InputError
+from isotrain.events import Listener, Notice
+from isotrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
+from isotrain.runs.slices import SliceReader
+from isotrain.runs.state import WEIGHT
+from isotrain.strategies import group
+from isotrain.strategies.base import Strategy
+from isotrain.strategies.optimizer import trainable_parameters, whole_shape
+
+
+def newest_whole(
+    checkpoints: Checkpoints, emit: Listener, *, alone: bool = False
+) -> Checkpoint | None:
+    """Workers share the checksums out. Each damaged checkpoint on the way is named."""
+    gather: Callable[[Any], list[Any]] = (lambda value: [value]) if alone else group.gather
+    share = (0, 1) if alone else (group.rank(), group.world_size())
+    for step in reversed(gather(checkpoints.steps())[0]):
+        checkpoint = damage = None
+        try:
+            checkpoint = checkpoints.open(step)
+            checkpoint.verify(*share)
+        except DamagedCheckpointError as error:
+            damage = str(error)
+        damage = next(filter(None, gather(damage)), None)
+        if damage is None:
+            return checkpoint
+        checkpoints.passed_over.add(step)
+        emit(Notice(f"{damage} Going back to before it."))
+    return None
+
+
+def restore(strategy: Strategy, checkpoint: Checkpoint) -> None:
+    model = strategy.objective.model
+    saved = open_state(checkpoint, model)
+    strategy.restore(saved)
+    restore_buffers(model, saved)
+
+
+def open_state(checkpoint: Checkpoint, model: nn.Module) -> SliceReader:
+    """The checkpoint's tensors, once it is certain that they are this model's."""
+    saved = SliceReader(checkpoint)
+    wanted = {name: whole_shape(p) for name, p in trainable_parameters(model).items()}
+    for name in sorted((wanted.keys() | saved.shapes.keys()) - persistent_buffers(model).keys()):
+        if wanted.get(name) != saved.shapes.get(name):
+            raise InputError(
+                f"{checkpoint.folder} doesn't fit the model: {name} is "
+                f"{saved.shapes.get(name, 'absent')} in the checkpoint and "
+                f"{wanted.get(name, 'absent')} in the model. Install the versions of transformers "
+                "and peft that the run's run.json names."
+            )
+    return saved
+
+
+def restore_buffers(model: nn.Module, saved: SliceReader) -> None:
+    for name, buffer in persistent_buffers(model).items():
+        if name in saved.shapes:
+            buffer.copy_(saved.read(name, WEIGHT, 0, buffer.numel()).view(buffer.shape))

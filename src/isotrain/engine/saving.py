@@ -1,0 +1,124 @@
+"""Save checkpoints in the background, from all workers together."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from threading import Thread
+from typing import Self, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from isotrain.errors import DivergedError, RunError, StoppedError
+from isotrain.runs.checkpoints import Checkpoints, Standing
+from isotrain.runs.metrics import MetricsLog
+from isotrain.runs.slices import write_slices
+from isotrain.runs.state import WEIGHT, Slice, StateShare
+from isotrain.strategies import group
+from isotrain.strategies.base import Strategy
+
+Value = TypeVar("Value")
+
+
+class Saver:
+    """Training waits only for a copy of the state, and for the save before if that is slow."""
+
+    def __init__(
+        self, strategy: Strategy, checkpoints: Checkpoints, log: MetricsLog | None, keep: int
+    ) -> None:
+        self._strategy = strategy
+        self._checkpoints = checkpoints
+        self._log = log
+        self._keep = keep
+        self._writing: Future[None] | None = None
+        # The thread's collectives must not interleave with those of the steps.
+        self._group = dist.new_group(backend="gloo") if group.world_size() > 1 else None
+        self.saved_at = time.monotonic()
+        self.newest: str | None = None
+        """Where the newest checkpoint that this saver finished is."""
+
+    def save(self, step: int, standing: Standing) -> None:
+        self.wait()
+        share = self._strategy.state()
+        slices = list(share.slices)
+        if group.rank() == 0:
+            for name, buffer in persistent_buffers(self._strategy.objective.model).items():
+                slices.append(Slice(name, WEIGHT, tuple(buffer.shape), 0, buffer.flatten()))
+        copies = [replace(s, values=s.values.detach().to("cpu", copy=True)) for s in slices]
+        self._writing = Future()
+        arguments = self._writing, step, standing, replace(share, slices=copies)
+        # A daemon, so that a worker whose peer died is not kept alive waiting for it.
+        Thread(target=self._write, args=arguments, name="checkpoint", daemon=True).start()
+        self.saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        """Block until the save under way is whole. Raises if it failed."""
+        if self._writing is not None:
+            self._writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        """Let a save under way finish, unless that means waiting for a worker that may be gone."""
+        together = error is None or isinstance(error, StoppedError | DivergedError)
+        if self._writing is not None and (together or self._group is None):
+            wait([self._writing])
+        if together and self._group is not None:
+            dist.destroy_process_group(self._group)
+
+    def _write(self, done: Future[None], step: int, standing: Standing, share: StateShare) -> None:
+        folder = self._checkpoints.folder_of(step)
+
+        def commit() -> None:
+            if self._log is not None:
+                self._log.make_durable()
+            files = {name: entry for written, _ in shares for name, entry in written.items()}
+            steps = {name: count for _, counts in shares for name, count in counts.items()}
+            self._checkpoints.commit(step, standing, files, steps)
+            self._checkpoints.prune(step, self._keep)
+
+        try:
+            shares = self._on_all(
+                step, lambda: (write_slices(folder, share.slices), share.optimizer_steps)
+            )
+            share.slices.clear()
+            self._on_all(step, commit if group.rank() == 0 else lambda: None)
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            self.newest = str(folder)
+            done.set_result(None)
+
+    def _on_all(self, step: int, action: Callable[[], Value]) -> list[Value]:
+        """Every worker's result. If a write failed on any of them, all raise the same error."""
+        outcome: Value | RunError
+        try:
+            outcome = action()
+        except RunError as error:
+            outcome = error
+        results = []
+        for result in group.gather(outcome, self._group):
+            if isinstance(result, RunError):
+                raise RunError(
+                    f"The checkpoint of step {step} was not saved. {result} Earlier checkpoints "
+                    "are intact: once that is mended, run the same command again."
+                )
+            results.append(result)
+        return results
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that belong to the model's state, such as running statistics."""
+    # state_dict() would say the same, but sharded strategies hook it.
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }

@@ -1,0 +1,72 @@
+"""One training step: a pure function of the recipe and the step's number."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isotrain.engine.feed import Feed
+from isotrain.engine.order import RowOrder
+from isotrain.engine.schedule import Schedule
+from isotrain.engine.seeds import seed_everything
+from isotrain.strategies.base import Strategy
+
+
+class Votes(NamedTuple):
+    """What a worker wants all to do. Votes travel with the gradients, so they cost nothing."""
+
+    stop: bool = False
+    save: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    learning_rate: float
+    tokens: int
+    loss: float
+    grad_norm: float
+    votes: Votes
+
+
+class PendingOutcome:
+    """A step's figures on their way to the host. Only `wait` waits for the device."""
+
+    def __init__(self, step: int, learning_rate: float, tokens: int, figures: Tensor) -> None:
+        self._known = step, learning_rate, tokens
+        self._figures = figures.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream().record_event() if figures.is_cuda else None
+
+    def wait(self) -> Outcome:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        grad_norm, loss, *votes = self._figures.tolist()
+        return Outcome(*self._known, loss, grad_norm, Votes(*map(bool, votes)))
+
+
+@dataclass(frozen=True)
+class Stepper:
+    strategy: Strategy
+    feed: Feed
+    order: RowOrder
+    schedule: Schedule
+
+    def take(self, step: int, votes: Votes) -> PendingOutcome:
+        rows = self.order.rows_of(step)
+        # Every worker knows the whole step's weight, so the loss is divided once and no more.
+        global_weight = float(self.feed.examples.weights(rows).sum()) or 1.0
+        totals = torch.tensor([0.0, *votes]).to(self.feed.device, non_blocking=True)
+
+        for work in self.feed.rounds(rows, lockstep=self.strategy.lockstep):
+            seed_everything(self.order.seed, "step", step, work.micro_batch or 0)
+            loss_sum, _ = self.strategy.forward(work.batch)
+            loss = loss_sum * 0.0 if work.micro_batch is None else loss_sum / global_weight
+            self.strategy.backward(loss, last=work.last)
+            totals[0] += loss.detach()
+
+        learning_rate = self.schedule.rate(step)
+        grad_norm, totals = self.strategy.update(learning_rate, totals)
+        tokens = int(self.feed.examples.lengths(rows).sum())
+        figures = torch.cat([grad_norm.float().reshape(1), totals])
+        return PendingOutcome(step, learning_rate, tokens, figures)

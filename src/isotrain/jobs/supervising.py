@@ -1,0 +1,157 @@
+"""The driver's half of training, whatever is being trained."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from isotrain.config.commands import Bookkeeping
+from isotrain.config.layout import Layout
+from isotrain.errors import WorkerLostError
+from isotrain.events import Activity, Listener, Notice, TrainingStarted
+from isotrain.jobs.chatter import Chatter
+from isotrain.jobs.memory import TRAINING_ADVICE
+from isotrain.jobs.run_keeper import RunKeeper, log_folder
+from isotrain.jobs.signals import stopping_on_signals
+from isotrain.jobs.train_worker import TrainingJob
+from isotrain.jobs.workload import Workload
+from isotrain.launchers.base import Launcher, Restarting, Supervision
+from isotrain.results import TrainResult
+from isotrain.runs.checkpoints import Checkpoint
+from isotrain.runs.metrics import read_metrics
+from isotrain.runs.record import MODEL, RunRecord
+from isotrain.runs.storage import Folder
+
+
+class Interrupts:
+    """The first signal during training asks for a save. Any other ends the run at once."""
+
+    def __init__(self, emit: Listener) -> None:
+        self.stop = threading.Event()
+        self.training = False
+        self._emit = emit
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        with stopping_on_signals("Run the same command again to go on.", self._wind_up):
+            yield
+
+    def _wind_up(self) -> bool:
+        if not self.training or self.stop.is_set():
+            return False
+        self.stop.set()
+        # From a thread, since the signal may have landed in the middle of a print.
+        notice = Notice("Saving a checkpoint and stopping. Interrupt again to stop without one.")
+        threading.Thread(target=self._emit, args=(notice,), daemon=True).start()
+        return True
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    folder: Folder
+    launcher: Launcher
+    layout: Layout
+    bookkeeping: Bookkeeping
+    interrupts: Interrupts
+    chatter: Chatter
+    emit: Listener
+
+    def train(
+        self,
+        wanted: RunRecord,
+        workload: Callable[[], Workload],
+        begin: Callable[[], None],
+        export: Callable[[RunRecord, Checkpoint], None],
+    ) -> TrainResult:
+        """`begin` and `export` run on the leader, before the workers start and after they end."""
+        keeper, launcher = RunKeeper(self.folder, self.emit), self.launcher
+        with ExitStack() as cleanup:
+            record = launcher.on_leader(
+                lambda: keeper.open(wanted, cleanup, self.interrupts.stop.set)
+            )
+            if record.status == "finished":
+                if launcher.on_leader(lambda: self._lacks_model(record)):
+                    launcher.on_leader(lambda: export(record, self._chosen(record)))
+                return self._result(record, trained=False)
+
+            logs = log_folder(self.folder, cleanup)
+            if launcher.leads:
+                self.chatter.write_to(logs)
+            launcher.on_leader(begin)
+            supervision = Supervision(
+                logs, self._listener(keeper), self.interrupts.stop, self.layout.max_failures
+            )
+            self.emit(Activity("Starting the workers"))
+            # A driver that doesn't lead hears no events, and its worker's vote stops the others.
+            self.interrupts.training = not launcher.leads
+            try:
+                final_step, standing = launcher.run(self._job(record, workload()), supervision)
+            except WorkerLostError as error:
+                raise WorkerLostError(
+                    f"{error}\nRun the same command again to go on from the last checkpoint, or "
+                    f"add --max-failures to have that done for you. {TRAINING_ADVICE}"
+                ) from None
+            finally:
+                self.interrupts.training = False
+
+            def finish() -> RunRecord:
+                exported = standing.best_step or final_step
+                done = keeper.update(final_step=final_step, exported_step=exported)
+                self.emit(Activity("Writing the model"))
+                export(done, self._chosen(done))
+                return keeper.update(status="finished", metrics=self._metrics_at(exported))
+
+            return self._result(launcher.on_leader(finish), trained=True)
+
+    def _job(self, record: RunRecord, workload: Workload) -> TrainingJob:
+        kept = self.bookkeeping
+        return TrainingJob(
+            self.folder,
+            record,
+            workload,
+            self.layout.strategy,
+            kept.eval_steps,
+            kept.save_steps,
+            kept.save_minutes * 60,
+            kept.keep_checkpoints,
+        )
+
+    def _listener(self, keeper: RunKeeper) -> Listener:
+        def listen(event: object) -> None:
+            if isinstance(event, TrainingStarted) and self.launcher.leads:
+                keeper.note_layout(event, self.layout.strategy, self.launcher.name)
+            if isinstance(event, TrainingStarted | Restarting):
+                self.interrupts.training = isinstance(event, TrainingStarted)
+            if isinstance(event, Restarting):
+                event = Notice(f"Restarting from the last checkpoint. {event.reason}")
+            self.emit(event)
+
+        return listen
+
+    def _lacks_model(self, record: RunRecord) -> bool:
+        has_source = record.exported_step in record.checkpoints(self.folder).steps()
+        return has_source and not (self.folder / MODEL).names()
+
+    def _chosen(self, record: RunRecord) -> Checkpoint:
+        checkpoint = record.checkpoints(self.folder).open(record.exported_step or 0)
+        checkpoint.verify()
+        return checkpoint
+
+    def _metrics_at(self, step: int) -> dict[str, float]:
+        records = [record for record in read_metrics(self.folder) if record["step"] == step]
+        return {
+            name: value
+            for record in records
+            for name, value in record.items()
+            if name == "loss" or name.startswith("eval_")
+        }
+
+    def _result(self, record: RunRecord, *, trained: bool) -> TrainResult:
+        return TrainResult(
+            output_dir=str(self.folder),
+            model_dir=str(self.folder / MODEL),
+            steps=record.final_step or 0,
+            exported_step=record.exported_step or 0,
+            metrics=record.metrics,
+            trained=trained,
+        )

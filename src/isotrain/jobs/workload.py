@@ -1,0 +1,95 @@
+"""What the training job needs to know about a model and its data, and a task's version of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from isotrain.config.recipe import ModelChoice
+from isotrain.data.cache import TokenCache
+from isotrain.engine.evaluation import Evaluation
+from isotrain.engine.feed import Examples
+from isotrain.events import Listener, Notice
+from isotrain.launchers.base import SharedFolder
+from isotrain.models.building import Architecture, Loaded, enable_gradient_checkpointing, freeze
+from isotrain.strategies.base import Batch
+from isotrain.tasks.base import Task
+
+
+class Workload(Protocol):
+    """Sent to every worker, which opens the data and builds the model for itself."""
+
+    def train_examples(self) -> Examples: ...
+
+    def eval_examples(self) -> Examples | None: ...
+
+    def build(self, emit: Listener) -> nn.Module:
+        """Called with the global generators seeded."""
+
+    def collate(self, rows: Any) -> Batch: ...
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]: ...
+
+    def measure(self, evaluation: Evaluation) -> dict[str, float]: ...
+
+    def higher_is_better(self, metric: str) -> bool: ...
+
+
+@dataclass(frozen=True)
+class TaskWorkload:
+    task: Task
+    choice: ModelChoice
+    weights: SharedFolder | None
+    train_cache: SharedFolder
+    eval_cache: SharedFolder | None
+    gradient_checkpointing: bool
+
+    def train_examples(self) -> Examples:
+        return TokenCache(self.train_cache.local_path())
+
+    def eval_examples(self) -> Examples | None:
+        return TokenCache(self.eval_cache.local_path()) if self.eval_cache else None
+
+    def build(self, emit: Listener) -> nn.Module:
+        loaded = load(self.task.architecture, self.weights.local_path() if self.weights else None)
+        inside = f"{loaded.model.base_model_prefix}."
+        if missing := [n for n in loaded.new_weights if n.startswith(inside) and "pooler" not in n]:
+            emit(Notice(f"{len(missing)} weights, such as {missing[0]}, were not in the model's "
+                        "files and start from new values."))  # fmt: skip
+        if self.gradient_checkpointing:
+            enable_gradient_checkpointing(loaded.model)
+        return adapt(loaded, self.choice)
+
+    def collate(self, rows: Any) -> Batch:
+        return self.task.collate(rows)
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        return self.task.loss(model, batch)
+
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        return measure(self.task, evaluation)
+
+    def higher_is_better(self, metric: str) -> bool:
+        return self.task.higher_is_better[metric]
+
+
+def load(architecture: Architecture, weights: Path | None) -> Loaded:
+    return Loaded(architecture.fresh()) if weights is None else architecture.pretrained(weights)
+
+
+def adapt(loaded: Loaded, choice: ModelChoice) -> nn.Module:
+    """Add adapters and freeze weights, as the recipe says."""
+    model: nn.Module = loaded.model
+    if choice.lora_rank:
+        from isotrain.models.lora import add_adapters
+
+        model = add_adapters(loaded, choice)
+    if choice.freeze:
+        freeze(model, choice.freeze)
+    return model
+
+
+def measure(task: Task, evaluation: Evaluation) -> dict[str, float]:
+    metrics = task.measure(evaluation.loss, evaluation.weight, evaluation.observations)
+    return {"loss": evaluation.loss} | metrics

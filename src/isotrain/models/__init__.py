@@ -1,0 +1,1 @@
+"""Hugging Face models: fetch, build, adapt and generate."""

@@ -1,0 +1,123 @@
+"""From a model's name to a local folder. All that follows reads folders and needs no network."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotrain.errors import InputError, did_you_mean
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes"]
+# In order of preference. torch reads the second kind with weights_only, which runs no code.
+_WEIGHT_FILES = [["model.safetensors", "model*-of-*.safetensors"], ["pytorch_model*.bin"]]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """The hub's name, or the folder's absolute path."""
+    folder: Path
+    revision: str | None
+    """The hub's commit; None for a folder."""
+
+    def weight_files(self) -> list[Path]:
+        for patterns in _WEIGHT_FILES:
+            if files := sorted(f for pattern in patterns for f in self.folder.glob(pattern)):
+                return files
+        return []
+
+    def fingerprint(self, *, weights: bool) -> str:
+        if self.revision is not None:
+            return self.revision
+        checksum = hashlib.sha256()
+        for path in [self.folder / "config.json", *(self.weight_files() if weights else [])]:
+            with path.open("rb") as file:
+                checksum.update(hashlib.file_digest(file, "sha256").digest())
+        return checksum.hexdigest()
+
+
+def fetch(name: str, revision: str | None = None, *, weights: bool, option: str) -> Source:
+    """`option` is what messages call the setting that `name` came from."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.name == "config.json":
+        path = path.parent
+    if path.is_dir():
+        source = Source(str(path.resolve()), path.resolve(), None)
+    elif path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise InputError(f"{option} {name} is not a folder.{_similar_folder(path)}")
+    else:
+        source = _download(name, revision, _SMALL_FILES, option)
+        for patterns in _WEIGHT_FILES if weights else []:
+            if _download(name, source.revision, patterns, option).weight_files():
+                break
+    if weights and not source.weight_files():
+        remedy = "To train it from its config, add --from-scratch."
+        if (source.folder / "adapter_config.json").is_file():
+            remedy = "It holds only an adapter: use the merged model."
+        raise InputError(f"{option} {name} has no weights (model.safetensors). {remedy}")
+    return source
+
+
+def _download(name: str, revision: str | None, patterns: list[str], option: str) -> Source:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        downloaded = snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+        )
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{option} {name} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{name} has no revision {revision!r}. Check --revision.") from None
+    except Exception as error:  # The hub's client raises its transport's errors too.
+        raise InputError(
+            f"{option} {name} is not a folder, and can't be fetched from the Hugging Face hub "
+            f"({first_line(error)}). Check the name and the connection; a private model needs "
+            f"`hf auth login`.{_similar_folder(Path(name))}"
+        ) from None
+    return Source(name, Path(downloaded), Path(downloaded).name)
+
+
+def _similar_folder(path: Path) -> str:
+    return did_you_mean(str(path), (str(p) for p in path.parent.glob("*") if p.is_dir()))
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def load_config(source: Source) -> Any:
+    from transformers import AutoConfig
+
+    if not (source.folder / "config.json").is_file():
+        raise InputError(f"{source.name} has no config.json, so it is not a Hugging Face model.")
+    try:
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    except Exception as error:  # Each config class validates in its own way.
+        raise InputError(
+            f"Can't read the config of {source.name}: {first_line(error)}. isotrain runs the "
+            "model types that the installed transformers knows, and no code from a model."
+        ) from None
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{source.name} is quantised. Use the model that it was made from.")
+    return config
+
+
+def load_tokenizer(source: Source, **settings: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    remedy = "Name one that fits the model with --tokenizer."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.folder, trust_remote_code=False, **settings
+        )
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        reason = first_line(error)
+        raise InputError(f"Can't load a tokenizer from {source.name}: {reason}. {remedy}") from None
+    # Given only a config, transformers makes a tokenizer that knows no word, and says nothing.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"{source.name} has no tokenizer files. {remedy}")
+    return tokenizer

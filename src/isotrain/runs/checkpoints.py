@@ -1,0 +1,158 @@
+"""A run's checkpoints: their manifests, their checksums and how many are kept."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, TypedDict
+
+from isotrain.errors import InputError
+from isotrain.runs.storage import Folder
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_READ_BYTES = 32 << 20
+
+
+class DamagedCheckpointError(InputError):
+    def __init__(self, folder: Folder, reason: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {reason}.")
+        self._arguments = folder, reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+
+class FileEntry(TypedDict):
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Standing:
+    """All that a run remembers besides its weights, its optimiser's state and its step."""
+
+    best_step: int | None = None
+    best_value: float | None = None
+    evaluations_since_best: int = 0
+    evaluation_owed: bool = False
+    """The run was stopped during this step's evaluation."""
+
+    def owing_evaluation(self, owed: bool) -> "Standing":
+        return replace(self, evaluation_owed=owed)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    step: int
+    recipe_fingerprint: str
+    standing: Standing
+    files: dict[str, FileEntry]
+    optimizer_steps: dict[str, int]
+
+    @classmethod
+    def open(cls, folder: Folder) -> "Checkpoint":
+        try:
+            manifest = json.loads(folder.read(MANIFEST))
+            checksum = manifest.pop("sha256")
+        except FileNotFoundError:
+            reason = f"it has no {MANIFEST}, so its save was not finished"
+            raise DamagedCheckpointError(folder, reason) from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise DamagedCheckpointError(folder, f"{MANIFEST} can't be parsed") from None
+        if checksum != digest(manifest):
+            raise DamagedCheckpointError(folder, f"{MANIFEST} doesn't match its checksum")
+        require_known_format(manifest.pop("format_version"), folder)
+        if not all(re.fullmatch(r"[\w-]+\.safetensors", name) for name in manifest["files"]):
+            raise DamagedCheckpointError(folder, f"{MANIFEST} names a file outside the folder")
+        return cls(folder, **manifest | {"standing": Standing(**manifest["standing"])})
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Check every `shares`-th file against its checksum."""
+        for name, entry in sorted(self.files.items())[share::shares]:
+            try:
+                size = self.folder.size(name)
+            except FileNotFoundError:
+                raise DamagedCheckpointError(self.folder, f"{name} is missing") from None
+            if size != entry["bytes"]:
+                reason = f"{name} has {size} bytes and should have {entry['bytes']}"
+                raise DamagedCheckpointError(self.folder, reason)
+            checksum = hashlib.sha256()
+            for start in range(0, size, _READ_BYTES):
+                checksum.update(self.folder.read(name, start, min(start + _READ_BYTES, size)))
+            if checksum.hexdigest() != entry["sha256"]:
+                raise DamagedCheckpointError(self.folder, f"{name} doesn't match its checksum")
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Folder
+    recipe_fingerprint: str
+    passed_over: set[int] = field(default_factory=set)
+    """Steps found damaged, which must not take the place of a whole one among those kept."""
+
+    def folder_of(self, step: int) -> Folder:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        """Oldest first, whole or not."""
+        matches = (re.fullmatch(r"step-([1-9]\d*)", name) for name in self.folder.names())
+        return sorted(int(match[1]) for match in matches if match)
+
+    def open(self, step: int) -> Checkpoint:
+        checkpoint = Checkpoint.open(self.folder_of(step))
+        if checkpoint.recipe_fingerprint != self.recipe_fingerprint:
+            raise DamagedCheckpointError(checkpoint.folder, "it comes from a different recipe")
+        if checkpoint.step != step:
+            raise DamagedCheckpointError(checkpoint.folder, f"it holds step {checkpoint.step}")
+        return checkpoint
+
+    def commit(
+        self,
+        step: int,
+        standing: Standing,
+        files: dict[str, FileEntry],
+        optimizer_steps: dict[str, int],
+    ) -> None:
+        """Write the manifest, which is what makes the files a checkpoint."""
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "recipe_fingerprint": self.recipe_fingerprint,
+            "standing": asdict(standing),
+            "files": dict(sorted(files.items())),
+            "optimizer_steps": dict(sorted(optimizer_steps.items())),
+        }
+        folder = self.folder_of(step)
+        folder.write_json(MANIFEST, manifest | {"sha256": digest(manifest)})
+        self.passed_over.discard(step)
+        for left_by_an_earlier_try in set(folder.names()) - {MANIFEST, *files}:
+            folder.remove(left_by_an_earlier_try)
+
+    def prune(self, newest: int, keep: int) -> None:
+        """Once `newest` is whole, remove all but the last `keep` and whichever they call best."""
+        earlier = [step for step in self.steps() if step <= newest]
+        latest: list[Checkpoint] = []
+        for step in reversed(earlier):
+            if len(latest) < keep and step not in self.passed_over:
+                with suppress(DamagedCheckpointError):
+                    latest.append(self.open(step))
+        kept = {step for c in latest for step in (c.step, c.standing.best_step)}
+        for step in set(earlier) - kept - {newest}:
+            # The manifest goes first, so that a half-removed checkpoint never looks whole.
+            self.folder_of(step).remove(MANIFEST)
+            self.folder.remove(self.folder_of(step).name)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def require_known_format(version: object, folder: Folder) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format {version}, and this isotrain reads format {FORMAT_VERSION}. "
+            "Upgrade isotrain to open it."
+        )

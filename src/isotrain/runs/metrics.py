@@ -1,0 +1,60 @@
+"""metrics.jsonl: a line for each step and for each evaluation, each exactly once."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from isotrain.runs.storage import Folder, sync, writing
+
+METRICS = "metrics.jsonl"
+
+
+class MetricsLog:
+    """On a disk, lines are appended. An object store can't, and gets the file at each save."""
+
+    def __init__(self, folder: Folder, last_step: int, last_evaluation: int) -> None:
+        """Forget the steps and evaluations after those given, as they are to be done again."""
+        self._folder = folder
+        kept = [
+            _line(record)
+            for record in read_metrics(folder)
+            if record["step"] <= (last_step if "loss" in record else last_evaluation)
+        ]
+        folder.write(METRICS, b"".join(kept))
+        self._path = folder.local_path / METRICS if folder.local_path else None
+        self._lines = [] if self._path else kept
+
+    def append(self, record: dict[str, Any]) -> None:
+        if self._path is None:
+            self._lines.append(_line(record))
+            return
+        with writing(self._path), self._path.open("ab") as file:
+            file.write(_line(record))
+
+    def make_durable(self) -> None:
+        if self._path is None:
+            self._folder.write(METRICS, b"".join(self._lines.copy()))
+            return
+        with writing(self._path):
+            sync(self._path)
+
+
+def read_metrics(folder: Folder) -> Iterator[dict[str, Any]]:
+    for line in folder.read(METRICS).splitlines() if folder.has(METRICS) else []:
+        try:
+            yield json.loads(line)
+        except ValueError:
+            continue  # A crash can leave half a line, for a step that no checkpoint holds.
+
+
+def as_strict_json(record: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN, which is what a correlation with constant predictions is."""
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    return (json.dumps(as_strict_json(record)) + "\n").encode()

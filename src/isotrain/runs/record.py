@@ -1,0 +1,138 @@
+"""run.json: what a run is, and how far it has come."""
+
+import platform
+from contextlib import suppress
+from importlib import metadata
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from isotrain.config.options import flag
+from isotrain.config.recipe import Columns
+from isotrain.errors import InputError
+from isotrain.runs.checkpoints import FORMAT_VERSION, Checkpoints, digest, require_known_format
+from isotrain.runs.lock import LOCK
+from isotrain.runs.storage import PARTIAL, Folder
+
+RECORD = "run.json"
+MODEL = "model"
+ADAPTER = "adapter"
+BLUEPRINT = "blueprint"
+LOGS = "logs"
+
+# What these lead to is fingerprinted, so a file may move, or have a column renamed.
+_LOCATIONS = {"model", "revision", "tokenizer", "chat_template", "train_data", "eval_data"}
+_LOCATIONS |= Columns.model_fields.keys()
+# These keep the rows and the meaning of the loss, and only redraw dropout.
+REDRAWING = {"micro_batch_tokens", "min_micro_batches", "numerics_version", "device_type"}
+_LIBRARIES = ("isotrain", "torch", "transformers", "tokenizers", "peft", "deepspeed", "ray")
+
+
+class LayoutUse(BaseModel):
+    first_step: int
+    workers: int
+    strategy: str
+    launcher: str
+    device: str
+    threads_per_worker: int
+    versions: dict[str, str]
+
+
+class RunRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    status: Literal["running", "stopped", "failed", "finished"] = "running"
+    fingerprint: str = ""
+    """Ties checkpoints to this run's recipe. Fixed when the run starts."""
+    recipe: dict[str, Any]
+    """With every default filled in."""
+    defaulted: list[str]
+    """The recipe's settings that isotrain chose. A resume keeps them, whatever it would choose."""
+    fingerprints: dict[str, str | None]
+    total_steps: int
+    versions: dict[str, str]
+    layouts: list[LayoutUse] = []
+    invocation: str = ""
+    """New at each start, so a worker can tell that it sees the same storage as the driver."""
+    final_step: int | None = None
+    exported_step: int | None = None
+    metrics: dict[str, Any] = {}
+
+    def compute_fingerprint(self) -> str:
+        binding = {k: v for k, v in self.recipe.items() if k not in _LOCATIONS | REDRAWING}
+        return digest([binding, self.fingerprints])
+
+    def differences(self, new: "RunRecord") -> dict[str, str]:
+        """A line for each thing that `new` changes, by name."""
+        lines = {}
+        for name, value in new.recipe.items():
+            # A setting that is newer than the run had no effect on it, unless it is given now.
+            old = self.recipe.get(name, value if name in new.defaulted else None)
+            if name not in _LOCATIONS and old != value:
+                label = name if name in ("numerics_version", "device_type") else flag(name)
+                lines[name] = f"{label} was {_show(old)}, now {_show(value)}"
+        for name, checksum in new.fingerprints.items():
+            if (old := self.fingerprints.get(name)) != checksum:
+                was, now = self._describe(name, old), new._describe(name, checksum)
+                lines[name] = f"{flag(name)} was {was}, now {now}"
+        return lines
+
+    def _describe(self, name: str, checksum: str | None) -> str:
+        if checksum is None:
+            return _show(None)
+        return f"{self.recipe.get(name) or 'derived'} (content {checksum[:10]})"
+
+    def checkpoints(self, folder: Folder) -> Checkpoints:
+        return Checkpoints(folder / "checkpoints", self.fingerprint)
+
+    def save(self, folder: Folder) -> None:
+        folder.write_json(RECORD, self.model_dump())
+
+
+def read_record(folder: Folder) -> RunRecord | None:
+    try:
+        if not folder.has(RECORD):
+            return None
+        content = folder.read(RECORD)
+    except Exception as error:  # Each object store's client has errors of its own.
+        raise InputError(f"Can't read {folder}: {error}. Check the path and your access.") from None
+    with suppress(ValidationError):
+        require_known_format(_Versioned.model_validate_json(content).format_version, folder)
+    try:
+        return RunRecord.model_validate_json(content)
+    except ValidationError:
+        raise InputError(
+            f"{folder / RECORD} is damaged, or was not written by isotrain. Restore it, or use "
+            "another folder."
+        ) from None
+
+
+def read_output_folder(folder: Folder) -> RunRecord | None:
+    """The run in `folder`, or None if it is free. Refuses a folder that holds anything else."""
+    if record := read_record(folder):
+        return record
+    if folder.local_path is not None and folder.local_path.is_file():
+        raise InputError(f"--output-dir {folder} is a file. Name a new or empty folder.")
+    ignorable = (LOCK, PARTIAL, ".DS_Store", "lost+found")
+    if others := [name for name in folder.names() if not name.startswith(ignorable)]:
+        raise InputError(
+            f"{folder} is not an isotrain run, and holds {others[0]!r}"
+            f"{f' and {len(others) - 1} more' if others[1:] else ''}. Nothing was changed. "
+            "Give --output-dir a new or empty folder."
+        )
+    return None
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+class _Versioned(BaseModel):
+    format_version: int
+
+
+def _show(value: object) -> str:
+    return "not set" if value is None else str(value)

@@ -1,0 +1,163 @@
+"""A folder on a local disk or behind any fsspec URL, with writes that are whole or absent."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from isotrain.errors import InputError, IsotrainError, RunError
+
+PARTIAL = ".partial-"
+"""Starts the name of anything that is still being written."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Holds only its URL, so it can be sent to workers, which connect with their own keys."""
+
+    url: str
+
+    @classmethod
+    def at(cls, location: str | os.PathLike[str]) -> "Folder":
+        location = os.fspath(location).removeprefix("file://")
+        if "://" not in location:
+            return cls(str(Path(location).expanduser().resolve()))
+        folder = cls(location.rstrip("/"))
+        try:
+            folder.connect()
+        except (ImportError, ValueError) as error:
+            hint = ' Run: pip install ".[s3]"' if location.startswith("s3") else ""
+            raise InputError(f"Can't open {location}: {error}.{hint}") from None
+        return folder
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.url}/{name}")
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.url.rpartition("/")[0])
+
+    @property
+    def local_path(self) -> Path | None:
+        return None if "://" in self.url else Path(self.url)
+
+    def connect(self, name: str = "") -> tuple[Any, str]:
+        """The file system, and the path of `name` in it."""
+        url = (self / name).url if name else self.url
+        if self.local_path is not None:
+            return LocalFileSystem(), url
+        # Other processes write here too, so a remembered listing would be out of date.
+        filesystem, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        return filesystem, path
+
+    def names(self) -> list[str]:
+        """What is directly inside; nothing if the folder doesn't exist."""
+        filesystem, path = self.connect()
+        try:
+            entries = [entry.rstrip("/") for entry in filesystem.ls(path, detail=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(entry.rpartition("/")[2] for entry in entries if entry != path)
+
+    def has(self, name: str) -> bool:
+        filesystem, path = self.connect(name)
+        return bool(filesystem.isfile(path))
+
+    def size(self, name: str) -> int:
+        filesystem, path = self.connect(name)
+        return int(filesystem.size(path))
+
+    def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
+        filesystem, path = self.connect(name)
+        content: bytes = filesystem.cat_file(path, start=start, end=stop)
+        return content
+
+    def write(self, name: str, content: bytes) -> None:
+        with writing(self / name):
+            if self.local_path is None:
+                # An object store shows an object only once all of it is there.
+                filesystem, path = self.connect(name)
+                filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+                filesystem.pipe_file(path, content)
+                return
+            self.local_path.mkdir(parents=True, exist_ok=True)
+            partial = self.local_path / f"{PARTIAL}{uuid.uuid4().hex}"
+            try:
+                partial.write_bytes(content)
+                sync(partial)
+                partial.replace(self.local_path / name)
+            finally:
+                partial.unlink(missing_ok=True)
+            sync(self.local_path)
+
+    def write_json(self, name: str, value: object) -> None:
+        self.write(name, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
+
+    def remove(self, name: str) -> None:
+        """Remove a file or a whole folder, if it is there."""
+        with writing(self / name), suppress(FileNotFoundError):
+            if self.local_path is None:
+                filesystem, path = self.connect(name)
+                filesystem.rm(path, recursive=True)
+            elif (target := self.local_path / name).is_dir() and not target.is_symlink():
+                shutil.rmtree(target)
+            else:
+                target.unlink()
+
+    def upload(self, source: Path, last: str | None = None) -> None:
+        """Copy the files in `source` here, ending with the one called `last`."""
+        for file in sorted(source.iterdir(), key=lambda file: file.name == last):
+            if file.is_dir():
+                (self / file.name).upload(file)
+                continue
+            filesystem, path = self.connect(file.name)
+            with writing(self / file.name):
+                filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+                filesystem.put_file(str(file), path)
+
+    def download(self, destination: Path) -> Path:
+        """Copy the files directly inside this folder."""
+        destination.mkdir(parents=True, exist_ok=True)
+        for name in filter(self.has, self.names()):
+            filesystem, path = self.connect(name)
+            filesystem.get_file(path, str(destination / name))
+        return destination
+
+
+@contextmanager
+def writing(target: object) -> Iterator[None]:
+    """Report a failed write with its path and reason, whichever library's error it was."""
+    try:
+        yield
+    except IsotrainError:
+        raise
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RunError(f"Can't write {target}: {reason}.") from error
+
+
+def sync(path: Path) -> None:
+    """Have a file's content, or a folder's list of names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems can't sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

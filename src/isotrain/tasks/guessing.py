@@ -1,0 +1,108 @@
+"""Find the column that plays a role: as named, as in training, by its name or by its content."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from isotrain.data.columns import find_column, require_column
+from isotrain.data.table import Table
+from isotrain.data.values import is_blank, looks_like_number
+from isotrain.errors import InputError
+
+Kind = Literal["text", "category", "identifier", "list", "messages", "other"]
+
+TEXT_NAMES = ("text", "sentence", "content", "review", "body", "document", "message", "tweet")
+LABEL_NAMES = (
+    *("label", "labels", "target", "category", "class", "intent", "sentiment", "topic"),
+    *("score", "rating", "stars", "similarity"),
+)
+_SAMPLE_ROWS = 1000
+
+
+class ColumnGuesser:
+    def __init__(
+        self, table: Table, named: dict[str, str], remembered: dict[str, str] | None = None
+    ) -> None:
+        """`named` and `remembered` map roles to the user's columns and to those of training."""
+        self.table = table
+        self.named = {
+            role: require_column(table, name, _flag(role)) for role, name in named.items()
+        }
+        self.remembered = remembered or {}
+        first = next(table.batches(_SAMPLE_ROWS), None)
+        if first is None:
+            raise InputError(f"{table.name} has no rows. Give a file with at least one.")
+        self.sample = {
+            name: [value for value in values if not is_blank(value)]
+            for name, values in first.columns.items()
+        }
+        self.kinds = {name: _kind(name, values) for name, values in self.sample.items()}
+
+    def by_name(self, role: str, usual: Sequence[str], taken: Iterable[str] = ()) -> str | None:
+        if role in self.named:
+            return self.named[role]
+        unavailable = {*taken, *self.named.values()}
+        names = [self.remembered[role]] if role in self.remembered else []
+        found = (find_column(self.table, name) for name in [*names, *usual])
+        return next((name for name in found if name and name not in unavailable), None)
+
+    def of_kind(self, kind: Kind, taken: Iterable[str] = ()) -> list[str]:
+        unavailable = {*taken, *self.named.values()}
+        return [name for name, its in self.kinds.items() if its == kind and name not in unavailable]
+
+    def find(
+        self, role: str, usual: Sequence[str], kind: Kind, taken: Sequence[str] = ()
+    ) -> str | None:
+        """The column for `role`, if it is plain which."""
+        fitting = self.of_kind(kind, taken)
+        return self.by_name(role, usual, taken) or (fitting[0] if len(fitting) == 1 else None)
+
+    def require(
+        self, role: str, usual: Sequence[str], kind: Kind, taken: Sequence[str] = ()
+    ) -> str:
+        if found := self.find(role, usual, kind, taken):
+            return found
+        if len(self.table.columns) == 1 and not taken and not self.named and role != "label":
+            return self.table.columns[0]
+        fitting = self.of_kind(kind, taken)
+        doubt = f"It could be {' or '.join(map(repr, fitting))}. " if fitting else ""
+        raise InputError(
+            f"Can't tell which column of {self.table.name} is the {role.replace('_', ' ')}. "
+            f"{doubt}Its columns are {', '.join(map(repr, self.table.columns))}. "
+            f"Name it with {_flag(role)}."
+        )
+
+    def refuse_unused(self, task: str, columns: dict[str, str]) -> None:
+        for role, name in self.named.items():
+            if name not in columns.values():
+                raise InputError(
+                    f"{_flag(role)} has no use here: the task is {task}, and it reads "
+                    f"{describe(columns)}. Drop the option, or set --task."
+                )
+
+
+def describe(columns: dict[str, str]) -> str:
+    return ", ".join(f"{role.replace('_', ' ')} from {name!r}" for role, name in columns.items())
+
+
+def _flag(role: str) -> str:
+    return f"--{role.replace('_', '-')}-column"
+
+
+def _kind(name: str, values: list[Any]) -> Kind:
+    if not values or any(isinstance(value, dict) for value in values):
+        return "other"
+    if lists := [value for value in values if isinstance(value, list)]:
+        return "messages" if any(isinstance(x, dict) for v in lists for x in v) else "list"
+    if re.fullmatch(r"(.*[_ ])?(id|idx|index|uuid)|unnamed.*", name.strip().lower()):
+        return "identifier"
+    texts = [str(value) for value in values]
+    if all(map(looks_like_number, values)):
+        counts_rows = len(set(texts)) == len(texts) > 5 and all(t.isdigit() for t in texts)
+        return "identifier" if counts_rows else "category"
+    # Scripts that don't space their words have about one for every two characters.
+    words = sum(len(text.split()) + sum(c >= "\u0e00" for c in text[:99]) / 2 for text in texts)
+    varied = len(set(texts)) > len(texts) / 2
+    if words / len(texts) >= (2 if varied else 5):
+        return "text"
+    return "identifier" if len(set(texts)) == len(texts) > 5 else "category"

@@ -1,0 +1,77 @@
+"""Class names, kept as they were typed, and their numbers in a model's config."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from isotrain.errors import InputError, did_you_mean
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+_MOST_CLASSES = 100_000
+
+
+def set_labels(config: Any, counts: Counter[str], source: str) -> None:
+    """Number the classes. A model that already knows them all keeps its numbers, and its head."""
+    known = set(config.id2label.values())
+    if len(known) > 1 and counts.keys() <= known:
+        config.label2id = {name: number for number, name in config.id2label.items()}
+        return
+    if len(counts) < 2:
+        found = f"only the label {next(iter(counts))!r}" if counts else "no labels"
+        raise InputError(f"{source} has {found}. A classifier needs two; check --label-column.")
+    names = sorted(counts, key=int if all(map(_INTEGER.fullmatch, counts)) else None)
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: number for number, name in enumerate(names)}
+
+
+def check_class_count(counts: Counter[str], source: str) -> None:
+    if len(counts) > _MOST_CLASSES:
+        raise InputError(
+            f"{source} has over {_MOST_CLASSES:,} different labels. Check --label-column; for "
+            "numbers, use --task regression."
+        )
+
+
+class LabelNumbers:
+    def __init__(self, config: Any) -> None:
+        self._numbers = {name: number for number, name in config.id2label.items()}
+        self._names = list(self._numbers)
+        # Published data often gives a model's classes by number, and its config by name.
+        if not any(map(_INTEGER.fullmatch, self._names)):
+            self._numbers |= {str(number): number for number in config.id2label}
+
+    def of(self, label: str, place: str) -> int:
+        if label not in self._numbers:
+            raise InputError(
+                f"{place}: the label {label!r} is not among the model's, which are "
+                f"{some(self._names)}. Correct the row, or add the label to the training data."
+                f"{did_you_mean(label, self._names)}"
+            )
+        return int(self._numbers[label])
+
+
+def label_type(types: set[type]) -> Literal["str", "int", "bool"]:
+    return "int" if types == {int} else "bool" if types == {bool} else "str"
+
+
+def typed_label(name: str, kind: str) -> str | int | bool:
+    return int(name) if kind == "int" else name.lower() == "true" if kind == "bool" else name
+
+
+def label_notices(counts: Counter[str]) -> list[str]:
+    notices = []
+    if lone := [name for name, count in counts.items() if count == 1]:
+        notices.append(f"Classes with only one training row: {some(lone)}.")
+    spellings = defaultdict(list)
+    for name in counts:
+        spellings[" ".join(name.split()).casefold()].append(name)
+    if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
+        notices.append(f"Labels that differ only in case or spaces stay apart: {some(alike)}.")
+    return notices
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more

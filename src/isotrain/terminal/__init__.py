@@ -1,0 +1,28 @@
+"""Progress on stderr: a bar on a terminal, and a few plain lines anywhere else."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from isotrain.events import Listener
+
+
+def is_leading() -> bool:
+    """False in all but one of the processes that torchrun starts."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def watching(*, quiet: bool) -> Iterator[Listener]:
+    if quiet or not is_leading():
+        yield lambda event: None
+    elif sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        from isotrain.terminal.bar import Bar
+
+        with Bar() as bar:
+            yield bar.show
+    else:
+        from isotrain.terminal.lines import Lines
+
+        yield Lines().show

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+from tests.support.pool import WorkerPool
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """No test reaches the hub or the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ISOTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+def pytest_configure():
+    # Read once, when the libraries are imported.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture(scope="session")
+def pool(private_environment):
+    pool = WorkerPool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def pooled_workers(pool, monkeypatch):
+    """Makes `workers=N` use processes that are already running."""
+    pool.install(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.support.tiny import Tiny
+
+    return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def train(tiny, tmp_path, pooled_workers):
+    """`train("classification", workers=2)`: a task's tiny recipe with changes, as a `Run`."""
+    from tests.support.runs import Trainer
+
+    return Trainer(tiny, tmp_path)

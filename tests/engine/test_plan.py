@@ -1,0 +1,54 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from isotrain.engine.plan import Budget, cut, share_out
+
+seeded = settings(derandomize=True, deadline=None, max_examples=200)
+row_lengths = st.lists(st.integers(1, 20) | st.integers(1, 600), min_size=1, max_size=80)
+budgets = st.builds(Budget, st.integers(1, 2000), st.integers(1, 9))
+
+
+def pieces_of(lengths, budget):
+    return cut(np.arange(len(lengths)), np.array(lengths), budget)
+
+
+@seeded
+@given(row_lengths, budgets)
+def test_every_row_is_in_one_micro_batch_that_keeps_to_the_budget(lengths, budget):
+    pieces = pieces_of(lengths, budget)
+    assert sorted(row for piece in pieces for row in piece.rows) == list(range(len(lengths)))
+    assert [piece.index for piece in pieces] == list(range(len(pieces)))
+    for piece in pieces:
+        assert piece.padded_tokens == len(piece.rows) * max(lengths[row] for row in piece.rows)
+        assert piece.padded_tokens <= budget.tokens or len(piece.rows) == 1
+
+
+@seeded
+@given(row_lengths, budgets)
+def test_rows_are_sorted_and_the_count_is_a_multiple_of_the_minimum(lengths, budget):
+    pieces = pieces_of(lengths, budget)
+    assert [lengths[row] for piece in pieces for row in piece.rows] == sorted(lengths)[::-1]
+    assert len(pieces) % budget.min_micro_batches == 0 or len(pieces) == len(lengths)
+
+
+@seeded
+@given(row_lengths, budgets, st.integers(1, 12))
+def test_workers_share_the_same_micro_batches_evenly(lengths, budget, workers):
+    pieces = pieces_of(lengths, budget)
+    shares = share_out(pieces, workers)
+    assert sorted(piece.index for share in shares for piece in share) == list(range(len(pieces)))
+    assert sum(map(bool, shares)) == min(workers, len(pieces))
+    loads = [sum(piece.padded_tokens for piece in share) for share in shares]
+    assert max(loads) - min(loads) <= max(piece.padded_tokens for piece in pieces)
+
+
+def test_rows_of_mixed_length_waste_little_on_padding():
+    batches = np.random.default_rng(0).lognormal(4, 0.9, (200, 32)).clip(2, 256).astype(int)
+    padded = sum(p.padded_tokens for batch in batches for p in pieces_of(batch, Budget(1024, 4)))
+    assert padded / batches.sum() < 1.25
+    assert batches.max(axis=1).sum() * 32 / batches.sum() > 3
+
+
+def test_equal_rows_are_cut_into_equal_parts():
+    assert [len(piece.rows) for piece in pieces_of([128] * 16, Budget(1024, 4))] == [4, 4, 4, 4]
