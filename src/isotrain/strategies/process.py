@@ -53,7 +53,8 @@ def process_group(device: torch.device) -> Iterator[None]:
         environment({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}),
         replaced(sys, "excepthook", sys.excepthook),  # torch installs its own
     ):
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
         try:
             yield
         finally:
