@@ -17,6 +17,8 @@ from typing import Any, Self
 import cloudpickle
 import torch
 import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError, IsotrainError, RunError
@@ -167,11 +169,11 @@ class _World:
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._jobs = 0
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"isotrain-{attempt}", self._open_store())
+        self._store = PrefixStore(f"isotrain-{attempt}", self._open_store())
         if not dist.is_initialized():
             dist.init_process_group(
                 machine.BACKENDS[device_type],
-                store=dist.PrefixStore("group", self._store),
+                store=PrefixStore("group", self._store),
                 rank=self._rank,
                 world_size=self._size,
             )
@@ -200,7 +202,7 @@ class _World:
         They come free when its process exits, and then find its failure here, ahead of their own.
         """
         self._jobs += 1
-        store = dist.PrefixStore(f"job-{self._jobs}", self._store)
+        store = PrefixStore(f"job-{self._jobs}", self._store)
         if failure is not None:
             store.set(f"failure-{store.add('failures', 1)}", cloudpickle.dumps(failure))
         store.set(f"ended-{self._rank}", "")
@@ -221,15 +223,15 @@ class _World:
                 self.broken = cause
             raise failure if failure is not None and str(failure) == str(cause) else cause
 
-    def _open_store(self) -> dist.Store:
+    def _open_store(self) -> Store:
         # torchrun names a file in <a folder for this attempt on this node>/<local rank>/.
         error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
         if os.environ.get("LOCAL_WORLD_SIZE") == str(self._size) and error_file.is_absolute():
             for name, value in machine.LOOPBACK_COLLECTIVES.items():
                 os.environ.setdefault(name, value)
             if error_file.parent.is_dir() and error_file.parent.name == str(self._rank):
-                return dist.FileStore(str(error_file.parent.parent / "isotrain-store"))
-        store: dist.Store = next(dist.rendezvous("env://"))[0]
+                return FileStore(str(error_file.parent.parent / "isotrain-store"))
+        store: Store = next(rendezvous("env://"))[0]
         return store
 
     def _close(self) -> None:

@@ -117,10 +117,11 @@ class ChildWorker(Worker):
 
     def _join_process_group(self) -> None:
         import torch.distributed as dist
+        from torch.distributed import FileStore  # type: ignore[attr-defined]
 
         if self.world_size > 1 and not dist.is_initialized():
             # torch's default store listens on every interface; a file needs no port.
-            store = dist.FileStore(str(self._scratch / "store"), self.world_size)
+            store = FileStore(str(self._scratch / "store"), self.world_size)
             dist.init_process_group(
                 BACKENDS[self.device.type], store=store, rank=self.rank, world_size=self.world_size
             )

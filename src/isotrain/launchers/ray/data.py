@@ -14,13 +14,13 @@ import pyarrow as pa
 import ray
 import ray.data
 from ray.data.block import BlockMetadata
-from ray.util.queue import Queue
 
 from isotrain.errors import IsotrainError, WorkerLostError
 from isotrain.launchers.failures import as_failure, pickled
 from isotrain.launchers.machine import claim_device
 from isotrain.launchers.ray.capacity import WorkerShape
 from isotrain.launchers.ray.connection import on_node
+from isotrain.launchers.ray.mailbox import Mailbox
 
 _ITEMS_AHEAD_PER_WORKER = 4
 _MOST_LOSSES_IN_A_ROW = 3
@@ -33,7 +33,7 @@ Stream = Generator[Any, None, None]
 def stream_through_actors(
     load: object, items: Iterable[Any], shape: WorkerShape, workers: int
 ) -> Stream:
-    options = _actor_options(shape, workers, pickled(load))
+    options = functools.partial(_actor_options, shape, workers, pickled(load))
     return _stream(items, workers, _ItemActor, options)
 
 
@@ -43,7 +43,7 @@ def stream_through_tasks(function: object, items: Iterable[Any], tasks: int) -> 
     def preprocess(batch: pa.Table) -> pa.Table:
         return _apply(lambda item: _unpickled(payload)(item), batch)
 
-    return _stream(items, tasks, preprocess, {"num_cpus": 1, "max_retries": 0})
+    return _stream(items, tasks, preprocess, lambda _: {"num_cpus": 1, "max_retries": 0})
 
 
 def map_tables(
@@ -51,22 +51,25 @@ def map_tables(
 ) -> ray.data.Dataset:
     """`dataset` must be materialised, or the actors could leave its reads no CPU."""
     rows = max(1, min(_DATASET_BATCH_ROWS, dataset.count() // workers))
-    with _queue() as failures:
-        options = _actor_options(shape, workers, pickled(load), failures)
+    with Mailbox() as mailbox:
+        options = _actor_options(shape, workers, pickled(load), mailbox)
         try:
             return materialized(_map_batches(dataset, _TableActor, rows, options))
         except ray.exceptions.RayError as error:
-            if failures.empty():
-                raise _lost(error) from error
-            raise failures.get() from None
+            if failures := mailbox.drain("failures"):
+                raise failures[0] from None
+            raise _lost(error) from error
 
 
 def materialized(dataset: ray.data.Dataset) -> ray.data.Dataset:
     with _orderly(dataset.context):
-        return dataset.materialize()
+        result: ray.data.Dataset = dataset.materialize()
+    return result
 
 
-def _stream(items: Iterable[Any], workers: int, function: Any, options: dict[str, Any]) -> Stream:
+def _stream(
+    items: Iterable[Any], workers: int, function: Any, options: Callable[[Mailbox], dict[str, Any]]
+) -> Stream:
     """Keep a few items in flight, and send them again if a worker or a node is lost.
 
     Ray's own retries are off: they have no limit, and would read the feed a second time.
@@ -75,8 +78,11 @@ def _stream(items: Iterable[Any], workers: int, function: Any, options: dict[str
     in_flight = deque(itertools.islice(payloads, workers * _ITEMS_AHEAD_PER_WORKER))
     losses = 0
     while in_flight[0] is not None:
-        with _queue() as feed, contextlib.closing(_outcomes(feed, function, options)) as outcomes:
-            feed.put_nowait_batch(list(in_flight))
+        with (
+            Mailbox() as feed,
+            contextlib.closing(_outcomes(feed, function, options(feed))) as outcomes,
+        ):
+            feed.put("items", list(in_flight))
             for result, failure in outcomes:
                 if isinstance(failure, ray.exceptions.RayError):
                     if (losses := losses + 1) < _MOST_LOSSES_IN_A_ROW:
@@ -88,11 +94,11 @@ def _stream(items: Iterable[Any], workers: int, function: Any, options: dict[str
                 in_flight.popleft()
                 following = list(itertools.islice(payloads, 1))
                 in_flight.extend(following)
-                feed.put_nowait_batch(following)
+                feed.put("items", following)
                 yield result
 
 
-def _outcomes(feed: Queue, function: Any, options: dict[str, Any]) -> Stream:
+def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
     """A (result, failure) for each pickled item in `feed`, read as one-row blocks."""
     with _remote_arguments_allowed():
         source = ray.data.read_datasource(
@@ -101,6 +107,7 @@ def _outcomes(feed: Queue, function: Any, options: dict[str, Any]) -> Stream:
     source.context.target_max_block_size = 1  # Pass each row on without waiting for more.
     source.context.execution_no_progress_timeout_s = -1  # The driver may be the slow one.
     mapped = _map_batches(source, function, 1, options)
+    batch: Any
     try:
         with _orderly(mapped.context):
             for batch in mapped.iter_batches(
@@ -131,15 +138,6 @@ def _lost(error: Exception) -> WorkerLostError:
 
 
 @contextlib.contextmanager
-def _queue() -> Iterator[Queue]:
-    queue = Queue(actor_options=on_node())
-    try:
-        yield queue
-    finally:
-        queue.shutdown(force=True)
-
-
-@contextlib.contextmanager
 def _orderly(context: ray.data.DataContext) -> Iterator[None]:
     """Keep order and draw no bars, then put back the settings, which may be the user's."""
     options = context.execution_options
@@ -151,9 +149,11 @@ def _orderly(context: ray.data.DataContext) -> Iterator[None]:
         options.preserve_order, context.enable_progress_bars = before
 
 
-def _actor_options(shape: WorkerShape, workers: int, load: bytes, *more: object) -> dict[str, Any]:
+def _actor_options(
+    shape: WorkerShape, workers: int, load: bytes, mailbox: Mailbox
+) -> dict[str, Any]:
     return {
-        "fn_constructor_args": (load, shape, *more),
+        "fn_constructor_args": (load, shape, mailbox),
         "compute": ray.data.ActorPoolStrategy(size=workers),
         "num_cpus": shape.cpus,
         "num_gpus": shape.resources.get("GPU"),
@@ -163,18 +163,18 @@ def _actor_options(shape: WorkerShape, workers: int, load: bytes, *more: object)
 
 
 class _Feed(ray.data.Datasource):
-    def __init__(self, queue: Queue) -> None:
-        super().__init__()
-        self._queue = queue
+    def __init__(self, mailbox: Mailbox) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._mailbox = mailbox
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
-        queue = self._queue
+        mailbox = self._mailbox
 
         def read() -> Iterator[pa.Table]:
-            while (payload := queue.get()) is not None:
+            while (payload := mailbox.get("items")) is not None:
                 yield _block([payload])
 
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
@@ -184,9 +184,11 @@ class _Feed(ray.data.Datasource):
 class _Actor:
     """Loads once. A failure to load waits for the first call, as Ray would only retry it."""
 
-    def __init__(self, load: bytes, shape: WorkerShape) -> None:
+    def __init__(self, load: bytes, shape: WorkerShape, mailbox: Mailbox) -> None:
         import torch
 
+        mailbox.enrol_this_actor()
+        self._mailbox = mailbox
         self._failure: IsotrainError | None = None
         try:
             torch.set_num_threads(shape.threads)
@@ -206,15 +208,12 @@ class _ItemActor(_Actor):
 
 
 class _TableActor(_Actor):
-    def __init__(self, load: bytes, shape: WorkerShape, failures: Queue) -> None:
-        super().__init__(load, shape)
-        self._failures = failures
-
     def __call__(self, batch: pa.Table) -> pa.Table:
         try:
             return self._call(batch)
         except Exception as error:
-            self._failures.put(as_failure(error, _WHO))  # Ray Data would wrap it beyond recall.
+            # Ray Data would wrap it beyond recall.
+            self._mailbox.put("failures", [as_failure(error, _WHO)])
             raise
 
 

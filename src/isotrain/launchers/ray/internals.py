@@ -58,4 +58,4 @@ def stop_data_executors() -> None:
 
 def forget_token() -> None:
     """Ray reads its token once a process, and each cluster has its own."""
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]

@@ -115,8 +115,8 @@ def _keep(scratch: Path, cpus: int, driver: int) -> None:
     try:
         import ray
 
-        context = ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
-        os.write(to_driver, f"{context.address_info['gcs_address']}\n".encode())
+        ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False)
+        os.write(to_driver, f"{ray.get_runtime_context().gcs_address}\n".encode())
         threading.Event().wait()
     except Exception as error:
         print(repr(error), file=sys.stderr, flush=True)

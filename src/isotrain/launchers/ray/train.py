@@ -89,7 +89,7 @@ class RayWorker(Worker):
             folder = ray.get(self._coordinator.write_pointer.remote(checkpoint))
             pointer = ray.train.Checkpoint(folder)
         mode = ray.train.CheckpointUploadMode.NO_UPLOAD
-        ray.train.report(dict(metrics), pointer, checkpoint_upload_mode=mode)  # type: ignore[call-arg]
+        ray.train.report(dict(metrics), pointer, checkpoint_upload_mode=mode)
 
     def work(self) -> None:
         node = ray.get_runtime_context().get_node_id()
@@ -146,19 +146,20 @@ class RayWorker(Worker):
 
     def _join_process_group(self) -> None:
         import torch.distributed as dist
+        from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
         host = broadcast_from_rank_zero(ray.util.get_node_ip_address())
         os.environ["MASTER_ADDR"] = host
-        store: dist.Store
+        store: Store
         if _is_loopback(host):
             # All nodes are on this machine. A TCP store would listen on every interface.
             os.environ.update(LOOPBACK_COLLECTIVES)
-            store = dist.FileStore(str(self._plan.storage / "store"), self.world_size)
+            store = FileStore(str(self._plan.storage / "store"), self.world_size)
         elif self.rank == 0:
-            store = dist.TCPStore(host, 0, self.world_size, is_master=True, wait_for_workers=False)
+            store = TCPStore(host, 0, self.world_size, is_master=True, wait_for_workers=False)
             broadcast_from_rank_zero(store.port)
         else:
-            store = dist.TCPStore(host, broadcast_from_rank_zero(0), self.world_size)
+            store = TCPStore(host, broadcast_from_rank_zero(0), self.world_size)
         dist.init_process_group(
             BACKENDS[self.device.type], store=store, rank=self.rank, world_size=self.world_size
         )
