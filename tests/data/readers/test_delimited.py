@@ -60,6 +60,11 @@ def test_a_saved_form_gives_the_rows_of_the_clean_file(read, form):
     assert rows_of(read(SAVED_FORMS[form])) == ROWS
 
 
+def test_spaces_after_separators_are_dropped_though_quoted_cells_have_none(read):
+    table = read('id, text, label\n1,"a, b", x\n2," c", y\n')
+    assert [list(row.values()) for row in rows_of(table)] == [["1", "a, b", "x"], ["2", " c", "y"]]
+
+
 def test_values_stay_as_typed(read):
     labels = ["NA", "None", "null", "01", "1", "1.0", " x "]
     table = read("id,text,label\n" + "".join(f"007,nan\u2028x,{label}\n" for label in labels))

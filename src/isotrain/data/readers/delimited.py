@@ -168,8 +168,9 @@ class CsvTable(GridTable):
             return dialect
         lines = _without_quoted_text(self._raw_sample()).split("\n")
         rows = [line.split(dialect.delimiter) for line in lines if dialect.delimiter in line]
-        spaced = [all(cell[:1] in ("", " ") for cell in row[1:]) and any(row[1:]) for row in rows]
-        return replace(dialect, spaced=bool(rows) and sum(spaced) > 0.7 * len(rows) and spaced[0])
+        starts = [{cell[:1] for cell in row[1:]} - {"", '"'} for row in rows]
+        spaced = [found == {" "} for found in starts if found]
+        return replace(dialect, spaced=sum(spaced) > 0.7 * len(spaced) and starts[0] == {" "})
 
     def _detect(self, expected: Sequence[str]) -> str:
         quoted = self._reading.quoting != "none"
@@ -202,7 +203,7 @@ class TsvTable(CsvTable):
 
 
 def _without_quoted_text(text: str) -> str:
-    return re.sub(r'"[^"]*"', "_", text)
+    return re.sub(r'"[^"]*"', '"', text)
 
 
 def _score(
