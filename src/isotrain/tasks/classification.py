@@ -15,7 +15,7 @@ from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Example
 from isotrain.data.table import Rows, Table
-from isotrain.data.values import as_text, is_blank
+from isotrain.data.values import is_blank
 from isotrain.data.views import BATCH_ROWS
 from isotrain.tasks import labels
 from isotrain.tasks.base import Batch, Encoder, logits_of
@@ -56,7 +56,7 @@ class Classification(SequenceTask):
 
     def strata(self, rows: Rows) -> list[str]:
         pairs = zip(rows.columns["label"], rows.places, strict=True)
-        return ["" if is_blank(value) else as_text(value, place, "label") for value, place in pairs]
+        return [labels.label_name(value, place) for value, place in pairs]
 
     def label_counts(self) -> dict[str, int]:
         return dict(self._counts.most_common())
@@ -70,7 +70,7 @@ class Classification(SequenceTask):
         weights = self._class_weights() if training else {}
 
         def read_label(value: Any, place: str) -> tuple[int, float]:
-            name = as_text(value, place, "label")
+            name = labels.label_name(value, place)
             return numbers.of(name, place), weights.get(name, 1.0)
 
         return partial(self.encode_labelled, read_label=read_label)

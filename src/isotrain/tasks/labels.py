@@ -1,14 +1,21 @@
 """Class names, kept as they were typed, and their numbers in a model's config."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from isotrain.data.values import as_text
 from isotrain.errors import InputError, did_you_mean
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _MOST_CLASSES = 100_000
+
+
+def label_name(value: object, place: str) -> str:
+    """As typed, but for what nobody can see: spaces around it, and how accents are encoded."""
+    return unicodedata.normalize("NFC", as_text(value, place, "label").strip())
 
 
 def set_labels(config: Any, counts: Counter[str], source: str) -> None:

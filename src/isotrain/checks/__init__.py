@@ -1,0 +1,1 @@
+"""Proof of the promise: compare, verify and audit."""
