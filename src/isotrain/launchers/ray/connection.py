@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import signal
 import socket
 import threading
@@ -14,6 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from isotrain.errors import InputError
+from isotrain.launchers.machine import environment
 from isotrain.launchers.ray.internals import driver_settings, stop_data_executors
 
 _REMEDY = (
@@ -37,7 +39,9 @@ def check_address(address: str, timeout: float) -> None:
 
 @contextlib.contextmanager
 def connected(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]:
-    with driver_settings():
+    # Ray points this variable at its own debugger, and leaves it so.
+    debugger = {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}
+    with driver_settings(), environment(debugger):
         try:
             with _signal_handlers_kept():
                 ray.init(address, runtime_env=runtime_env)

@@ -106,6 +106,8 @@ def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
         )
     source.context.target_max_block_size = 1  # Pass each row on without waiting for more.
     source.context.execution_no_progress_timeout_s = -1  # The driver may be the slow one.
+    # Ray counts the feed as one input, and warns from its own thread that actors will idle.
+    warnings.filterwarnings("ignore", r"The minimum number of .*MapBatches\(_ItemActor\)")
     mapped = _map_batches(source, function, 1, options)
     batch: Any
     try:

@@ -16,6 +16,8 @@ def _log_forwarded(data: Mapping[str, Any], ignore_prefix: bool = False) -> None
     for line in data.get("lines", []):
         if data.get("pid") == "autoscaler" and ":event_summary:" not in line:
             continue  # A status table every five seconds.
+        if "State API may be temporarily unavailable" in line:
+            continue  # Ray Train says so every second on a Ray without a dashboard.
         _forwarded.info("(%s %s) %s", data.get("actor_name") or "process", data.get("pid"), line)
 
 
