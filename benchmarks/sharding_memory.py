@@ -1,0 +1,128 @@
+"""Peak memory per CPU worker under each strategy, through the real command line. Linux only.
+
+    python benchmarks/sharding_memory.py [--workers 4] [--model NAME] [STRATEGY ...]
+
+Each strategy loads the model, trains with AdamW in fp32 and saves after every step. It is stopped
+by SIGTERM, and then run again, so that it resumes, trains and exports. The figure is the kernel's
+high-water mark of resident memory (VmHWM) of the largest worker, less that of an idle process
+which has imported what a worker does. Resident pages of mapped files count in full.
+"""
+
+import argparse
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from isotrain.strategies import STRATEGIES
+
+STEPS = 3
+WORDS = ["the", "a", "worker", "model", "holds", "saves", "every", "small", "part", "again"]
+IDLE = """
+import isotrain.engine.loop, isotrain.launchers.worker_process, transformers
+transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM
+print(open("/proc/self/status").read())
+"""
+
+
+def peak_mib(status: str) -> float:
+    found = re.search(r"VmHWM:\s+(\d+) kB", status)
+    return int(found[1]) / 1024 if found else 0.0
+
+
+def watch(command: list[str], log: Path, stop_when: Callable[[], bool]) -> float:
+    """Run `command`, and return the highest peak among the processes that it starts."""
+    peak, stopping = 0.0, False
+    with log.open("w") as output:
+        driver = psutil.Popen(command, stdout=output, stderr=output)
+    try:
+        while driver.poll() is None:
+            with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                for worker in driver.children():
+                    peak = max(peak, peak_mib(Path(f"/proc/{worker.pid}/status").read_text()))
+            if not stopping and stop_when():
+                driver.terminate()
+                stopping = True
+            time.sleep(0.1)
+    finally:
+        if driver.poll() is None:
+            driver.kill()
+    if driver.returncode and not stopping:
+        sys.exit(log.read_text())
+    return peak
+
+
+def logged_steps(run: Path) -> list[dict[str, float]]:
+    metrics = run / "metrics.jsonl"
+    return [json.loads(line) for line in metrics.read_text().splitlines()]
+
+
+def measure(strategy: str, model: str, workers: int) -> tuple[float, float, dict[str, float]]:
+    """The peaks of the first and of the resumed run, and the last step's metrics."""
+    with tempfile.TemporaryDirectory() as scratch:
+        data, run, log = (Path(scratch, name) for name in ("data.jsonl", "run", "log"))
+        generator = random.Random(0)
+        rows = [{"text": " ".join(generator.choices(WORDS, k=31))} for _ in range(99)]
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        options = {
+            "model": model,
+            "train-data": data,
+            "output-dir": run,
+            "task": "causal-lm",
+            "device": "cpu",
+            "precision": "fp32",
+            "workers": workers,
+            "strategy": strategy,
+            # Two short micro-batches a worker, so that gradients accumulate.
+            "global-batch-size": 2 * workers,
+            "min-micro-batches": 2 * workers,
+            "max-length": 32,
+            "max-steps": STEPS,
+            "save-steps": 1,
+            "keep-checkpoints": 1,
+        }
+        command = [str(Path(sys.executable).with_name("isotrain")), "train"]
+        command += [f"--{name}={value}" for name, value in options.items()]
+
+        first = watch(command, log, stop_when=lambda: "Training on" in log.read_text())
+        if not 0 < len(logged_steps(run)) < STEPS:
+            sys.exit(f"The run was not stopped part way:\n{log.read_text()}")
+        resumed = watch(command, log, stop_when=lambda: False)
+        return first, resumed, logged_steps(run)[STEPS - 1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("strategies", nargs="*", default=list(STRATEGIES))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--workers", type=int, default=4)
+    arguments = parser.parse_args()
+    if arguments.workers < 2:
+        parser.error("--workers must be 2 or more: a lone worker shards nothing.")
+
+    idle = peak_mib(subprocess.check_output([sys.executable, "-c", IDLE], text=True))
+    print(f"{arguments.model} on {arguments.workers} workers; MiB above an idle {idle:.0f} MiB\n")
+    print(f"| Strategy | First run | Resumed | Of {arguments.strategies[0]} | Loss | Norm |")
+    print("|---|--:|--:|--:|--:|--:|")
+    baseline = None
+    for strategy in arguments.strategies:
+        first, resumed, last = measure(strategy, arguments.model, arguments.workers)
+        peak = max(first, resumed) - idle
+        baseline = baseline or peak
+        print(
+            f"| `{strategy}` | {first - idle:.0f} | {resumed - idle:.0f} | {peak / baseline:.0%} "
+            f"| {last['loss']:.6f} | {last['grad_norm']:.4f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
