@@ -132,7 +132,9 @@ def test_control_averaging_each_workers_own_mean_is_caught(train, alone, monkeyp
 
         def faulty(self, step, votes):
             examples, rows = self.feed.examples, self.order.rows_of(step)
-            shares = share_out(cut(rows, examples.lengths(rows), self.feed.budget), worker.world_size)
+            shares = share_out(
+                cut(rows, examples.lengths(rows), self.feed.budget), worker.world_size
+            )
             own = sum(examples.weights(piece.rows).sum() for piece in shares[worker.rank])
             with mock.patch.object(examples, "weights", lambda _: own * worker.world_size):
                 return take(self, step, votes)
