@@ -6,18 +6,21 @@ from typing import TYPE_CHECKING
 from isotrain.errors import InputError, IsotrainError, RunError, StoppedError
 
 if TYPE_CHECKING:
-    from isotrain.api import dry_run, evaluate, export, predict, train
-    from isotrain.results import TrainResult
+    from isotrain.api import current_worker, dry_run, evaluate, export, launch, predict, train
+    from isotrain.results import LaunchResult, TrainResult
 
 __all__ = [
     "InputError",
     "IsotrainError",
+    "LaunchResult",
     "RunError",
     "StoppedError",
     "TrainResult",
+    "current_worker",
     "dry_run",
     "evaluate",
     "export",
+    "launch",
     "predict",
     "train",
 ]

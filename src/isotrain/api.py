@@ -1,12 +1,17 @@
 """The commands as functions. Their keywords are the flags, with underscores for dashes."""
 
 import os
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
 from isotrain.config.loading import load_options
-from isotrain.results import TrainResult
+from isotrain.config.own_code import LaunchOptions
+from isotrain.results import LaunchResult, TrainResult
 from isotrain.terminal import watching
+
+if TYPE_CHECKING:
+    from isotrain.jobs.launch.current import CurrentWorker
 
 Location = str | os.PathLike[str]
 
@@ -75,3 +80,41 @@ def export(checkpoint: Location, output: Location, *, quiet: bool = False) -> st
         from isotrain.jobs.export import export as run_export
 
         return run_export(settings, emit)
+
+
+def launch(
+    function: Callable[..., Any],
+    /,
+    *arguments: Any,
+    datasets: Mapping[str, Any] | None = None,
+    output_dir: Location | None = None,
+    max_failures: int = 0,
+    keep_checkpoints: int | None = None,
+    quiet: bool = False,
+    **placement: Any,
+) -> LaunchResult:
+    """Run `function(*arguments)` on every worker, where it can call `current_worker()`.
+
+    `placement` is `workers`, `launcher`, `address`, `runtime_env`, `device` and
+    `threads_per_worker`, as for `train`. Under torchrun, the workers are torchrun's.
+    """
+    given = {
+        "output_dir": output_dir,
+        "max_failures": max_failures,
+        "keep_checkpoints": keep_checkpoints,
+        "quiet": quiet,
+    }
+    settings = load_options(LaunchOptions, None, given | placement)
+    from isotrain.jobs.launch.driver import launch as run_function
+
+    # No bar: the function's own prints and bars share the terminal.
+    with watching(quiet=settings.quiet, bar=False) as emit:
+        named = {} if datasets is None else datasets
+        return run_function(function, arguments, named, settings, emit)
+
+
+def current_worker() -> "CurrentWorker":
+    """The caller's worker: its rank and device, its datasets, and where it reports."""
+    from isotrain.jobs.launch.current import current_worker as find
+
+    return find()

@@ -1,6 +1,7 @@
 """What the commands return."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,15 @@ class TrainResult:
     """`loss` and every `eval_*` metric at `exported_step`."""
     trained: bool
     """False if the run had finished before, so that this call trained nothing."""
+
+
+@dataclass(frozen=True)
+class LaunchResult:
+    metrics: dict[str, Any]
+    """The last report, or an empty dict."""
+    history: list[dict[str, Any]]
+    """Every report in order. After a resume, it begins with those up to the checkpoint's."""
+    checkpoint: str | None
+    """The path or URL of the latest checkpoint that was saved or resumed from."""
+    value: Any
+    """What the function returned on rank 0."""

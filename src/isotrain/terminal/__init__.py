@@ -14,14 +14,14 @@ def is_leading() -> bool:
 
 
 @contextmanager
-def watching(*, quiet: bool) -> Iterator[Listener]:
+def watching(*, quiet: bool, bar: bool = True) -> Iterator[Listener]:
     if quiet or not is_leading():
         yield lambda event: None
-    elif sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+    elif bar and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         from isotrain.terminal.bar import Bar
 
-        with Bar() as bar:
-            yield bar.show
+        with Bar() as live:
+            yield live.show
     else:
         from isotrain.terminal.lines import Lines
 

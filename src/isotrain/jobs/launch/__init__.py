@@ -1,0 +1,1 @@
+"""`isotrain.launch`: a user's own function on every worker."""
