@@ -109,6 +109,15 @@ class Forked(nn.Module):
         return self.heads[head](self.embedding(tokens))
 
 
+class Reordered(Forked):
+    """Always uses both heads, so only the order of its gradients depends on the data."""
+
+    def forward(self, tokens, head):
+        hidden = self.embedding(tokens)
+        outputs = {index: self.heads[index](hidden) for index in (head, 1 - head)}
+        return outputs[0] + 2 * outputs[1]
+
+
 def gpt2():
     """Tied weights, dropout everywhere, a frozen layer, and stored in bf16."""
     from transformers import GPT2Config, GPT2LMHeadModel
@@ -176,6 +185,7 @@ MODELS = {
     "gpt2": gpt2,
     "lora": lora,
     "forked": lambda: Forked(as_blocks=False),
+    "reordered": lambda: Reordered(as_blocks=False),
     "forked-blocks": lambda: Forked(as_blocks=True),
 }
 

@@ -22,7 +22,7 @@ def test_any_path_is_trained_where_workers_need_not_keep_in_step(pool, strategy,
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
-@pytest.mark.parametrize("model", ["forked", "forked-blocks"])
+@pytest.mark.parametrize("model", ["forked", "forked-blocks", "reordered"])
 def test_workers_on_different_paths_are_all_told_why_they_stop(pool, strategy, model):
     def first_step():
         case = Case(model, micro_batches=(2,), heads=(0, 1))
