@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING
 from isotrain.errors import InputError, IsotrainError, RunError, StoppedError
 
 if TYPE_CHECKING:
-    from isotrain.api import current_worker, dry_run, evaluate, export, launch, predict, train
+    from isotrain.api import (
+        connect_ray,
+        current_worker,
+        dry_run,
+        evaluate,
+        export,
+        launch,
+        predict,
+        train,
+    )
     from isotrain.results import LaunchResult, TrainResult
 
 __all__ = [
@@ -16,6 +25,7 @@ __all__ = [
     "RunError",
     "StoppedError",
     "TrainResult",
+    "connect_ray",
     "current_worker",
     "dry_run",
     "evaluate",

@@ -2,12 +2,16 @@
 
 import math
 import os
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import isotrain
+from isotrain.engine.feed import Feed
+from isotrain.engine.plan import cut, share_out
+from isotrain.engine.step import Stepper
 from isotrain.strategies import STRATEGIES
 from tests.support import reference
 from tests.support.runs import Run, assert_same_run, before_the_job, largest_difference
@@ -54,9 +58,6 @@ def test_twenty_steps_with_dropout_agree_on_every_layout(
     expected, options = alone(task)
 
     def note_who_works(worker):
-        from unittest import mock
-
-        from isotrain.engine.feed import Feed
 
         rounds = Feed.rounds
 
@@ -123,10 +124,6 @@ def test_adamw_follows_a_plain_loop(train):
 
 def test_control_averaging_each_workers_own_mean_is_caught(train, alone, monkeypatch):
     def mean_of_means(worker):
-        from unittest import mock
-
-        from isotrain.engine.plan import cut, share_out
-        from isotrain.engine.step import Stepper
 
         take = Stepper.take
 
@@ -136,7 +133,7 @@ def test_control_averaging_each_workers_own_mean_is_caught(train, alone, monkeyp
                 cut(rows, examples.lengths(rows), self.feed.budget), worker.world_size
             )
             own = sum(examples.weights(piece.rows).sum() for piece in shares[worker.rank])
-            with mock.patch.object(examples, "weights", lambda _: own * worker.world_size):
+            with mock.patch.object(examples, "weights", return_value=own * worker.world_size):
                 return take(self, step, votes)
 
         return mock.patch.object(Stepper, "take", faulty)
@@ -257,8 +254,6 @@ def test_recomputing_activations_changes_nothing(train, alone):
 
 def test_a_step_reduces_once(train, monkeypatch, tmp_path):
     def count_reductions(worker):
-        from unittest import mock
-
         def counting(tensor, real=torch.distributed.all_reduce):
             with (tmp_path / f"reductions-{worker.rank}").open("a") as file:
                 file.write("x")

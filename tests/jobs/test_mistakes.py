@@ -2,11 +2,14 @@
 
 import re
 import shutil
+from unittest import mock
 
 import pytest
+import torch
 
 import isotrain
 from isotrain import InputError, RunError
+from isotrain.data.cache import TokenCache
 from isotrain.launchers.in_process import InProcessLauncher
 from tests.support.runs import before_the_job
 from tests.support.tiny import make_rows, write_rows
@@ -113,9 +116,6 @@ def test_a_model_without_a_trained_head_is_not_scored(tiny):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_workers_exception_ends_the_run_with_its_traceback(train, monkeypatch, workers):
     def row_7_is_bad(worker):
-        from unittest import mock
-
-        from isotrain.data.cache import TokenCache
 
         def read_rows(self, rows, real=TokenCache.read):
             if 7 in rows:
@@ -131,7 +131,6 @@ def test_a_workers_exception_ends_the_run_with_its_traceback(train, monkeypatch,
 
 
 def test_running_out_of_memory_names_the_settings_that_help(train, monkeypatch):
-    import torch
 
     monkeypatch.setattr("isotrain.tasks.base.pad", lambda *_: torch.empty(2**60, dtype=torch.int8))
     with pytest.raises(RunError, match=r"out of memory.*--micro-batch-tokens.*--strategy fsdp"):

@@ -1,8 +1,10 @@
 """A crash, a damaged file or another layout doesn't change the model."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -49,12 +51,8 @@ def stopping_at(step, rank=0):
     """Asks one worker to stop once `step` has begun."""
 
     def change(worker):
-        from unittest import mock
-
-        calls = iter(range(1000))
-        return mock.patch.object(
-            worker, "stop_requested", lambda: next(calls) >= step and worker.rank == rank
-        )
+        answers = (call >= step and worker.rank == rank for call in itertools.count())
+        return mock.patch.object(worker, "stop_requested", side_effect=answers)
 
     return change
 
@@ -218,8 +216,6 @@ def test_a_failed_write_is_explained_and_spares_the_last_checkpoint(
     options, tmp_path, monkeypatch, workers, failing_rank
 ):
     def full_disk(worker):
-        from unittest import mock
-
         def write_bytes(path, content, real=Path.write_bytes):
             if worker.rank == failing_rank and path.parent.name == "step-4":
                 real(path, content[:100])
@@ -331,8 +327,6 @@ def test_a_newer_format_is_refused_and_left_alone(options):
 
 def test_a_worker_that_sees_other_storage_is_named_before_step_1(options, tmp_path, monkeypatch):
     def another_disk(worker):
-        from unittest import mock
-
         def read(folder, real=isotrain.runs.record.read_record):
             return real(Folder.at(tmp_path / "elsewhere") if worker.rank == 1 else folder)
 

@@ -38,7 +38,7 @@ def open_strategy(name, case):
         return Objective(case.build(), cases.summed_loss, torch.bfloat16 if case.bf16 else None)
 
     rule = UpdateRule(case.optimizer, case.weight_decay, case.max_grad_norm)
-    setup = Setup(build, rule, torch.device("cpu"), case.batch(0, 0), case.frozen_dtype)
+    setup = Setup(build, rule, torch.device("cpu"), case.frozen_dtype)
     return open_with_buckets(name, setup, case.bucket_elements)
 
 

@@ -46,7 +46,7 @@ def most_whole_layers(strategy):
             super().materialize(parameter)
             note(parameter)
 
-    setup = WatchedSetup(lambda: objective_of(Stack()), RULE, torch.device("cpu"), BATCH)
+    setup = WatchedSetup(lambda: objective_of(Stack()), RULE, torch.device("cpu"))
     with open_with_buckets(strategy, setup, elements=16) as opened:
         loading = max(counts)
         storages.clear()
@@ -90,6 +90,6 @@ def test_a_list_item_that_shares_a_weight_or_has_none_is_not_a_block():
 def test_fsdp_names_a_scalar_that_it_cannot_train():
     model = Stack()
     model.temperature = nn.Parameter(torch.tensor(1.0))
-    setup = Setup(lambda: objective_of(model), RULE, torch.device("cpu"), BATCH)
+    setup = Setup(lambda: objective_of(model), RULE, torch.device("cpu"))
     with pytest.raises(InputError, match="--freeze temperature"):
         strategy_class("fsdp")(setup)

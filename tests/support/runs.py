@@ -2,16 +2,20 @@
 
 import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import isotrain
+from isotrain.engine.step import Stepper
 from isotrain.jobs import supervising
 from isotrain.jobs.train_worker import TrainingJob
 from isotrain.runs.checkpoints import Checkpoint
@@ -148,3 +152,26 @@ def assert_same_run(run, other, weights_within=1e-5):
     assert run.column("eval_loss") == pytest.approx(other.column("eval_loss"), abs=1e-4)
     if weights_within is not None:
         assert largest_difference(run.weights, other.weights) <= weights_within
+
+
+def interrupted_at(step, interrupt):
+    """For `before_the_job`: call `interrupt(worker)` as each worker begins `step`."""
+
+    def change(worker):
+        def take(self, number, *rest, real=Stepper.take):
+            if number == step:
+                interrupt(worker)
+            return real(self, number, *rest)
+
+        return mock.patch.object(Stepper, "take", take)
+
+    return change
+
+
+def killed_once_at(step, marker):
+    def kill(worker):
+        if worker.rank == worker.world_size - 1 and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return interrupted_at(step, kill)

@@ -138,7 +138,8 @@ def test_both_answers_are_supervised_and_prediction_builds_the_same_prompt(tiny,
             TEMPLATE.replace(
                 "{{ m.content", "{{ '=+' * (loop.last and loop.index is even) + m.content"
             ),
-            "<start>user\nw1<turn>\nassistant\n⟦w2 <turn>⟧\nuser\nw3<turn>\nassistant\n⟦=+w4<turn>⟧",
+            "<start>user\nw1<turn>\nassistant\n⟦w2 <turn>⟧\n"
+            "user\nw3<turn>\nassistant\n⟦=+w4<turn>⟧",
             id="treats the last answer differently",
         ),
     ],

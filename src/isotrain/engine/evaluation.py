@@ -1,6 +1,7 @@
 """Evaluation that counts every row exactly once, on any number of workers."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from isotrain.engine.counting import Counted
 from isotrain.engine.feed import Feed
 from isotrain.strategies import group
 from isotrain.strategies.base import Batch
@@ -23,10 +25,12 @@ class Evaluation:
     weight: float
     observations: NDArray[Any]
     """What the loss function returned beside the loss, joined along the first axis."""
+    counted: Sequence[Counted] = ()
+    """In place of those, for each micro-batch, where the loss does the counting."""
 
 
 def evaluate(
-    forward: Callable[[Batch], tuple[Tensor, Tensor | None]],
+    forward: Callable[[Batch], tuple[Tensor, Any]],
     feed: Feed,
     *,
     lockstep: bool = False,
@@ -47,7 +51,7 @@ def evaluate(
                 loss, seen = forward(work.batch)
                 if work.micro_batch is not None:
                     mine.append((work.micro_batch, loss, seen))
-        on_host = [(i, float(loss), s if s is None else s.cpu().numpy()) for i, loss, s in mine]
+        on_host = [(i, float(loss), _on_host(seen)) for i, loss, seen in mine]
         shares = group.gather((cancelled(), on_host))
         if any(gave_up for gave_up, _ in shares):
             return None
@@ -57,5 +61,14 @@ def evaluate(
             observations += [] if seen_values is None else [seen_values]
         weight += float(feed.examples.weights(rows).sum())
         on_progress(int(rows[-1]) + 1)
+    if feed.counted_by_loss:
+        weight = sum(counted.count for counted in observations)
+        return Evaluation(
+            loss_sum / weight if weight else math.nan, weight, np.empty(0), observations
+        )
     joined = np.concatenate(observations) if observations else np.empty(0)
     return Evaluation(loss_sum / weight, weight, joined)
+
+
+def _on_host(seen: Any) -> Any:
+    return seen.cpu().numpy() if isinstance(seen, Tensor) else seen

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from isotrain.engine.order import Indices
+from isotrain.engine.order import Indices, RowOrder
 from isotrain.engine.plan import Budget, cut, share_out
 from isotrain.strategies import group
 from isotrain.strategies.base import Batch
@@ -22,7 +22,10 @@ class Examples(Protocol):
     def lengths(self, rows: Indices) -> Indices: ...
 
     def weights(self, rows: Indices) -> NDArray[np.float64]:
-        """What each row adds to the loss's denominator: its targets, or its class's weight."""
+        """What each row adds to the loss's denominator: its targets, or its class's weight.
+
+        Where the loss itself counts (see `Counted`), this is only a guess that sets the scale.
+        """
 
     def read(self, rows: Indices) -> Any: ...
 
@@ -38,14 +41,34 @@ class Round:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A round before its rows are read. A filler has the rows of the shortest micro-batch."""
+
+    rows: Indices
+    micro_batch: int | None
+    last: bool
+
+
+@dataclass(frozen=True)
 class Feed:
     examples: Examples
     collate: Callable[[Any], Batch]
     budget: Budget
     device: torch.device
+    counted_by_loss: ClassVar[bool] = False
+    """Whether the loss comes with a `Counted`, which overrules the examples' weights."""
 
     def rounds(self, rows: Indices, *, lockstep: bool) -> Iterator[Round]:
         """This worker's part of `rows`."""
+        for turn in self.turns(rows, lockstep=lockstep):
+            needed = turn.rows[-1:] if turn.micro_batch is None else turn.rows
+            yield Round(self.batch(needed), turn.micro_batch, turn.last)
+
+    def rounds_of_step(self, order: RowOrder, step: int, *, lockstep: bool) -> Iterator[Round]:
+        """Steps are asked for in order, so a feed may read ahead."""
+        return self.rounds(order.rows_of(step), lockstep=lockstep)
+
+    def turns(self, rows: Indices, *, lockstep: bool) -> Iterator[Turn]:
         micro_batches = cut(rows, self.examples.lengths(rows), self.budget)
         shares = share_out(micro_batches, group.world_size())
         mine = shares[group.rank()]
@@ -53,9 +76,12 @@ class Feed:
         for position in range(count):
             last = position == count - 1
             if position < len(mine):
-                yield Round(self.batch(mine[position].rows), mine[position].index, last)
+                yield Turn(mine[position].rows, mine[position].index, last)
             else:
-                yield Round(self.batch(micro_batches[-1].rows[-1:]), None, last)
+                yield Turn(micro_batches[-1].rows, None, last)
+
+    def close(self) -> None:
+        """End whatever reads ahead."""
 
     def batch(self, rows: Indices) -> Batch:
         batch = self.collate(self.examples.read(rows))

@@ -63,6 +63,7 @@ class Journal:
             "learning_rate": outcome.learning_rate,
             "tokens": outcome.tokens,
             "seconds": round(self._clock - started, 6),
+            **outcome.terms,
         }
         self._write(record)
         self._emit(StepFinished(record))

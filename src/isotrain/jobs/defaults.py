@@ -82,18 +82,25 @@ def _fill_in(recipe: dict[str, Any], task: Task, examples: int, hardware: Hardwa
     if recipe["max_steps"] is None:
         enough = min(-(-task.defaults.min_steps // steps_per_epoch), _MOST_DEFAULT_EPOCHS)
         default("epochs", max(task.defaults.epochs, enough))
-    limits = [recipe["max_steps"], recipe["epochs"] and recipe["epochs"] * steps_per_epoch]
-    total_steps: int = min(filter(None, limits))
-
-    decays = recipe["lr_scheduler"] != "constant"
-    default("warmup_steps", int(total_steps * _WARMUP_SHARE) if decays else 0)
+    total_steps = count_steps(recipe, steps_per_epoch)
     default("learning_rate", _learning_rate(recipe, task))
     default("weight_decay", 0.01 if recipe["optimizer"] == "adamw" else 0.0)
-    default("best_metric", "loss" if recipe["early_stopping"] else None)
-    if recipe["best_metric"]:
-        recipe["best_metric"] = recipe["best_metric"].removeprefix("eval_")
     if recipe["lora_rank"]:
         default("lora_alpha", 2.0 * recipe["lora_rank"])
+    return total_steps
+
+
+def count_steps(recipe: dict[str, Any], steps_per_epoch: int) -> int:
+    """The run's length. Also fills in the warm-up, and the metric that early stopping follows."""
+    limits = [recipe["max_steps"], recipe["epochs"] and recipe["epochs"] * steps_per_epoch]
+    total_steps: int = min(filter(None, limits))
+    if recipe["warmup_steps"] is None:
+        decays = recipe["lr_scheduler"] != "constant"
+        recipe["warmup_steps"] = int(total_steps * _WARMUP_SHARE) if decays else 0
+    if recipe["best_metric"]:
+        recipe["best_metric"] = recipe["best_metric"].removeprefix("eval_")
+    elif recipe["early_stopping"]:
+        recipe["best_metric"] = "loss"
     return total_steps
 
 

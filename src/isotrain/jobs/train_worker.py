@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -18,7 +17,7 @@ from isotrain.engine.feed import Feed
 from isotrain.engine.journal import Journal
 from isotrain.engine.loop import Cadence, Loop
 from isotrain.engine.order import RowOrder
-from isotrain.engine.plan import Budget, cut
+from isotrain.engine.plan import cut
 from isotrain.engine.saving import Saver
 from isotrain.engine.schedule import Schedule
 from isotrain.engine.seeds import generators_restored, seed_everything
@@ -34,7 +33,6 @@ from isotrain.runs.record import RunRecord, read_record
 from isotrain.runs.storage import PARTIAL, Folder
 from isotrain.strategies import group, strategy_class
 from isotrain.strategies.base import Objective, Setup, Strategy
-from isotrain.strategies.optimizer import UpdateRule
 
 _STEPS_SAMPLED_FOR_IDLING = 8
 
@@ -59,10 +57,8 @@ class TrainingJob:
             cleanup.enter_context(torch.enable_grad())
             self._check_storage(worker)
             recipe = self.record.recipe
-            budget = Budget(recipe["micro_batch_tokens"], recipe["min_micro_batches"])
-            feed = Feed(
-                self.workload.train_examples(), self.workload.collate, budget, worker.device
-            )
+            feed = self.workload.feed(self.workload.train_examples(), recipe, worker.device)
+            cleanup.callback(feed.close)
             order = RowOrder(len(feed.examples), recipe["global_batch_size"], recipe["seed"])
             _warn_of_idle_workers(feed, order, emit)
 
@@ -91,7 +87,7 @@ class TrainingJob:
                 Journal(order, log, emit, steps_in_flight=int(worker.device.type == "cuda")),
                 cleanup.enter_context(Saver(strategy, checkpoints, log, self.keep_checkpoints)),
                 Cadence(eval_steps, self.save_steps, self.save_seconds),
-                self._evaluator(strategy, feed, worker),
+                self._evaluator(strategy, worker, cleanup),
                 self._selection(),
                 worker.stop_requested,
                 worker.report,
@@ -133,19 +129,18 @@ class TrainingJob:
             _warn_of_running_statistics(model, emit)
             return Objective(model, self.workload.loss, autocast).train()
 
-        first_rows = np.arange(min(len(feed.examples), 64))
-        shortest = first_rows[feed.examples.lengths(first_rows).argmin(keepdims=True)]
-        rule = UpdateRule(recipe["optimizer"], recipe["weight_decay"], recipe["max_grad_norm"])
-        setup = Setup(build, rule, feed.device, feed.batch(shortest), autocast or torch.float32)
+        rule = self.workload.update_rule(recipe)
+        setup = Setup(build, rule, feed.device, autocast or torch.float32)
         return strategy_class(self.strategy)(setup)
 
     def _evaluator(
-        self, strategy: Strategy, training: Feed, worker: Worker
+        self, strategy: Strategy, worker: Worker, cleanup: ExitStack
     ) -> Callable[[], dict[str, float] | None] | None:
         examples = self.workload.eval_examples()
         if examples is None:
             return None
-        feed = Feed(examples, training.collate, training.budget, training.device)
+        feed = self.workload.feed(examples, self.record.recipe, worker.device)
+        cleanup.callback(feed.close)
         return partial(self._evaluate, strategy, feed, worker)
 
     def _evaluate(self, strategy: Strategy, feed: Feed, worker: Worker) -> dict[str, float] | None:

@@ -4,16 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from isotrain.config.recipe import ModelChoice
 from isotrain.data.cache import TokenCache
 from isotrain.engine.evaluation import Evaluation
-from isotrain.engine.feed import Examples
+from isotrain.engine.feed import Examples, Feed
+from isotrain.engine.plan import Budget
 from isotrain.events import Listener, Notice
 from isotrain.launchers.base import SharedFolder
 from isotrain.models.building import Architecture, Loaded, enable_gradient_checkpointing, freeze
 from isotrain.strategies.base import Batch
+from isotrain.strategies.optimizer import UpdateRule
 from isotrain.tasks.base import Task
 
 
@@ -27,9 +30,12 @@ class Workload(Protocol):
     def build(self, emit: Listener) -> nn.Module:
         """Called with the global generators seeded."""
 
-    def collate(self, rows: Any) -> Batch: ...
+    def feed(self, examples: Any, recipe: dict[str, Any], device: torch.device) -> Feed:
+        """The batches of what `train_examples` or `eval_examples` gave."""
 
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]: ...
+    def update_rule(self, recipe: dict[str, Any]) -> UpdateRule: ...
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Any]: ...
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]: ...
 
@@ -61,8 +67,12 @@ class TaskWorkload:
             enable_gradient_checkpointing(loaded.model)
         return adapt(loaded, self.choice)
 
-    def collate(self, rows: Any) -> Batch:
-        return self.task.collate(rows)
+    def feed(self, examples: Any, recipe: dict[str, Any], device: torch.device) -> Feed:
+        budget = Budget(recipe["micro_batch_tokens"], recipe["min_micro_batches"])
+        return Feed(examples, self.task.collate, budget, device)
+
+    def update_rule(self, recipe: dict[str, Any]) -> UpdateRule:
+        return UpdateRule(recipe["optimizer"], recipe["weight_decay"], recipe["max_grad_norm"])
 
     def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return self.task.loss(model, batch)

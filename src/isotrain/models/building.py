@@ -120,7 +120,7 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
 def enable_gradient_checkpointing(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise InputError(f"{type(model).__name__} doesn't support --gradient-checkpointing.")
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
 
 
 def save_pretrained(model: Any, folder: Path) -> None:

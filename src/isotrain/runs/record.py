@@ -19,12 +19,15 @@ MODEL = "model"
 ADAPTER = "adapter"
 BLUEPRINT = "blueprint"
 LOGS = "logs"
+OWN_MODEL = "own-model"
+"""The recipe's task where the model, the data and the loss are the user's own code."""
 
 # What these lead to is fingerprinted, so a file may move, or have a column renamed.
 _LOCATIONS = {"model", "revision", "tokenizer", "chat_template", "train_data", "eval_data"}
 _LOCATIONS |= Columns.model_fields.keys()
 # These keep the rows and the meaning of the loss, and only redraw dropout.
 REDRAWING = {"micro_batch_tokens", "min_micro_batches", "numerics_version", "device_type"}
+REDRAWING |= {"micro_batch_size"}
 _LIBRARIES = ("isotrain", "torch", "transformers", "tokenizers", "peft", "deepspeed", "ray")
 
 

@@ -92,7 +92,7 @@ class Folder:
             if self.local_path is None:
                 # An object store shows an object only once all of it is there.
                 filesystem, path = self.connect(name)
-                filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+                _make_parent(filesystem, path)
                 filesystem.pipe_file(path, content)
                 return
             self.local_path.mkdir(parents=True, exist_ok=True)
@@ -127,7 +127,7 @@ class Folder:
                 continue
             filesystem, path = self.connect(file.name)
             with writing(self / file.name):
-                filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+                _make_parent(filesystem, path)
                 filesystem.put_file(str(file), path)
 
     def download(self, destination: Path) -> Path:
@@ -137,6 +137,13 @@ class Folder:
             filesystem, path = self.connect(name)
             filesystem.get_file(path, str(destination / name))
         return destination
+
+
+def _make_parent(filesystem: Any, path: str) -> None:
+    # An object store, whose paths start with a bucket, has no folders. Asked for one, it would
+    # create the bucket, however that was misspelt.
+    if path.startswith("/"):
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from isotrain.runs.state import SavedState, StateShare
 from isotrain.strategies.optimizer import UpdateRule
 
 Batch = dict[str, Any]
-LossFunction = Callable[[Any, Batch], tuple[Tensor, Tensor | None]]
-"""From a model and a batch: the summed loss and, in evaluation, what the metrics need."""
+LossFunction = Callable[[Any, Batch], tuple[Tensor, Any]]
+"""From a model and a batch: the summed loss, and what the engine's figures and metrics need."""
 
 
 class Objective(nn.Module):
@@ -41,8 +41,6 @@ class Setup:
     type they were stored in, and cost no memory until `Setup.materialize` copies them."""
     rule: UpdateRule
     device: torch.device
-    sample: Batch
-    """One small batch on `device`, the same on every worker."""
     frozen_dtype: torch.dtype = torch.float32
 
     def materialize(self, parameter: nn.Parameter) -> None:
@@ -73,7 +71,7 @@ class Strategy(ABC):
     @abstractmethod
     def __init__(self, setup: Setup) -> None: ...
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch) -> tuple[Tensor, Any]:
         """Run the objective, for training or under `torch.no_grad()` for evaluation."""
         loss_and_observations: tuple[Tensor, Tensor | None] = self.objective(batch)
         return loss_and_observations
@@ -83,11 +81,13 @@ class Strategy(ABC):
         """Add the gradient of `loss` to the step's sum. `last` marks this worker's final call."""
 
     @abstractmethod
-    def update(self, learning_rate: float, totals: Tensor) -> tuple[Tensor, Tensor]:
+    def update(
+        self, learning_rate: float, totals: Tensor, divisor: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         """Sum the gradients over workers, clip, step the optimiser and clear the gradients.
 
-        Returns the gradient norm before clipping, and the small fp32 vector `totals` summed over
-        workers, both on the device.
+        The sum is divided by `divisor` first. Returns the gradient norm before clipping, and the
+        small fp32 vector `totals` summed over workers, both on the device.
         """
 
     @abstractmethod

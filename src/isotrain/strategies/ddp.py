@@ -44,7 +44,9 @@ class Replicated(Strategy):
     def backward(self, loss: Tensor, *, last: bool) -> None:
         loss.backward()
 
-    def update(self, learning_rate: float, totals: Tensor) -> tuple[Tensor, Tensor]:
+    def update(
+        self, learning_rate: float, totals: Tensor, divisor: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         self._totals[: len(totals)] = totals
         used_all_here = all(self._used)
         if used_all_here:
@@ -59,6 +61,8 @@ class Replicated(Strategy):
                 if not used:
                     parameter.grad = None
 
+        if divisor != 1:
+            self._gradients.div_(divisor)
         norm = torch.nn.utils.get_total_norm(self._views)
         if self._rule.max_grad_norm:
             self._gradients.mul_(self._rule.clip_factor(norm))

@@ -55,12 +55,16 @@ class FullySharded(Strategy):
         require_same_gradients(loss, self._gathered_names)
         loss.backward()
 
-    def update(self, learning_rate: float, totals: Tensor) -> tuple[Tensor, Tensor]:
+    def update(
+        self, learning_rate: float, totals: Tensor, divisor: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         gradients = {}
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 gradients[name] = _local(parameter.grad)
                 parameter.grad = None
+                if divisor != 1:
+                    gradients[name].div_(divisor)
         own_norm = torch.nn.utils.get_total_norm(gradients.values()).to(self._device)
         sums = group.sum_in_place(torch.cat([own_norm.square().view(1), totals.to(self._device)]))
         norm = sums[0].sqrt()
@@ -94,7 +98,7 @@ def _shard(units: list[nn.Module], setup: Setup) -> None:
         for parameter in unit.parameters():
             if not isinstance(parameter, DTensor):
                 setup.materialize(parameter)
-        unit.register_forward_hook(_copy_views)
+        unit.register_forward_hook(copy_views)
         fully_shard(unit, mesh=mesh, ignored_params=scalars)
         sharded = cast(FSDPModule, unit)
         sharded.set_gradient_divide_factor(1.0)
@@ -112,10 +116,10 @@ def _frozen_scalars(model: nn.Module) -> set[nn.Parameter]:
     return {parameter for parameter in model.parameters() if parameter.ndim == 0}
 
 
-def _copy_views(_unit: nn.Module, _inputs: object, output: object) -> object:
+def copy_views(_unit: nn.Module, _inputs: object, output: object) -> object:
     """FSDP2 hooks a unit's outputs, and writing in place to a view would lose the hook."""
     if type(output) is tuple:
-        return tuple(_copy_views(_unit, _inputs, item) for item in output)
+        return tuple(copy_views(_unit, _inputs, item) for item in output)
     if isinstance(output, Tensor) and output.requires_grad and output._base is not None:
         return output.clone()
     return output

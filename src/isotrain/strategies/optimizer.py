@@ -19,13 +19,13 @@ class UpdateRule:
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         """A fused optimiser over the trainable parameters, whose rate each step sets."""
-        return self.build_over({p: p.ndim for p in trainable_parameters(model).values()})
+        return self.build_over({n: (p, p.ndim) for n, p in trainable_parameters(model).items()})
 
-    def build_over(self, dimensions: Mapping[Tensor, int]) -> torch.optim.Optimizer:
-        """The same over any tensors, each with the `ndim` of the parameter that it is part of."""
-        matrices = [tensor for tensor, ndim in dimensions.items() if ndim >= 2]
+    def build_over(self, parts: Mapping[str, tuple[Tensor, int]]) -> torch.optim.Optimizer:
+        """The same over parts of parameters: by name, a tensor and the `ndim` of the whole."""
+        matrices = [tensor for tensor, ndim in parts.values() if ndim >= 2]
         # Biases and normalisation gains are not decayed.
-        vectors = [tensor for tensor, ndim in dimensions.items() if ndim < 2]
+        vectors = [tensor for tensor, ndim in parts.values() if ndim < 2]
         groups = [
             {"params": matrices, "weight_decay": self.weight_decay},
             {"params": vectors, "weight_decay": 0.0},

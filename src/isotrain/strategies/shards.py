@@ -29,7 +29,7 @@ class ShardOptimizer:
     def __init__(self, rule: UpdateRule, shards: Iterable[Shard]) -> None:
         self._shards = {shard.name: shard for shard in shards if shard.weights.numel()}
         self._optimizer = rule.build_over(
-            {shard.weights: len(shard.shape) for shard in self._shards.values()}
+            {name: (shard.weights, len(shard.shape)) for name, shard in self._shards.items()}
         )
 
     def step(self, learning_rate: float, gradients: Mapping[str, Tensor]) -> None:

@@ -78,12 +78,16 @@ class _Zero(Strategy):
             require_same_gradients(loss, self._names)
         self._engine.backward(loss)
 
-    def update(self, learning_rate: float, totals: Tensor) -> tuple[Tensor, Tensor]:
+    def update(
+        self, learning_rate: float, totals: Tensor, divisor: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         totals = self._share_totals(totals.to(self._device))
         if not self._used:
             return torch.zeros((), device=self._device), totals
         self._flat_optimizer.on_step = partial(self._step, learning_rate)
-        self._engine.step()
+        # DeepSpeed divides by its loss scale before it measures and clips.
+        with process.replaced(self._engine.optimizer, "loss_scale", divisor):
+            self._engine.step()
         self._used.clear()
         # DeepSpeed skips the update when the norm is not finite, and reports it as infinite.
         norm = self._engine.get_global_grad_norm()
