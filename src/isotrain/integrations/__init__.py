@@ -1,0 +1,1 @@
+"""Adapters for training code written with Accelerate, transformers.Trainer or Lightning."""

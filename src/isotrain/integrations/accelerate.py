@@ -1,0 +1,222 @@
+"""Steps and evaluation for a hand-written loop around Accelerate's `Accelerator`.
+
+steps = Steps(accelerator, train_loader, global_batch_size=32)
+for epoch in range(steps.epochs_done, 3):
+    for step in steps:
+        for batch in step:
+            step.backward(model(**batch).loss)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from isotrain.errors import InputError
+from isotrain.integrations.evaluation import measure_all, weighted_mean
+from isotrain.integrations.rows import RowReader
+from isotrain.integrations.steps import PlannedStep, StepPlan, require_world_size, total
+from isotrain.integrations.targets import CountTargets, counter_for
+from isotrain.jobs.launch.current import current_worker
+from isotrain.strategies.process import replaced
+
+__all__ = ["Steps", "evaluate"]
+
+
+class Steps:
+    """One epoch of optimiser steps for each `for`. `accelerator.save_state` keeps its place.
+
+    `loader` is a plain DataLoader that is not prepared. Its batch size is the micro-batch.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        loader: DataLoader[Any],
+        *,
+        global_batch_size: int,
+        seed: int = 0,
+        count_targets: CountTargets | None = None,
+    ) -> None:
+        _require_supported(accelerator)
+        if accelerator.gradient_accumulation_steps != 1:
+            raise InputError(
+                "Remove gradient_accumulation_steps from the Accelerator, and multiply it into "
+                "global_batch_size: each step accumulates as many micro-batches as that takes."
+            )
+        self._accelerator, self._count_targets = accelerator, count_targets
+        self._plan = StepPlan(loader, global_batch_size, seed)
+        self._done = 0
+        self._announced = False
+        accelerator.register_for_checkpointing(self)
+
+    def __len__(self) -> int:
+        return self._plan.order.steps_per_epoch
+
+    @property
+    def epochs_done(self) -> int:
+        return self._done // len(self)
+
+    def __iter__(self) -> Iterator["Step"]:
+        models, schedulers = _prepared(self._accelerator)
+        for scheduler in schedulers:
+            scheduler.split_batches = True  # Or it advances once for each worker.
+        if not self._announced:
+            self._announced = True
+            self._plan.announce_limits(models, "the DataLoader's batch_size")
+        count = counter_for(models, self._count_targets)
+        for planned in self._plan.rest_of_epoch(self._done + 1, count, self._accelerator.device):
+            yield Step(self._accelerator, models, planned, self._finish)
+            if self._done != planned.number:
+                raise InputError(
+                    f"Step {planned.number} was left unfinished. Run all of `for batch in step`: "
+                    "other workers wait for this one's gradients."
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_done": self._done, "recipe": self._plan.recipe}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._plan.require_same(state["recipe"])
+        self._done = state["steps_done"]
+
+    def _finish(self, number: int) -> None:
+        self._done = number
+
+
+class Step:
+    """Iterate it for this worker's micro-batches, already on the device."""
+
+    loss: float
+    """The mean over all workers' targets. It is set once the micro-batches have run."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        models: list[nn.Module],
+        planned: PlannedStep,
+        on_finish: Callable[[int], None],
+    ) -> None:
+        self.number = planned.number
+        """Counted from 1, over all epochs."""
+        self.targets = planned.targets
+        self._accelerator, self._models, self._planned = accelerator, models, planned
+        self._on_finish = on_finish
+        self._share: float | None = None
+        self._parts: list[Tensor] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        accelerator, planned = self._accelerator, self._planned
+        for work in planned.passes:
+            with ExitStack() as stack:
+                if work is not planned.passes[-1]:
+                    stack.enter_context(replaced(accelerator, "sync_gradients", False))
+                    for model in self._models:
+                        stack.enter_context(accelerator.no_sync(model))
+                before, self._share = len(self._parts), planned.share(work)
+                planned.seed_for(work)
+                device = accelerator.device
+                yield send_to_device(work.batch, device, non_blocking=device.type == "cuda")
+                self._share = None
+            if len(self._parts) == before:
+                raise InputError(
+                    "Call step.backward(loss) for every batch, in place of accelerator.backward: "
+                    "it gives the batch its weight in the step."
+                )
+        self.loss = total(float(sum(self._parts)), accelerator.device)
+        planned.seed_for_update()
+        self._on_finish(self.number)
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss` is the mean over the current batch's targets."""
+        if self._share is None:
+            raise InputError("Call step.backward(loss) inside `for batch in step`.")
+        part = loss * self._share
+        self._parts.append(part.detach().float())
+        # DistributedDataParallel divides the sum of gradients by the number of workers.
+        self._accelerator.backward(part * self._accelerator.num_processes)
+
+
+def evaluate(
+    accelerator: Accelerator,
+    loader: DataLoader[Any],
+    measure: Callable[[Any], Mapping[str, Any]],
+    *,
+    count_targets: CountTargets | None = None,
+) -> dict[str, Any]:
+    """Call `measure(batch)` on each batch once, in eval mode, and combine what it returns.
+
+    A single number is a mean over the batch's targets, and comes back as the mean over all. A
+    tensor with a value for each row comes back for all rows, in order and padded with -100.
+    """
+    _require_supported(accelerator)
+    models, _ = _prepared(accelerator)
+    count = counter_for(models, count_targets)
+
+    def counted(batch: Any, rows: int) -> tuple[float, dict[str, Tensor]]:
+        targets = count(batch, rows)
+        values = measure(send_to_device(batch, accelerator.device))
+        if not isinstance(values, Mapping):
+            raise InputError(
+                f"measure must return a dict, such as {{'loss': loss}}, not a "
+                f"{type(values).__name__}."
+            )
+        return targets, {name: torch.as_tensor(value) for name, value in values.items()}
+
+    with ExitStack() as stack, torch.no_grad():
+        for model in models:
+            for module in model.modules():
+                stack.callback(setattr, module, "training", module.training)
+                if isinstance(module, DistributedDataParallel):
+                    # Its next forward pass would wait for workers that have no batch.
+                    stack.enter_context(replaced(module, "require_forward_param_sync", False))
+            model.eval()
+        batches = [result.values for result in measure_all(RowReader(loader, 0), counted)]
+    return {
+        name: _joined([values[name] for _, values in batches])
+        if first.ndim
+        else weighted_mean((values[name], targets) for targets, values in batches)
+        for name, first in batches[0][1].items()
+    }
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    if len({part.shape[1:] for part in parts}) == 1:
+        return torch.cat(parts)
+    rows = [row for part in parts for row in part]
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+
+
+def _prepared(accelerator: Accelerator) -> tuple[list[nn.Module], list[Any]]:
+    """Only these private lists say what went through `accelerator.prepare`."""
+    if not accelerator._models:
+        raise InputError(
+            "No model has been prepared, so workers would not share gradients. Call "
+            "accelerator.prepare(model, optimizer) first."
+        )
+    return list(accelerator._models), list(accelerator._schedulers)
+
+
+def _require_supported(accelerator: Accelerator) -> None:
+    kind = accelerator.distributed_type
+    replicated = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+    if kind not in replicated or accelerator.parallelism_config is not None:
+        raise InputError(
+            f"The Accelerate adapter keeps a whole model on each CPU or CUDA worker, and can't "
+            f"honour {kind.value if kind not in replicated else 'parallelism_config'}. Remove it, "
+            "or shard with isotrain.train or the Lightning adapter."
+        )
+    require_world_size(
+        accelerator.num_processes,
+        current_worker().world_size,
+        "Make the Accelerator inside the worker, and on CPU give it cpu=True.",
+    )

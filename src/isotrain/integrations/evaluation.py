@@ -1,0 +1,36 @@
+"""Evaluate each batch on one worker, and give every worker all the results in order."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate.utils import send_to_device
+
+from isotrain.engine.seeds import generators_restored
+from isotrain.integrations.rows import RowReader
+from isotrain.strategies import group
+
+
+@dataclass(frozen=True)
+class Measured:
+    rows: int
+    values: Any
+
+
+def measure_all(reader: RowReader, measure: Callable[[Any, int], Any]) -> list[Measured]:
+    """`measure(batch, rows)` must not communicate: workers may have different numbers of them."""
+    with generators_restored():
+        own = {
+            index: Measured(rows, send_to_device(measure(batch, rows), "cpu"))
+            for index, batch, rows in reader.own_evaluation()
+        }
+    merged = {index: result for share in group.gather(own) for index, result in share.items()}
+    return [merged[index] for index in sorted(merged)]
+
+
+def weighted_mean(means_and_weights: Iterable[tuple[Any, float]]) -> float:
+    """A mean over no targets is NaN, and is left out."""
+    counted = [(float(mean), weight) for mean, weight in means_and_weights if weight]
+    weights = sum(weight for _, weight in counted)
+    return sum(mean * weight for mean, weight in counted) / weights if counted else math.nan

@@ -1,0 +1,49 @@
+"""Passes Lightning's metrics and checkpoints to the worker's `report`."""
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.trainer.states import TrainerFn
+
+from isotrain.jobs.launch.current import current_worker
+from isotrain.jobs.scratch import scratch_folder
+
+CHECKPOINT = "checkpoint.ckpt"
+
+
+class Reporter(Checkpoint):
+    """A `Checkpoint`, because those run after the module has logged at the end of an epoch."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, Any] = {}
+
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._latest |= {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        if trainer.checkpoint_callbacks == [self]:  # enable_checkpointing=False
+            self._report(trainer)
+            return
+        with ExitStack() as cleanup:
+            # Lightning has every worker write to rank 0's path, each on its own machine.
+            made = cleanup.enter_context(scratch_folder()) if trainer.is_global_zero else None
+            folder = Path(trainer.strategy.broadcast(str(made)))
+            trainer.save_checkpoint(folder / CHECKPOINT, weights_only=False)
+            self._report(trainer, folder if folder.is_dir() else None)
+            trainer.strategy.barrier()
+            if trainer.local_rank == 0:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            self._report(trainer)
+
+    def on_test_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._report(trainer)
+
+    def _report(self, trainer: L.Trainer, checkpoint: Path | None = None) -> None:
+        place = {name: self._latest[name] for name in ("epoch", "step") if name in self._latest}
+        self._latest |= trainer.callback_metrics | place
+        current_worker().report(self._latest, checkpoint)

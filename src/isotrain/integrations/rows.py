@@ -1,0 +1,113 @@
+"""A user's DataLoader, as a way to read any rows in any order."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+
+from isotrain.engine.seeds import seed_everything
+from isotrain.errors import InputError
+from isotrain.strategies import group
+
+_PLAIN = "DataLoader(dataset, batch_size=..., shuffle=...)"
+
+
+class RowReader:
+    """Keeps the loader's dataset, collate function and processes, but not its sampler."""
+
+    def __init__(self, loader: Any, seed: int) -> None:
+        _require_plain(loader)
+        self._loader, self._seed = loader, seed
+        self.rows = len(loader.dataset)
+        self.batch_size: int = loader.batch_size
+        self.shuffles = isinstance(loader.sampler, RandomSampler)
+
+    def read(self, epoch: int | str, batches: Iterable[Sequence[int]]) -> Iterator[Any]:
+        """Collate each list of rows, reading ahead if the loader has processes."""
+        loader = self._loader
+        options = ["num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"]
+        return iter(
+            DataLoader(
+                _SeededRows(loader.dataset, self._seed, epoch),
+                batch_sampler=batches,  # type: ignore[arg-type]
+                collate_fn=loader.collate_fn,
+                pin_memory=loader.pin_memory and torch.cuda.is_available(),
+                timeout=loader.timeout,
+                **{name: getattr(loader, name) for name in options},
+            )
+        )
+
+    def read_now(self, epoch: int | str, rows: Sequence[int]) -> Any:
+        dataset = _SeededRows(self._loader.dataset, self._seed, epoch)
+        return self._loader.collate_fn([dataset[row] for row in rows])
+
+    @property
+    def batches_in_order(self) -> int:
+        return -(-self.rows // self.batch_size)
+
+    def rows_in_order(self, index: int) -> list[int]:
+        """The rows of batch `index`, as one process that doesn't shuffle would cut them."""
+        return list(range(self.rows)[index * self.batch_size : (index + 1) * self.batch_size])
+
+    def own_evaluation(self, limit: int | None = None) -> Iterator[tuple[int, Any, int]]:
+        """This worker's part of the batches in order: index, batch and number of rows."""
+        own = range(self.batches_in_order)[:limit][group.rank() :: group.world_size()]
+        batches = self.read("evaluation", map(self.rows_in_order, own))
+        for index, batch in zip(own, batches, strict=False):
+            seed_everything(self._seed, "evaluation", index)
+            yield index, batch, len(self.rows_in_order(index))
+
+
+@dataclass(frozen=True)
+class _SeededRows(torch.utils.data.Dataset[Any]):
+    """The collate function draws on from its last row's seed, so it is layout-free too."""
+
+    dataset: Any
+    seed: int
+    epoch: int | str
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        seed_everything(self.seed, "row", self.epoch, row)
+        return self.dataset[row]
+
+
+def _require_plain(loader: Any) -> None:
+    if hasattr(loader, "base_dataloader"):
+        raise InputError(
+            "This DataLoader went through accelerator.prepare, which repeats rows to fill the "
+            "workers' last batches. Leave it out of prepare: isotrain shares out its rows."
+        )
+    if not isinstance(loader, DataLoader):
+        raise InputError(
+            f"isotrain needs a {_PLAIN}, not a {type(loader).__name__}. For a dataset given to "
+            "isotrain.launch, such as a Ray Dataset, wrap current_worker().dataset(name) in one."
+        )
+    dataset: Any = loader.dataset
+    sampler: Any = loader.sampler
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        raise InputError(
+            f"The dataset is a stream ({type(dataset).__name__}), so its rows can't be chosen by "
+            "position. Give it to isotrain.launch(datasets={name: ...}), which stores it, and use "
+            "current_worker().dataset(name)."
+        )
+    if not len(dataset):
+        raise InputError("The dataset has no rows.")
+    if loader.drop_last:
+        raise InputError(
+            "drop_last=True would leave rows out. Remove it: the last step of an epoch is "
+            "short, and its loss is weighted to match."
+        )
+    plain = type(sampler) is SequentialSampler or (
+        type(sampler) is RandomSampler and not sampler.replacement
+    )
+    if loader.batch_size is None or not plain or len(sampler) != len(dataset):
+        raise InputError(
+            "This DataLoader has a sampler of its own or no batch_size, but isotrain must choose "
+            f"the rows to be the same on any number of workers. Use {_PLAIN}, over a "
+            "torch.utils.data.Subset if some rows are to be left out or repeated."
+        )

@@ -1,0 +1,181 @@
+"""The engine's steps, over a user's DataLoader. Every adapter trains through this."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm  # The only base that all of them share.
+
+from isotrain.engine.order import RowOrder
+from isotrain.engine.plan import Budget, MicroBatch, cut, share_out
+from isotrain.engine.seeds import NUMERICS_VERSION, seed_everything
+from isotrain.errors import InputError
+from isotrain.integrations.rows import RowReader
+from isotrain.integrations.targets import Counter
+from isotrain.strategies import group
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward and backward pass on this worker."""
+
+    batch: Any
+    micro_batch: int | None
+    """None for a filler, which counts for nothing and only keeps workers in step."""
+    targets: float
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    seed: int
+    number: int
+    """Counted from 1."""
+    passes: list[Pass]
+    """As many on every worker."""
+    targets: float
+    """Of all workers together."""
+
+    def share(self, work: Pass) -> float:
+        """What the pass's mean loss is multiplied by to give its part of the step's mean."""
+        return 0.0 if work.micro_batch is None else work.targets / self.targets
+
+    def seed_for(self, work: Pass, *purpose: str) -> None:
+        seed_everything(self.seed, "step", self.number, work.micro_batch or 0, *purpose)
+
+    def seed_for_update(self) -> None:
+        """Whatever draws between steps, such as a noisy optimiser, must agree on all workers."""
+        seed_everything(self.seed, "update", self.number)
+
+
+class StepPlan:
+    """The loader's batch size is the most rows in a micro-batch, whatever the worker count."""
+
+    def __init__(
+        self, loader: Any, global_batch_size: int, seed: int, data_seed: int | None = None
+    ) -> None:
+        require_batch_size(global_batch_size)
+        data_seed = seed if data_seed is None else data_seed
+        self._seed = seed
+        self._reader = RowReader(loader, data_seed)
+        self.order = RowOrder(self._reader.rows, global_batch_size, data_seed)
+        self._first_with_targets: dict[int, int] = {}
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What a resumed run must have in common with the one that saved."""
+        return {
+            "rows": self.order.rows,
+            "global_batch_size": self.order.global_batch_size,
+            "shuffle": self._reader.shuffles,
+            "seed": self._seed,
+            "data_seed": self.order.seed,
+            "numerics_version": NUMERICS_VERSION,
+        }
+
+    @property
+    def most_passes(self) -> int:
+        return max(map(len, self._shares(1)))
+
+    def require_same(self, saved: Mapping[str, Any]) -> None:
+        changes = [
+            f"{name} was {saved.get(name)} and is now {value}"
+            for name, value in self.recipe.items()
+            if saved.get(name) != value
+        ]
+        if changes:
+            raise InputError(
+                f"Resuming would replay or skip rows: {'; '.join(changes)}. Go back to the "
+                "checkpoint's settings, or load only its weights and start a new run."
+            )
+
+    def announce_limits(self, models: Iterable[nn.Module], batch_size_name: str) -> None:
+        if group.rank():
+            return
+        # Printed, as `launch` shows what rank 0 prints but keeps warnings for the log.
+        if (busy := sum(map(bool, self._shares(1)))) < group.world_size():
+            print(
+                f"Only {busy} of {group.world_size()} workers have work, as a step has no more "
+                f"micro-batches. Lower {batch_size_name} or raise global_batch_size."
+            )
+        modules = (named for model in models for named in model.named_modules())
+        coupled = (n for n, m in modules if isinstance(m, _BatchNorm) and m.track_running_stats)
+        if (name := next(coupled, None)) is not None:
+            print(
+                f"{name} is a BatchNorm layer. Its running statistics, and so evaluation, depend "
+                "on the number of workers unless it is kept in eval mode. GroupNorm's don't."
+            )
+
+    def rest_of_epoch(
+        self, first: int, count: Counter, device: torch.device
+    ) -> Iterator[PlannedStep]:
+        """Steps from number `first` to its epoch's end. All workers advance this together."""
+        epoch, rank = self.order.epoch(first), group.rank()
+        numbers = range(first, (epoch + 1) * self.order.steps_per_epoch + 1)
+        batches = self._reader.read(
+            epoch, (piece.rows.tolist() for n in numbers for piece in self._shares(n)[rank])
+        )
+        for number in numbers:
+            shares = self._shares(number)
+            passes = [
+                Pass(batch, piece.index, count(batch, len(piece.rows)))
+                for piece, batch in zip(
+                    shares[rank], islice(batches, len(shares[rank])), strict=True
+                )
+            ]
+            # The mean over no targets is NaN, which no weight can cancel.
+            passes = [work for work in passes if work.targets]
+            targets = total(sum(work.targets for work in passes), device)
+            for _ in range(max(map(len, shares)) - len(passes)):
+                passes.append(self._filler(epoch, count))
+            yield PlannedStep(self._seed, number, passes, targets)
+
+    def _shares(self, number: int) -> list[list[MicroBatch]]:
+        if self._reader.shuffles:
+            rows = self.order.rows_of(number)
+        else:
+            size = self.order.global_batch_size
+            start = (number - 1) % self.order.steps_per_epoch * size
+            rows = np.arange(start, min(start + size, self.order.rows))
+        # Lengths aren't known without reading the rows, so each row costs one.
+        pieces = cut(rows, np.ones_like(rows), Budget(self._reader.batch_size))
+        return share_out(pieces, group.world_size())
+
+    def _filler(self, epoch: int, count: Counter) -> Pass:
+        """The dataset's first batch that has a target, read afresh since users' code alters it."""
+        for index in range(self._first_with_targets.get(epoch, 0), self._reader.batches_in_order):
+            rows = self._reader.rows_in_order(index)
+            batch = self._reader.read_now(epoch, rows)
+            if targets := count(batch, len(rows)):
+                self._first_with_targets = {epoch: index}
+                return Pass(batch, None, targets)
+        raise InputError(
+            "No row of the training data has a target: every label is masked, or count_targets "
+            "always gives 0. Check that a length limit doesn't cut all the labels off."
+        )
+
+
+def require_batch_size(size: object) -> None:
+    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+        raise InputError(
+            f"global_batch_size can't be {size!r}. Give the number of rows in one optimiser step, "
+            "over all workers."
+        )
+
+
+def require_world_size(seen: int, expected: int, remedy: str) -> None:
+    if not seen == expected == group.world_size():
+        raise InputError(
+            f"This is one of {expected} workers, but the training library is set up for "
+            f"{min(seen, group.world_size())}, so each would train a model of its own. {remedy}"
+        )
+
+
+def total(value: float, device: torch.device) -> float:
+    """The sum over all workers. On `device`, since a user's own group may be NCCL alone."""
+    if group.world_size() == 1:
+        return value
+    return float(group.sum_in_place(torch.tensor(value, dtype=torch.float64, device=device)))

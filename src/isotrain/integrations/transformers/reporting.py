@@ -1,0 +1,64 @@
+"""Passes Trainer's logs and checkpoints to the worker's `report`."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from isotrain.jobs.launch.current import current_worker
+from isotrain.strategies import group
+
+RECIPE_FILE = "isotrain_recipe.json"
+
+
+class Reporter(TrainerCallback):
+    """One report for each step that logs, evaluates or saves, and one that sums up the run.
+
+    Reports are collective, so they follow only events that Trainer raises on every worker.
+    """
+
+    def __init__(self, recipe: Callable[[], dict[str, Any]]) -> None:
+        self._recipe = recipe
+        self._unreported: dict[str, Any] = {}
+        self._latest: dict[str, Any] = {}
+        self._due = self._training = False
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._training = True
+
+    def on_step_begin(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+        if self._due:
+            self._report(state, self._unreported)
+
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:  # type: ignore[override]
+        self._unreported |= logs
+        self._latest |= logs
+        self._due |= "learning_rate" in logs
+
+    def on_evaluate(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+        self._due = True
+        if not self._training:
+            self._report(state, self._latest)
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        folder = Path(str(args.output_dir), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        if args.should_save and folder.is_dir():
+            (folder / RECIPE_FILE).write_text(json.dumps(self._recipe()))
+        group.gather(None)  # Workers that share the folder must all have finished writing.
+        self._report(state, self._unreported, folder if folder.is_dir() else None)
+
+    def on_train_end(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+        self._training = False
+        self._report(state, self._latest)
+
+    def _report(
+        self, state: TrainerState, metrics: dict[str, Any], checkpoint: Path | None = None
+    ) -> None:
+        place = {"epoch": state.epoch, "step": state.global_step}
+        current_worker().report(metrics | place, checkpoint)
+        self._unreported, self._due = {}, False

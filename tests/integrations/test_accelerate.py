@@ -1,0 +1,159 @@
+import pytest
+import torch
+from accelerate import Accelerator
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from isotrain import InputError
+from isotrain.integrations.accelerate import Steps, evaluate
+from tests.integrations import cases
+from tests.integrations.cases import Job, assert_same, launch, plain_pytorch
+
+
+def fit(job, save_at=None, resume=False, global_batch_size=cases.GLOBAL_BATCH, loaders=0):
+    accelerator, model, losses = Accelerator(), job.model(), []
+    loader = job.train_loader(num_workers=loaders)
+    steps = Steps(accelerator, loader, global_batch_size=global_batch_size)
+    model, optimizer, schedule = accelerator.prepare(model, *cases.optimizer_and_schedule(model))
+    if resume:
+        accelerator.load_state("state")
+    for _ in range(steps.epochs_done, cases.EPOCHS):
+        for step in steps:
+            for batch in step:
+                step.backward(model(**batch).loss)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            losses.append(step.loss)
+            if step.number == save_at:
+                accelerator.save_state("state", safe_serialization=False)
+
+    def measure(batch):
+        output = model(**batch)
+        return {"eval_loss": output.loss, "logits": output.logits, "labels": batch["labels"]}
+
+    scores = evaluate(accelerator, job.eval_loader(), measure)
+    assert model.training
+    return scores | {"losses": losses, "weights": cases.flat_weights(model)}
+
+
+@pytest.mark.parametrize("workers", [1, 2, pytest.param(3, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["lm", "classifier"])
+def test_it_matches_plain_pytorch_and_evaluates_each_row_once(kind, workers):
+    job = Job(kind)
+    outcome, expected = launch(fit, job, workers=workers).value, plain_pytorch(job)
+    assert_same(outcome, expected)
+    assert torch.equal(outcome["labels"], cases.collate(list(job.eval_rows))["labels"])
+    if kind == "classifier":
+        torch.testing.assert_close(outcome["logits"], expected["logits"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("save_at", [3, 4])
+def test_dropout_and_resuming_do_not_depend_on_the_workers(save_at):
+    job = Job(noisy=True)
+    alone = launch(fit, job).value
+    assert_same(launch(fit, job, save_at, workers=2).value, alone)
+    assert_same(launch(fit, job, None, True).value, alone, cases.STEPS - save_at)
+    with pytest.raises(InputError, match="global_batch_size was 5 and is now 4"):
+        launch(fit, job, None, True, 4)
+
+
+@pytest.mark.full
+def test_loader_processes_draw_the_same_numbers():
+    job = Job(noisy=True)
+    assert_same(launch(lambda: fit(job, loaders=2), workers=2).value, launch(fit, job).value)
+
+
+def run_epochs(loader, epochs=1, body=None, accelerator_options=None, **options):
+    """The batches of each epoch on this worker, and a draw made with each."""
+    accelerator = Accelerator(**accelerator_options or {})
+    model = accelerator.prepare(torch.nn.Linear(1, 1))
+    steps, seen = Steps(accelerator, loader, **{"global_batch_size": 4} | options), []
+    for _ in range(epochs):
+        seen.append([])
+        for step in steps:
+            for batch in step:
+                seen[-1].append((batch, torch.rand(()).item()))
+                (body or step.backward)(model(torch.ones(1)).sum())
+    return seen
+
+
+def test_each_epoch_uses_every_row_once_in_a_new_order_with_new_draws():
+    epochs = launch(run_epochs, DataLoader(range(13), 3, shuffle=True), 2).value
+    orders = [torch.cat([batch for batch, _ in epoch]).tolist() for epoch in epochs]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(13))
+    assert orders[0] != orders[1]
+    draws = [draw for epoch in epochs for _, draw in epoch]
+    assert len(set(draws)) == len(draws) == 14
+
+
+def test_count_targets_weights_each_batch():
+    def gradient():
+        accelerator = Accelerator()
+        model = accelerator.prepare(torch.nn.Linear(1, 1, bias=False))
+        loader = DataLoader(torch.tensor([[1.0], [2.0], [5.0]]), 1)
+        for step in Steps(accelerator, loader, global_batch_size=3, count_targets=torch.sum):
+            for batch in step:
+                step.backward(model(batch).sum())
+        return next(model.parameters()).grad.item()
+
+    assert launch(gradient, workers=2).value == pytest.approx((1 + 4 + 25) / 8)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(5))
+
+
+PLAIN = DataLoader(range(5), 2)
+
+
+@pytest.mark.parametrize(
+    ("loader", "options", "reason"),
+    [
+        (DataLoader(range(5), 2, drop_last=True), {}, "drop_last"),
+        (DataLoader(range(5), sampler=WeightedRandomSampler([1] * 5, 5)), {}, "sampler of its own"),
+        (DataLoader(range(5), batch_sampler=[[0, 1]]), {}, "sampler of its own"),
+        (DataLoader(Stream()), {}, "is a stream"),
+        (DataLoader([]), {}, "no rows"),
+        ([1, 2], {}, "not a list"),
+        (PLAIN, {"global_batch_size": 0}, "global_batch_size can't be 0"),
+        (PLAIN, {"count_targets": lambda batch: batch}, "count_targets returned"),
+        (PLAIN, {"count_targets": lambda batch: 0}, "No row of the training data has a target"),
+        (PLAIN, {"body": torch.Tensor.backward}, r"Call step\.backward"),
+        (PLAIN, {"accelerator_options": {"gradient_accumulation_steps": 2}}, "accumulation"),
+    ],
+)
+def test_what_can_not_be_honoured_is_refused(loader, options, reason):
+    with pytest.raises(InputError, match=reason):
+        launch(lambda: run_epochs(loader, **options))
+
+
+def test_a_prepared_loader_and_an_unprepared_model_are_refused():
+    with pytest.raises(InputError, match="Leave it out of prepare"):
+        launch(lambda: run_epochs(Accelerator().prepare(PLAIN)))
+    with pytest.raises(InputError, match="No model has been prepared"):
+        launch(lambda: list(Steps(Accelerator(), PLAIN, global_batch_size=2)))
+
+
+def test_an_accelerator_that_is_silently_alone_is_refused():
+    def forget_cpu():
+        import os
+
+        del os.environ["ACCELERATE_USE_CPU"], os.environ["LOCAL_RANK"]
+        with pytest.raises(InputError) as refusal:
+            Steps(Accelerator(), PLAIN, global_batch_size=2)
+        return str(refusal.value)
+
+    assert "one of 2 workers" in launch(forget_cpu, workers=2).value
+
+
+def test_idle_workers_and_batch_norm_are_named_before_the_first_step(capsys):
+    def start():
+        accelerator = Accelerator()
+        accelerator.prepare(torch.nn.ModuleDict({"norm": torch.nn.BatchNorm1d(1)}))
+        next(iter(Steps(accelerator, PLAIN, global_batch_size=2)))
+
+    launch(start, workers=2)
+    printed = capsys.readouterr().out
+    assert "Only 1 of 2 workers have work" in printed
+    assert "norm is a BatchNorm layer" in printed
