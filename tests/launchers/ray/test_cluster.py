@@ -127,38 +127,23 @@ def test_maps_stream_in_order_on_actors_and_on_tasks(cluster, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def load_doubler(device):
-    import pyarrow.compute as pc
-
-    def double(table):
-        if table["id"][0].as_py() == 0:
-            time.sleep(1)
-        return table.append_column("double", pc.multiply(table["id"], 2))
-
-    return double
-
-
 def load_nothing(device):
     raise InputError("no such model")
 
 
 @pytest.mark.full
-def test_a_dataset_is_mapped_in_order_on_the_users_own_ray(cluster, tmp_path):
-    import ray.data
+def test_a_map_runs_on_the_users_own_ray_and_leaves_it_connected(cluster, tmp_path):
+    import ray
 
     from isotrain.launchers.ray.connection import connected
 
     with connected(cluster.address, None):
-        dataset = ray.data.range(23, override_num_blocks=5)
-        with open_launcher(Placement(launcher="ray", workers=2)) as launcher:
-            mapped = launcher.map_dataset(load_doubler, dataset, tmp_path)
-            with pytest.raises(InputError, match=r"^no such model$"):
-                launcher.map_dataset(load_nothing, dataset, tmp_path)
-            with pytest.raises(InputError, match=r"^no such model$"):
-                list(launcher.map(load_nothing, [1], tmp_path))
+        with (
+            open_launcher(Placement(launcher="ray", workers=2)) as launcher,
+            pytest.raises(InputError, match=r"^no such model$"),
+        ):
+            list(launcher.map(load_nothing, [1], tmp_path))
         assert ray.is_initialized()
-        assert mapped.take_all() == [{"id": n, "double": 2 * n} for n in range(23)]
-        assert not dataset.context.execution_options.preserve_order
 
 
 def die_once_on_five(marker, item):

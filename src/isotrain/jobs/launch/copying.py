@@ -1,4 +1,4 @@
-"""Datasets where there is no driver to share them: the first worker writes, the others copy."""
+"""Get one dataset's rows to every worker, with a driver to share them or without one."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,12 +9,27 @@ import torch.distributed as dist
 
 from isotrain.jobs.launch.rows import FILES, IndexedRows, owning, write_rows
 from isotrain.jobs.scratch import scratch_folder
+from isotrain.launchers.base import Launcher, LocalFolder, SharedFolder
+from isotrain.launchers.failures import as_failure
 from isotrain.runs.storage import writing
 from isotrain.strategies import group
 
 _CHUNK_BYTES = 32 * 2**20
 
 OnLeader = Callable[[Callable[[], Any]], Any]
+
+
+def stored_for_workers(
+    dataset: Any, name: str, launcher: Launcher, cleanup: ExitStack
+) -> tuple[IndexedRows, SharedFolder]:
+    """The rows for the driver, and their files for the workers, until `cleanup` closes."""
+    if launcher.name == "torchrun":
+        rows = indexed_together(lambda: dataset, name, launcher.on_leader)
+        cleanup.callback(len, rows)  # The files last as long as `rows` is held.
+        return rows, LocalFolder(rows.folder)
+    folder = cleanup.enter_context(scratch_folder())
+    write_rows(dataset, folder, name)
+    return IndexedRows(folder), launcher.share(folder)
 
 
 def indexed_together(dataset: Callable[[], Any], name: str, on_leader: OnLeader) -> IndexedRows:
@@ -45,8 +60,6 @@ def indexed_together(dataset: Callable[[], Any], name: str, on_leader: OnLeader)
 
 def on_first_worker(action: Callable[[], Any]) -> Any:
     """Run `action` on rank 0, and give every worker its result or its failure."""
-    from isotrain.launchers.failures import as_failure
-
     if group.world_size() == 1:
         return action()
     outcome: list[Any] = [None, None]

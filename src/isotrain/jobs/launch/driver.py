@@ -8,7 +8,6 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from isotrain.config.own_code import LaunchOptions
@@ -16,15 +15,13 @@ from isotrain.data.locations import cache_root
 from isotrain.errors import InputError, IsotrainError, WorkerLostError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.jobs.launch.checkpoints import History
-from isotrain.jobs.launch.copying import indexed_together
+from isotrain.jobs.launch.copying import stored_for_workers
 from isotrain.jobs.launch.current import inside_launch
-from isotrain.jobs.launch.rows import write_rows
 from isotrain.jobs.launch.worker import INVOCATION, HistoryReplaced, LaunchJob, Printed, Reported
 from isotrain.jobs.run_keeper import log_folder
-from isotrain.jobs.scratch import scratch_folder
 from isotrain.jobs.signals import stopping_on_signals
 from isotrain.launchers import open_launcher
-from isotrain.launchers.base import Launcher, LocalFolder, Restarting, SharedFolder, Supervision
+from isotrain.launchers.base import Restarting, Supervision
 from isotrain.results import LaunchResult
 from isotrain.runs import lock
 from isotrain.runs.storage import Folder
@@ -57,7 +54,9 @@ def launch(
         shared = {}
         for name, dataset in datasets.items():
             emit(Activity(f"Reading the dataset {name!r}"))
-            shared[name] = _share(dataset, f"the dataset {name!r}", launcher, cleanup)
+            _, shared[name] = stored_for_workers(
+                dataset, f"the dataset {name!r}", launcher, cleanup
+            )
         chosen = options.output_dir is not None
         job = LaunchJob(
             function, arguments, shared, folder, chosen, invocation, options.keep_checkpoints
@@ -100,16 +99,6 @@ def _open_folder(
     cleanup.enter_context(lock.hold(folder, emit, on_lost))
     folder.write(INVOCATION, invocation.encode())
     return folder, invocation
-
-
-def _share(dataset: Any, name: str, launcher: Launcher, cleanup: ExitStack) -> SharedFolder:
-    if launcher.name == "torchrun":
-        rows = indexed_together(lambda: dataset, name, launcher.on_leader)
-        cleanup.callback(partial(len, rows))  # The files last as long as `rows` is held.
-        return LocalFolder(rows.folder)
-    folder = cleanup.enter_context(scratch_folder())
-    write_rows(dataset, folder, name)
-    return launcher.share(folder)
 
 
 class _Follower:

@@ -17,7 +17,6 @@ import torch
 
 from isotrain.data.sources import open_table
 from isotrain.errors import InputError
-from isotrain.jobs.scratch import scratch_folder
 from isotrain.runs.storage import writing
 
 FILES = _ROWS, _ENDS = "rows", "ends"
@@ -44,16 +43,6 @@ class IndexedRows(Sequence[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return IndexedRows, (self.folder,)
-
-
-def indexed(dataset: Any) -> IndexedRows:
-    """Run a Ray Dataset, or read any other, into files that last as long as the result does."""
-    if isinstance(dataset, IndexedRows):
-        return dataset
-    with ExitStack() as cleanup:
-        folder = cleanup.enter_context(scratch_folder())
-        write_rows(dataset, folder, "the dataset")
-        return owning(folder, cleanup.pop_all())
 
 
 def owning(folder: Path, cleanup: ExitStack) -> IndexedRows:

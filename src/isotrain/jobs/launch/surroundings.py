@@ -64,7 +64,8 @@ class _Copy:
             lines, newline, self._unsent = (self._unsent + text).rpartition("\n")
             if newline:
                 self._send(lines + newline)
-        return int(self._stream.write(text))
+        self._stream.write(text)  # Ray's stream returns nothing.
+        return len(text)
 
     def flush(self) -> None:
         self._stream.flush()

@@ -1,4 +1,4 @@
-"""Ordered maps on Ray Data, over a stream from the driver or over a Ray Dataset."""
+"""Ordered maps on Ray Data, over a stream from the driver."""
 
 import contextlib
 import functools
@@ -24,7 +24,6 @@ from isotrain.launchers.ray.mailbox import Mailbox
 
 _ITEMS_AHEAD_PER_WORKER = 4
 _MOST_LOSSES_IN_A_ROW = 3
-_DATASET_BATCH_ROWS = 1024
 _WHO = "A Ray Data worker"
 
 Stream = Generator[Any, None, None]
@@ -44,27 +43,6 @@ def stream_through_tasks(function: object, items: Iterable[Any], tasks: int) -> 
         return _apply(lambda item: _unpickled(payload)(item), batch)
 
     return _stream(items, tasks, preprocess, lambda _: {"num_cpus": 1, "max_retries": 0})
-
-
-def map_tables(
-    load: object, dataset: ray.data.Dataset, shape: WorkerShape, workers: int
-) -> ray.data.Dataset:
-    """`dataset` must be materialised, or the actors could leave its reads no CPU."""
-    rows = max(1, min(_DATASET_BATCH_ROWS, dataset.count() // workers))
-    with Mailbox() as mailbox:
-        options = _actor_options(shape, workers, pickled(load), mailbox)
-        try:
-            return materialized(_map_batches(dataset, _TableActor, rows, options))
-        except ray.exceptions.RayError as error:
-            if failures := mailbox.drain("failures"):
-                raise failures[0] from None
-            raise _lost(error) from error
-
-
-def materialized(dataset: ray.data.Dataset) -> ray.data.Dataset:
-    with _orderly(dataset.context):
-        result: ray.data.Dataset = dataset.materialize()
-    return result
 
 
 def _stream(
@@ -108,7 +86,8 @@ def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
     source.context.execution_no_progress_timeout_s = -1  # The driver may be the slow one.
     # Ray counts the feed as one input, and warns from its own thread that actors will idle.
     warnings.filterwarnings("ignore", r"The minimum number of .*MapBatches\(_ItemActor\)")
-    mapped = _map_batches(source, function, 1, options)
+    with _remote_arguments_allowed():
+        mapped = source.map_batches(function, batch_size=1, batch_format="pyarrow", **options)
     batch: Any
     try:
         with _orderly(mapped.context):
@@ -118,13 +97,6 @@ def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
                 yield from map(pickle.loads, batch["pickle"].to_pylist())
     except ray.exceptions.RayError as error:
         yield None, error
-
-
-def _map_batches(
-    dataset: ray.data.Dataset, function: Any, rows: int, options: dict[str, Any]
-) -> ray.data.Dataset:
-    with _remote_arguments_allowed():
-        return dataset.map_batches(function, batch_size=rows, batch_format="pyarrow", **options)
 
 
 def _remote_arguments_allowed() -> contextlib.AbstractContextManager[None]:
@@ -183,14 +155,13 @@ class _Feed(ray.data.Datasource):
         return [ray.data.ReadTask(read, unknown)]
 
 
-class _Actor:
+class _ItemActor:
     """Loads once. A failure to load waits for the first call, as Ray would only retry it."""
 
     def __init__(self, load: bytes, shape: WorkerShape, mailbox: Mailbox) -> None:
         import torch
 
         mailbox.enrol_this_actor()
-        self._mailbox = mailbox
         self._failure: IsotrainError | None = None
         try:
             torch.set_num_threads(shape.threads)
@@ -203,20 +174,8 @@ class _Actor:
             raise self._failure
         return self._function(argument)
 
-
-class _ItemActor(_Actor):
     def __call__(self, batch: pa.Table) -> pa.Table:
         return _apply(self._call, batch)
-
-
-class _TableActor(_Actor):
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        try:
-            return self._call(batch)
-        except Exception as error:
-            # Ray Data would wrap it beyond recall.
-            self._mailbox.put("failures", [as_failure(error, _WHO)])
-            raise
 
 
 def _apply(function: Callable[[Any], Any], batch: pa.Table) -> pa.Table:

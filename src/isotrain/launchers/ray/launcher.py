@@ -34,8 +34,6 @@ from isotrain.launchers.ray.private_node import PrivateNode
 from isotrain.launchers.ray.shared_folder import ClusterFolder
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-    import ray.data
     import torch
 
 _MOST_PREPROCESS_TASKS = 32
@@ -44,8 +42,10 @@ _MOST_PREPROCESS_TASKS = 32
 class RayLauncher(Launcher):
     name = "ray"
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, spare_cpus: int = 0) -> None:
+        """A Ray started here has `spare_cpus` beyond the workers', however few cores there are."""
         super().__init__(placement)
+        self._spare_cpus = spare_cpus
         self.reports: list[dict[str, Any]] = []
         """The metrics that Ray Train recorded with each checkpoint, in the last try at a job."""
         self._cleanup = contextlib.ExitStack()
@@ -68,7 +68,7 @@ class RayLauncher(Launcher):
             elif address in (None, "local"):
                 fewest, most = self.placement.worker_range
                 self._hardware = local_hardware(self.placement.device, fewest)
-                self._node = PrivateNode(cpus=max(usable_cores(), most))
+                self._node = PrivateNode(cpus=max(usable_cores(), most + self._spare_cpus))
                 cleanup.callback(self._node.close)
             else:
                 assert address is not None
@@ -135,19 +135,6 @@ class RayLauncher(Launcher):
         stream = data.stream_through_actors(load, items, shape, workers)
         return self._cleanup.enter_context(contextlib.closing(stream))
 
-    def map_dataset(
-        self,
-        load: Callable[[torch.device], Callable[[pa.Table], pa.Table]],
-        dataset: ray.data.Dataset,
-        log_dir: Path,
-    ) -> ray.data.Dataset:
-        """Like `map`, from one Ray Dataset to another, without passing through the driver."""
-        from isotrain.launchers.ray import data
-
-        self._log.write_to(log_dir)
-        self._capture_data_log()
-        return data.map_tables(load, data.materialized(dataset), *self._workers(log_dir))
-
     def preprocess(
         self, function: Callable[[Item], Result], items: Iterable[Item]
     ) -> Iterator[Result]:
@@ -165,6 +152,22 @@ class RayLauncher(Launcher):
     def share(self, folder: Path) -> SharedFolder:
         return super().share(folder) if self._node else ClusterFolder.of(folder)
 
+    def connect(self) -> None:
+        """Be connected from now on, for the user's Ray Data and for launchers opened later."""
+        self._join_own_node()
+        self._cleanup.enter_context(environment(self._train_environment()))
+        import ray.data  # noqa: F401
+
+        self._capture_data_log()
+
+    def _join_own_node(self) -> None:
+        if self._node and not ray.is_initialized():
+            runtime_env = dict(self.placement.runtime_env or {})
+            asked_for = runtime_env.get("env_vars", {})
+            runtime_env["env_vars"] = self._node.worker_environment | asked_for
+            self._cleanup.enter_context(environment(self._node.credentials))
+            self._cleanup.enter_context(connected(self._node.wait_for_address(), runtime_env))
+
     def _capture_data_log(self) -> None:
         """Importing Ray Data gives its logger handlers of its own, so call this after that."""
         self._cleanup.enter_context(self._log.capturing("ray.data"))
@@ -174,12 +177,7 @@ class RayLauncher(Launcher):
     ) -> tuple[WorkerShape, int]:
         """What each worker needs, and how many the cluster has room for."""
         self._log.write_to(log_dir)
-        if self._node and not ray.is_initialized():
-            runtime_env = dict(self.placement.runtime_env or {})
-            asked_for = runtime_env.get("env_vars", {})
-            runtime_env["env_vars"] = self._node.worker_environment | asked_for
-            self._cleanup.enter_context(environment(self._node.credentials))
-            self._cleanup.enter_context(connected(self._node.wait_for_address(), runtime_env))
+        self._join_own_node()
         shape = self._shape_on(self.hardware().device_type)
         fewest, most = self.placement.worker_range
         return shape, wait_for_workers(shape, fewest, most, self.placement.cluster_timeout, stop)
