@@ -1,12 +1,15 @@
 """The commands as functions. Their keywords are the flags, with underscores for dashes."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
+from isotrain.config.layout import Placement
 from isotrain.config.loading import load_options
-from isotrain.config.own_code import LaunchOptions
+from isotrain.config.own_code import LaunchOptions, OwnModelOptions
+from isotrain.errors import InputError
 from isotrain.results import LaunchResult, TrainResult
 from isotrain.terminal import watching
 
@@ -20,7 +23,16 @@ def train(config: Location | None = None, **options: Any) -> TrainResult:
     """Train a model, or resume the run in `output_dir`. `config` is a YAML file of options.
 
     isotrain.train(model="bert-base-cased", train_data="rows.csv", output_dir="run", workers=2)
+
+    For a model of your own, `model` is a function that builds an `nn.Module`, `train_data` a
+    map-style dataset, and `loss` a function from (model, batch) to a sum and a count.
     """
+    if _is_own_model(options):
+        own = load_options(OwnModelOptions, config, options)
+        with watching(quiet=own.quiet) as emit:
+            from isotrain.jobs.own_model.train import train as train_own_model
+
+            return train_own_model(own, emit)
     settings = load_options(TrainOptions, config, options)
     with watching(quiet=settings.quiet) as emit:
         from isotrain.jobs.train import train as run_training
@@ -30,6 +42,8 @@ def train(config: Location | None = None, **options: Any) -> TrainResult:
 
 def dry_run(config: Location | None = None, **options: Any) -> str:
     """Describe what `train` would train on with the same arguments, and train nothing."""
+    if _is_own_model(options):
+        raise InputError("dry_run is for Hugging Face models. Try your own with max_steps=1.")
     settings = load_options(TrainOptions, config, options)
     with watching(quiet=settings.quiet) as emit:
         from isotrain.jobs.dry_run import dry_run as describe
@@ -78,7 +92,10 @@ def export(checkpoint: Location, output: Location, *, quiet: bool = False) -> st
     settings = load_options(ExportOptions, None, given)
     with watching(quiet=settings.quiet) as emit:
         from isotrain.jobs.export import export as run_export
+        from isotrain.jobs.own_model.refusal import refuse_own_model
+        from isotrain.runs.storage import Folder
 
+        refuse_own_model(Folder.at(settings.checkpoint))
         return run_export(settings, emit)
 
 
@@ -113,8 +130,31 @@ def launch(
         return run_function(function, arguments, named, settings, emit)
 
 
+@contextmanager
+def connect_ray(
+    address: str | None = None, *, workers: int = 1, runtime_env: Any = None
+) -> Iterator[None]:
+    """Join the Ray cluster at `address`, or start one on loopback with room for `workers`.
+
+    Make and read Ray Datasets inside this block. With no Ray running, Ray Data would start one
+    with Ray's defaults, which listens on every interface and queries cloud metadata addresses.
+    """
+    given = {"launcher": "ray", "address": address, "workers": workers, "runtime_env": runtime_env}
+    settings = load_options(Placement, None, given)
+    from isotrain.launchers.ray.launcher import RayLauncher
+
+    # Ray Data would wait for ever if the workers that read from it held every CPU.
+    with RayLauncher(settings, spare_cpus=1) as launcher:
+        launcher.connect()
+        yield
+
+
 def current_worker() -> "CurrentWorker":
     """The caller's worker: its rank and device, its datasets, and where it reports."""
     from isotrain.jobs.launch.current import current_worker as find
 
     return find()
+
+
+def _is_own_model(options: Mapping[str, Any]) -> bool:
+    return callable(options.get("model")) or options.get("loss") is not None

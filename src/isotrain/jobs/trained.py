@@ -20,6 +20,7 @@ from isotrain.jobs import chatter
 from isotrain.jobs.defaults import MICRO_BATCH_TOKENS
 from isotrain.jobs.export import export_checkpoint, find_checkpoint
 from isotrain.jobs.inputs import with_roles
+from isotrain.jobs.own_model.refusal import refuse_own_model
 from isotrain.jobs.scratch import scratch_folder
 from isotrain.launchers import open_launcher
 from isotrain.launchers.base import Launcher, SharedFolder
@@ -96,6 +97,7 @@ def _find_model(name: str, cleanup: ExitStack, emit: Listener) -> Source:
         return fetch(name, weights=True, option="The model")
 
     folder = Folder.at(name)
+    refuse_own_model(folder)
     if record := read_record(folder):
         if record.status != "finished" or not (folder / MODEL).names():
             steps = record.checkpoints(folder).steps()

@@ -1,0 +1,165 @@
+"""A user's loss function, with what it returns checked and put in the engine's terms."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from isotrain.engine.counting import Counted
+from isotrain.engine.saving import persistent_buffers
+from isotrain.errors import InputError
+from isotrain.events import Listener, Notice
+
+_RESERVED = ("step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "seconds")
+_CONTRACT = (
+    "loss(model, batch) must return (sum, count) or (sum, count, terms), such as "
+    '(F.cross_entropy(logits, labels, reduction="sum"), len(labels))'
+)
+
+
+class CheckedLoss:
+    def __init__(
+        self, function: Callable[..., Any], *, keeps_outputs: bool, sharded: bool, emit: Listener
+    ) -> None:
+        self._function, self._keeps_outputs, self._emit = function, keeps_outputs, emit
+        self._sharded = sharded
+        self._has_trained = False
+
+    def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Counted]:
+        training = torch.is_grad_enabled()
+        first = training and not self._has_trained
+        self._has_trained |= training
+        buffers = _running_state(model) if first else {}
+        try:
+            with _WholeWeightsOnly(model) if first and self._sharded else nullcontext():
+                returned = self._function(model, batch)
+        except ValueError as error:
+            if "Expected more than 1 value per channel" not in str(error):
+                raise
+            raise InputError(
+                f"A micro-batch has a single row, which BatchNorm can't train on ({error}). "
+                "Lower min_micro_batches, or choose a global_batch_size that leaves more rows "
+                "for an epoch's last step."
+            ) from error
+        if buffers:
+            self._name_changed(buffers, _running_state(model))
+        return self._checked(returned, training)
+
+    def _checked(self, returned: Any, training: bool) -> tuple[Tensor, Counted]:
+        if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+            raise InputError(f"{_CONTRACT}, but it returned {_described(returned)}.")
+        total, count, terms = (*returned, {})[:3]
+        if not isinstance(total, Tensor) or total.numel() != 1:
+            raise InputError(f"{_CONTRACT}, but its sum is {_described(total)}.")
+        if not _is_number(count) or not 0 <= (count := _number(count)) < math.inf:
+            raise InputError(f"{_CONTRACT}, but its count is {_described(count)}.")
+        if not isinstance(terms, Mapping):
+            raise InputError(f"{_CONTRACT}, but its terms are {_described(terms)}, not a dict.")
+        total = total.float().reshape(())
+        if training and not total.requires_grad:
+            if count:
+                raise InputError(
+                    "The sum that loss returned has no gradient. Compute it from the model's "
+                    "trainable weights, without detach(), item() or no_grad()."
+                )
+            total = total.clone().requires_grad_()
+
+        sums, outputs = {}, {}
+        for name, value in terms.items():
+            if not isinstance(name, str) or name in _RESERVED or name.startswith("eval_"):
+                raise InputError(f"loss can't log a term called {name!r}. Give it another name.")
+            if _is_number(value):
+                sums[name] = _number(value)
+            elif not isinstance(value, Tensor) or not self._keeps_outputs:
+                raise InputError(
+                    f"The term {name!r} is {_described(value)}. Return its sum to have its mean "
+                    "logged, or return a tensor and give metrics= a function that uses it."
+                )
+            elif not training:
+                outputs[name] = value.detach().to("cpu", copy=True)
+        return total, Counted(count, sums, outputs)
+
+    def _name_changed(self, before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
+        for name, value in before.items():
+            if name in after and not torch.equal(value.nan_to_num(), after[name].nan_to_num()):
+                self._emit(
+                    Notice(
+                        f"The buffer {name} changes in the forward pass. Each worker changes its "
+                        "own copy and the first one's is saved, so whatever uses it depends on "
+                        "the worker count."
+                    )
+                )
+                return
+
+
+class _WholeWeightsOnly(TorchFunctionMode):
+    """Refuses arithmetic on a weight that is not gathered. Under ZeRO-3 it would be empty."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        shards = [
+            self._names[id(value)]
+            for argument in (*args, *(kwargs or {}).values())
+            for value in (argument if isinstance(argument, list | tuple) else [argument])
+            if id(value) in self._names and _is_shard(value)
+        ]
+        try:
+            result = func(*args, **(kwargs or {}))
+        except (RuntimeError, IndexError) as error:
+            if not shards:
+                raise
+            raise _not_gathered(shards[0]) from error
+        # The sharding libraries' own hooks handle these too, but never with a gradient.
+        if shards and isinstance(result, Tensor) and result.grad_fn is not None:
+            raise _not_gathered(shards[0])
+        return result
+
+
+def _not_gathered(name: str) -> InputError:
+    return InputError(
+        f"{name} is used outside its own module's forward pass, where this strategy holds only a "
+        'part of it. Use strategy="ddp", "zero1" or "zero2". For a penalty on the weights, '
+        "weight_decay works under every strategy."
+    )
+
+
+def _is_shard(parameter: Tensor) -> bool:
+    emptied = parameter.numel() != getattr(parameter, "ds_numel", parameter.numel())
+    return emptied or hasattr(parameter, "placements")
+
+
+def _running_state(model: nn.Module) -> dict[str, Tensor]:
+    """Copies of the buffers, but for BatchNorm's, which are named before training."""
+    return {
+        name: buffer.detach().clone()
+        for name, buffer in persistent_buffers(model).items()
+        if not hasattr(model.get_submodule(name.rpartition(".")[0]), "track_running_stats")
+    }
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim == 0
+    return isinstance(value, int | float | np.number)
+
+
+def _number(value: Any) -> float:
+    return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, tuple | list):
+        return f"{len(value)} values"
+    return repr(value) if _is_number(value) or value is None else f"a {type(value).__name__}"
