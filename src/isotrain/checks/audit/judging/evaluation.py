@@ -1,0 +1,59 @@
+"""Evaluation rows that count twice, or not at all."""
+
+from collections import Counter
+
+from isotrain.checks.audit.findings import Finding, fault, not_checked, passed
+from isotrain.checks.audit.observations import Evaluation, Observations
+
+
+def evaluation_rows(seen: Observations) -> Finding:
+    firsts = [trace.evaluations[0] for trace in seen.many if trace.evaluations]
+    if not firsts or not seen.one.evaluations or not seen.one.evaluations[0].size:
+        return not_checked("no-evaluation")
+    alone = seen.one.evaluations[0]
+    step = min(share.after_step for share in firsts)
+    shares = [share for share in firsts if share.after_step == step]
+    rows, total = alone.size, sum(share.size for share in shares)
+
+    if alone.epoch and alone.epoch.unbatched_rows > 0:
+        offered = rows + alone.epoch.unbatched_rows
+        return fault("evaluation-drops-last-batch", rows=offered, evaluated=rows)
+    if all(share.size == rows for share in shares):
+        return passed("whole-evaluation", rows=rows)
+    if total < rows:
+        return fault("evaluation-drops", rows=rows, evaluated=total)
+    exchanges = set().union(*(share.exchanges for share in shares))
+    if not exchanges:
+        return fault("evaluation-not-combined", rows=rows, evaluated=shares[0].size)
+    if total > rows:
+        return _surplus(rows, total, shares, exchanges)
+
+    together = Counter(row for share in shares for row in share.rows)
+    complete = all(len(each.rows) == each.size for each in (alone, *shares))
+    # Rows that are changed at random match none of one worker's, and say nothing.
+    if complete and set(together) < set(alone.rows):
+        missing = (Counter(alone.rows) - together).total()
+        return fault("evaluation-drops", rows=rows, evaluated=rows - missing)
+    if exchanges == {"barrier"}:
+        return not_checked("combined-unseen")
+    return passed("each-row-once", rows=rows)
+
+
+def _surplus(rows: int, total: int, shares: list[Evaluation], exchanges: set[str]) -> Finding:
+    """Padding is harmless if it is taken out again, so look at what became of it."""
+    extra = total - rows
+    if any(extra in cuts for share in shares for cuts in share.cuts.values()):
+        return passed("padding-cut", rows=rows, extra=extra)
+    counted = all(len(share.rows) in share.summed for share in shares)
+    out_of_sight = "objects" in exchanges or exchanges == {"barrier"}
+    weighted = "gather" not in exchanges and _may_be_fillers(shares, extra)
+    if not counted and (out_of_sight or weighted):
+        return not_checked("padding-unseen", rows=rows, extra=extra)
+    return fault("evaluation-repeats", rows=rows, evaluated=total)
+
+
+def _may_be_fillers(shares: list[Evaluation], extra: int) -> bool:
+    """Whether the surplus is whole last batches, which a script can give no weight."""
+    uses = Counter(row for share in shares for row in share.rows)
+    last = [share.batches[-1] for share in shares]
+    return sum(len(batch) for batch in last if all(uses[row] > 1 for row in batch)) >= extra

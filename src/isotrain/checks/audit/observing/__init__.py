@@ -1,0 +1,1 @@
+"""Hooks that run in the script's own processes. They record and steer, and judge nothing."""

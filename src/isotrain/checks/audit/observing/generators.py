@@ -1,0 +1,125 @@
+"""Tell which random generators were drawn from, and where in their streams."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from isotrain.checks.audit.observations import Draws
+from isotrain.checks.audit.observing.fingerprints import fingerprint
+
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_TWISTER_WORDS = 624
+_SEARCH_DEPTH = 4
+_SEARCH_WIDTH = 50
+
+
+class _Position(NamedTuple):
+    exact: int
+    stretch: int | None
+    """Equal for positions close together in one stream. None if just seeded, which is no draw."""
+
+
+class DrawMeter:
+    def __init__(self, generators: dict[str, Any]) -> None:
+        self._generators = generators
+        self.reset()
+
+    def reset(self) -> None:
+        self._before = {name: _position(each) for name, each in self._generators.items()}
+
+    def read(self) -> Draws:
+        """Where the draws since the last reading ended. It holds even if they were seeded anew."""
+        before = self._before
+        self.reset()
+        return {
+            name: now.stretch
+            for name, now in self._before.items()
+            if now != before[name] and now.stretch is not None
+        }
+
+    def read_starts(self) -> Draws:
+        """Exactly where the draws since the last reading began."""
+        before = self._before
+        return {name: before[name].exact for name in self.read()}
+
+
+def torch_generators() -> dict[str, Any]:
+    generators: dict[str, Any] = {"torch": torch.default_generator}
+    if torch.cuda.is_initialized():
+        generators["torch.cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+    return generators
+
+
+def global_generators() -> dict[str, Any]:
+    return {"random": random, "numpy.random": np.random, "torch": torch.default_generator}
+
+
+def generators_of(**owners: Any) -> dict[str, Any]:
+    """The global ones, the script's own variables, and those that `owners` hold."""
+    script = vars(sys.modules["__main__"]).items()
+    found = [(name, value) for name, value in script if isinstance(value, _KINDS)]
+    for name, owner in owners.items():
+        found += _held(name, owner, _SEARCH_DEPTH)
+    return global_generators() | {
+        name: each for name, each in found if not isinstance(each, random.SystemRandom)
+    }
+
+
+@contextmanager
+def pinned(generators: dict[str, Any]) -> Iterator[None]:
+    """Put generators in one fixed state, and afterwards back where they were."""
+    with ExitStack() as stack:
+        for each in generators.values():
+            if isinstance(each, np.random.Generator):
+                bits = each.bit_generator
+                stack.callback(setattr, bits, "state", bits.state)
+                bits.state = type(bits)(0).state
+            elif isinstance(each, torch.Generator):
+                stack.callback(each.set_state, each.get_state())
+                each.manual_seed(0)
+            elif hasattr(each, "getstate"):
+                stack.callback(each.setstate, each.getstate())
+                each.seed(0)
+            else:
+                stack.callback(each.set_state, each.get_state(legacy=False))
+                each.seed(0)
+        yield
+
+
+def _held(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, _KINDS):
+        yield name, value
+    elif depth and isinstance(value, list | tuple):
+        for index, inner in enumerate(value[:_SEARCH_WIDTH]):
+            yield from _held(f"{name}[{index}]", inner, depth - 1)
+    elif depth and not isinstance(value, type | type(sys)):
+        with suppress(TypeError):
+            for attribute, inner in list(vars(value).items())[:_SEARCH_WIDTH]:
+                yield from _held(f"{name}.{attribute}", inner, depth - 1)
+
+
+def _position(generator: Any) -> _Position:
+    if isinstance(generator, torch.Generator):
+        state = generator.get_state().numpy().tobytes()
+        if generator.device.type != "cpu":
+            drawn = generator.get_offset() > 0
+            return _Position(fingerprint(state), fingerprint(state) if drawn else None)
+        # The seed and two counters, the index of the next word, and then the words.
+        drawn, words = any(state[16:24]), state[24 : 24 + 8 * _TWISTER_WORDS]
+        return _Position(fingerprint(state), fingerprint(words) if drawn else None)
+    if isinstance(generator, np.random.Generator):
+        exact = fingerprint(generator.bit_generator.state)
+        return _Position(exact, exact)
+    if hasattr(generator, "getstate"):
+        *block, index = generator.getstate()[1]
+        stretch = hash(tuple(block))
+    else:
+        inner = generator.get_state(legacy=False)["state"]
+        index = inner.get("pos", 0)
+        stretch = fingerprint(inner.get("key", inner))
+    return _Position(stretch + index, None if index == _TWISTER_WORDS else stretch)

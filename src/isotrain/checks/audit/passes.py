@@ -1,0 +1,162 @@
+"""Run a script once, on some number of watched workers."""
+
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from isotrain.checks.audit.arguments import filled_in
+from isotrain.checks.audit.observations import Assignment, Failure, Replay, Trace
+from isotrain.checks.audit.workspace import mirror, remove_created
+from isotrain.errors import InputError, RunError, WorkerError
+from isotrain.launchers.machine import LOOPBACK_COLLECTIVES, usable_cores
+
+ENVIRONMENT = {
+    # Compiled code would go round the hooks.
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTORCH_JIT": "0",
+    "WANDB_MODE": "disabled",
+    "TORCHELASTIC_RUN_ID": "isotrain-audit",
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "29500",  # Libraries insist on one. Nothing listens there.
+    "GROUP_RANK": "0",
+    **LOOPBACK_COLLECTIVES,
+}
+_LOG_LINES = 15
+
+
+class Process(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int: ...
+
+
+Start = Callable[[Path, dict[str, str], Path, Path], Process]
+"""Starts a worker as the leader of a process group: assignment, environment, folder and log."""
+
+
+def fresh_process(assignment: Path, environment: dict[str, str], cwd: Path, log: Path) -> Process:
+    program = "isotrain.checks.audit.observing.process"
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, "-u", "-P", "-m", program, str(assignment)],
+            env=environment,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+@dataclass(frozen=True)
+class Passes:
+    script: Path
+    arguments: Sequence[str]
+    scratch: Path
+    timeout_seconds: float
+    start: Start
+
+    def run(self, workers: int, replay: Replay | None = None) -> tuple[list[Trace], Path]:
+        """Each worker's trace, and the file in which the first may have left its weights."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        with ExitStack() as cleanup:
+            files = folder / "files"
+            cleanup.callback(shutil.rmtree, files, ignore_errors=True)
+            # Not in the scratch folder, since the path of a socket must be short.
+            temporary = cleanup.enter_context(
+                tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            )
+            here = Path.cwd().resolve()
+            cwd = mirror(here, files / "root")
+            (files / "scratch").mkdir()
+            script = self.script
+            if script.is_relative_to(here):
+                script = cwd / script.relative_to(here)
+            arguments = filled_in(self.arguments, workers, files / "scratch")
+            assignments = [
+                Assignment(
+                    script, arguments, rank, workers, os.getpid(), self.scratch, folder, replay
+                )
+                for rank in range(workers)
+            ]
+            cleanup.callback(remove_created, assignments[0].created)
+            processes = []
+            for assignment in assignments:
+                file = folder / f"assignment-{assignment.rank}"
+                file.write_bytes(pickle.dumps(assignment))
+                environment = _environment(assignment, temporary, files / "cache")
+                processes.append(self.start(file, environment, cwd, assignment.log))
+                cleanup.callback(_end, processes[-1])
+            try:
+                return self._traces(assignments, processes), assignments[0].weights
+            except (InputError, RunError) as error:
+                raise type(error)(str(error).replace(str(cwd), str(here))) from None
+
+    def _traces(self, assignments: list[Assignment], processes: list[Process]) -> list[Trace]:
+        """A worker that is done stays alive, so that no peer fails on a closed connection."""
+        deadline = time.monotonic() + self.timeout_seconds
+        waiting, traces = list(assignments), {}
+        on = f"on {len(assignments)} worker{'s' * (len(assignments) > 1)}"
+        while waiting:
+            time.sleep(0.02)
+            for assignment in list(waiting):
+                rank, status = assignment.rank, processes[assignment.rank].poll()
+                if assignment.outcome.exists():
+                    outcome = pickle.loads(assignment.outcome.read_bytes())
+                elif status is not None:
+                    outcome = Failure(f"It exited with status {status}.")
+                else:
+                    continue
+                if isinstance(outcome, Trace):
+                    traces[rank] = outcome
+                    waiting.remove(assignment)
+                elif outcome.refused:
+                    raise InputError(outcome.message)
+                else:
+                    raise WorkerError(
+                        f"The script failed {on}, in worker {rank}.{_last_output(assignment)}\n"
+                        f"{outcome.message.rstrip()}"
+                    )
+            if waiting and time.monotonic() > deadline:
+                ended = f"Worker {min(traces)} had ended, so it may be waiting for that one. "
+                raise RunError(
+                    f"Worker {waiting[0].rank} was still running after {self.timeout_seconds:g} s "
+                    f"{on}. {ended if traces else ''}If the script is only slow, raise --timeout."
+                    f"{_last_output(waiting[0])}"
+                )
+        return [traces[rank] for rank in sorted(traces)]
+
+
+def _environment(assignment: Assignment, temporary: str, cache: Path) -> dict[str, str]:
+    return {
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // assignment.workers)),
+        **os.environ,
+        **ENVIRONMENT,
+        **dict.fromkeys(["RANK", "LOCAL_RANK"], str(assignment.rank)),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(assignment.workers)),
+        "TMPDIR": temporary,
+        "ISOTRAIN_CACHE": str(cache),
+    }
+
+
+def _end(process: Process) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _last_output(assignment: Assignment) -> str:
+    lines = assignment.log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES:]
+    return "".join([" Its last output:", *(f"\n  {line}" for line in lines)]) if lines else ""
