@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-DEMO_MODEL := sentence-transformers/all-MiniLM-L6-v2
+DEMO := $(BIN)/isotrain train --model sentence-transformers/all-MiniLM-L6-v2 --exact \
+	--train-data examples/data/tickets.csv --eval-fraction 0.25 --eval-steps 12 \
+	--epochs 6 --global-batch-size 16
 
-.PHONY: setup demo test test-full lint
+.PHONY: setup demo test test-full lint bench
 
 setup: $(INSTALLED)
 
@@ -13,10 +15,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: setup
-	rm -rf runs/demo
-	$(BIN)/isotrain train --model $(DEMO_MODEL) --train-data examples/data/tickets.csv \
-		--eval-fraction 0.25 --epochs 6 --global-batch-size 16 --workers 2 --output-dir runs/demo
+	rm -rf runs/demo runs/demo-alone
+	$(DEMO) --workers 2 --output-dir runs/demo
 	$(BIN)/isotrain predict runs/demo --data examples/data/new_tickets.txt
+	$(DEMO) --workers 1 --output-dir runs/demo-alone --quiet > /dev/null
+	$(BIN)/isotrain compare runs/demo runs/demo-alone
 
 test: setup
 	$(BIN)/pytest
@@ -29,3 +32,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: setup
+	@test -n "$(DATA)" || { echo "Run: make bench DATA=FOLDER (see docs/performance.md)"; exit 2; }
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt trl
+	$(BIN)/python -m benchmarks.speed --data "$(DATA)" --device $(or $(DEVICE),cpu) $(ROWS)

@@ -10,8 +10,16 @@ def private_environment(tmp_path_factory):
     """No test reaches the hub or the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ISOTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MPLCONFIGDIR", str(tmp_path_factory.mktemp("matplotlib")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield
+
+
+@pytest.fixture(autouse=True)
+def undrawn_reports(request, monkeypatch):
+    """Drawing takes longer than a tiny run does, so only the tests that look at charts get them."""
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr("isotrain.runs.report.charts.draw", lambda *_, **__: "")
 
 
 def pytest_configure():

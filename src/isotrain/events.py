@@ -26,6 +26,8 @@ class TrainingStarted:
     total_steps: int
     workers: int
     threads_per_worker: int
+    hardware: str = ""
+    """The kinds of processor that the workers are on, separated by semicolons."""
 
 
 @dataclass(frozen=True)

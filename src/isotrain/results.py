@@ -16,6 +16,8 @@ class TrainResult:
     """`loss` and every `eval_*` metric at `exported_step`."""
     trained: bool
     """False if the run had finished before, so that this call trained nothing."""
+    sha256: dict[str, str]
+    """With `exact`, the hash of each file of weights in `model_dir`, by name."""
 
 
 @dataclass(frozen=True)

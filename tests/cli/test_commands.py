@@ -3,15 +3,10 @@ import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
 
-from isotrain.cli.main import COMMANDS, program
+from isotrain.cli.main import COMMANDS
 from isotrain.config.commands import TrainOptions
-from tests.support.runs import Run, flags
-
-
-def invoke(*words):
-    return CliRunner().invoke(program, [str(word) for word in words], catch_exceptions=False)
+from tests.support.runs import Run, flags, invoke
 
 
 def test_train_from_yaml_and_flags_then_evaluate_and_predict(train, tiny, tmp_path):

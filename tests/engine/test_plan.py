@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isotrain.engine.plan import Budget, cut, share_out
+from isotrain.engine.plan import Budget, cut, join, share_out
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 row_lengths = st.lists(st.integers(1, 20) | st.integers(1, 600), min_size=1, max_size=80)
@@ -41,6 +41,20 @@ def test_workers_share_the_same_micro_batches_evenly(lengths, budget, workers):
     assert sum(map(bool, shares)) == min(workers, len(pieces))
     loads = [sum(piece.padded_tokens for piece in share) for share in shares]
     assert max(loads) - min(loads) <= max(piece.padded_tokens for piece in pieces)
+
+
+@seeded
+@given(row_lengths, budgets)
+def test_joined_passes_hold_each_micro_batch_once_and_keep_to_the_budget(lengths, budget):
+    pieces = pieces_of(lengths, budget)
+    passes = join(pieces, budget.tokens)
+    assert sorted(piece.index for members in passes for piece in members) == list(
+        range(len(pieces))
+    )
+    for members in passes:
+        tokens = sum(lengths[row] for piece in members for row in piece.rows)
+        assert tokens <= budget.tokens or len(members) == 1
+    assert len(passes) == 1 or sum(lengths) > budget.tokens
 
 
 def test_rows_of_mixed_length_waste_little_on_padding():

@@ -1,5 +1,11 @@
+import json
+import subprocess
+import sys
+
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from tests.support.network import NetworkGuard, loopback_torchrun
 
 
 def run(smoke_test, workers, launcher="local"):
@@ -29,3 +35,15 @@ def test_each_epoch_reports_what_one_worker_does_with_a_plain_checkpoint(
 
     again = run(smoke_test, 1)
     assert (again.history, again.checkpoint) == (result.history, result.checkpoint)
+
+
+@pytest.mark.full
+def test_the_script_gives_the_same_under_torchrun_and_stays_on_loopback(smoke_test, tmp_path):
+    alone = smoke_test("accelerate_classifier", "--workers", 1, "--launcher", "local")
+    (command, variables), guard = loopback_torchrun(2, tmp_path), NetworkGuard(tmp_path)
+    script = sys.modules["accelerate_classifier"].__file__
+    command += [script, "--smoke-test", "--output-dir", "run"]
+    subprocess.run(command, env=guard.environment() | variables, check=True)
+    lines = (tmp_path / "run" / "history.jsonl").read_text().splitlines()
+    assert [*map(json.loads, lines)] == [pytest.approx(row, abs=1e-4) for row in alone.history]
+    assert guard.attempts() == []

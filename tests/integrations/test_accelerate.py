@@ -3,7 +3,7 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from isotrain import InputError
+from isotrain import InputError, IsotrainError
 from isotrain.integrations.accelerate import Steps, evaluate
 from tests.integrations import cases
 from tests.integrations.cases import Job, assert_same, launch, plain_pytorch
@@ -97,6 +97,20 @@ def test_count_targets_weights_each_batch():
         return next(model.parameters()).grad.item()
 
     assert launch(gradient, workers=2).value == pytest.approx((1 + 4 + 25) / 8)
+
+
+def test_a_dataset_that_raises_stop_iteration_does_not_shorten_an_evaluation():
+    class Broken(list):
+        def __getitem__(self, row):
+            return next(iter(range(3 - row)))
+
+    def work():
+        accelerator = Accelerator()
+        accelerator.prepare(torch.nn.Linear(1, 1))
+        evaluate(accelerator, DataLoader(Broken(range(5))), lambda batch: {"rows": batch})
+
+    with pytest.raises(IsotrainError, match="Reading row 3 of eval_data"):
+        launch(work)
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -239,6 +239,15 @@ def test_what_deepspeed_would_train_differently_is_refused(changes, options, rea
         launch(lambda: trainer_for("zero2", **options).fit(module, DataLoader([0, 1])))
 
 
+def test_training_data_that_changes_size_between_epochs_is_refused():
+    class Growing(Branching):
+        def train_dataloader(self):
+            return DataLoader([0] * (2 + self.current_epoch))
+
+    with pytest.raises(InputError, match="An epoch had 2 steps and now has 3"):
+        launch(lambda: trainer_for("ddp", 1, reload_dataloaders_every_n_epochs=1).fit(Growing()))
+
+
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(isotrain.integrations.lightning, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r'pip install "\.\[lightning,deepspeed\]"'):

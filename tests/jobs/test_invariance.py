@@ -58,16 +58,13 @@ def test_twenty_steps_with_dropout_agree_on_every_layout(
     expected, options = alone(task)
 
     def note_who_works(worker):
-
-        rounds = Feed.rounds
-
-        def noting(self, rows, **settings):
-            for work in rounds(self, rows, **settings):
-                if work.micro_batch is not None and torch.is_grad_enabled():
+        def noting(self, *step, real=Feed.rounds_of_step, **settings):
+            for work in real(self, *step, **settings):
+                if work.micro_batch is not None:
                     (tmp_path / f"worked-{os.getpid()}").touch()
                 yield work
 
-        return mock.patch.object(Feed, "rounds", noting)
+        return mock.patch.object(Feed, "rounds_of_step", noting)
 
     before_the_job(monkeypatch, note_who_works)
     run = train(task, **options, workers=workers, strategy=strategy)

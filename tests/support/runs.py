@@ -12,9 +12,11 @@ from unittest import mock
 
 import pytest
 import torch
+from click.testing import CliRunner
 from safetensors.torch import load_file
 
 import isotrain
+from isotrain.cli.main import program
 from isotrain.engine.step import Stepper
 from isotrain.jobs import supervising
 from isotrain.jobs.train_worker import TrainingJob
@@ -97,6 +99,11 @@ def flags(options):
         flag = "--" + name.replace("_", "-")
         words += [] if value is None else [flag] if value is True else [flag, str(value)]
     return words
+
+
+def invoke(*words):
+    """The command, in this process."""
+    return CliRunner().invoke(program, [str(word) for word in words], catch_exceptions=False)
 
 
 def start(*words, **popen):

@@ -80,6 +80,7 @@ def _last_message(result: TrainResult) -> str:
         ]
     if result.exported_step != result.steps:
         lines.append(f"The best was step {result.exported_step:,}, which is the one exported.")
+    lines += [f"SHA-256 of {name}: {digest}" for name, digest in result.sha256.items()]
     run = shlex.quote(result.output_dir)
     return "\n".join(
         [

@@ -14,6 +14,10 @@ COMMANDS = {
     "evaluate": ("isotrain.cli.commands:evaluate", "Score a model on labelled rows."),
     "predict": ("isotrain.cli.commands:predict", "Add a model's answer to every row."),
     "export": ("isotrain.cli.commands:export", "Write a checkpoint as a Hugging Face model."),
+    "compare": ("isotrain.cli.checks:compare", "Say whether two runs gave the same model."),
+    "verify": ("isotrain.cli.checks:verify", "Check a recipe on several layouts, briefly."),
+    "audit": ("isotrain.cli.audit:audit", "Find distributed bugs in any training script."),
+    "report": ("isotrain.cli.checks:report", "Draw one or more runs on an HTML page."),
 }
 
 

@@ -1,6 +1,6 @@
 """The options of each command, put together from the groups."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -28,6 +28,7 @@ class Bookkeeping(Options):
     save_steps: int | None = option(None, "Also save a checkpoint every N steps.", ge=1)
     save_minutes: float = option(10, "Save a checkpoint at least this often.", gt=0)
     keep_checkpoints: int = option(2, "Newest checkpoints to keep, besides the best.", ge=1)
+    report_to: Literal["tensorboard"] | None = option(None, "Also write the metrics for this tool.")
 
 
 class TrainOptions(Display, Reading, Layout, Bookkeeping, Recipe):
@@ -39,6 +40,16 @@ class TrainOptions(Display, Reading, Layout, Bookkeeping, Recipe):
                 "add --eval-data or --eval-fraction"
             )
         return self
+
+
+class Trials(Options):
+    """Verification"""
+
+    steps: int = option(10, "Steps to train on each layout.", ge=4)
+
+
+class VerifyOptions(Trials, TrainOptions):
+    pass
 
 
 class TrainedModel(Options):

@@ -40,6 +40,12 @@ class Placement(Options):
         return int(fewest), int(most or fewest)
 
     @property
+    def fixed_threads(self) -> int | None:
+        """Each worker's threads, unless they are to be a share of the cores."""
+        # Only the options of training have `exact`.
+        return self.threads_per_worker or (1 if getattr(self, "exact", False) else None)
+
+    @property
     def uses_ray(self) -> bool:
         return self.launcher == "ray" or self.address is not None
 
@@ -88,3 +94,12 @@ class Layout(Placement):
     max_failures: int = option(
         0, "Restart from the last checkpoint this many times when a worker is lost.", ge=0
     )
+
+    @model_validator(mode="after")
+    def _check_exactness(self) -> Self:
+        if getattr(self, "exact", False) and self.strategy != "ddp":
+            raise ValueError(
+                f"--exact needs --strategy ddp, as {self.strategy} sums gradients in floats, in an "
+                "order that depends on the worker count; drop one of the two"
+            )
+        return self

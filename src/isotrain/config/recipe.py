@@ -144,6 +144,7 @@ class Optimization(Options):
     early_stopping: int | None = option(
         None, "Stop after this many evaluations without a new best (by default, of loss).", ge=1
     )
+    exact: bool = option(False, "Get the same bytes, not only the same model, on any worker count.")
 
 
 class Recipe(Optimization, Batching, Columns, Encoding, TrainingData, ModelChoice):

@@ -1,7 +1,7 @@
 """Turn planned rows into one worker's batches."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from isotrain.engine.order import Indices, RowOrder
-from isotrain.engine.plan import Budget, cut, share_out
+from isotrain.engine.plan import Budget, cut, join, share_out
 from isotrain.strategies import group
 from isotrain.strategies.base import Batch
 
@@ -38,6 +38,8 @@ class Round:
     micro_batch: int | None
     """None for a filler, which counts for nothing and only keeps workers in step."""
     last: bool
+    parts: Sequence[tuple[int, int]] = ()
+    """The index and the row count of each micro-batch in `batch`: one, unless they are joined."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Feed:
     collate: Callable[[Any], Batch]
     budget: Budget
     device: torch.device
+    packed: bool = field(default=False, kw_only=True)
+    """Whether the model skips padding, and draws each micro-batch's dropout by itself."""
+    joins: bool = field(default=False, kw_only=True)
+    """Whether a packed model gets as many micro-batches in a pass as the budget holds."""
     counted_by_loss: ClassVar[bool] = False
     """Whether the loss comes with a `Counted`, which overrules the examples' weights."""
 
@@ -62,15 +68,26 @@ class Feed:
         """This worker's part of `rows`."""
         for turn in self.turns(rows, lockstep=lockstep):
             needed = turn.rows[-1:] if turn.micro_batch is None else turn.rows
-            yield Round(self.batch(needed), turn.micro_batch, turn.last)
+            parts = [(turn.micro_batch or 0, len(needed))]
+            yield Round(self.batch(needed), turn.micro_batch, turn.last, parts)
 
     def rounds_of_step(self, order: RowOrder, step: int, *, lockstep: bool) -> Iterator[Round]:
         """Steps are asked for in order, so a feed may read ahead."""
-        return self.rounds(order.rows_of(step), lockstep=lockstep)
+        rows = order.rows_of(step)
+        return self._joined_rounds(rows) if self.joins else self.rounds(rows, lockstep=lockstep)
+
+    def _joined_rounds(self, rows: Indices) -> Iterator[Round]:
+        micro_batches = cut(rows, self.examples.lengths(rows), self.budget)
+        mine = share_out(micro_batches, group.world_size(), packed=True)[group.rank()]
+        passes = join(mine, self.budget.tokens)
+        for members in passes:
+            batch = self.batch(np.concatenate([member.rows for member in members]))
+            parts = [(member.index, len(member.rows)) for member in members]
+            yield Round(batch, members[0].index, members is passes[-1], parts)
 
     def turns(self, rows: Indices, *, lockstep: bool) -> Iterator[Turn]:
         micro_batches = cut(rows, self.examples.lengths(rows), self.budget)
-        shares = share_out(micro_batches, group.world_size())
+        shares = share_out(micro_batches, group.world_size(), packed=self.packed)
         mine = shares[group.rank()]
         count = max(map(len, shares)) if lockstep else len(mine)
         for position in range(count):

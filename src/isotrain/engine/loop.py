@@ -26,7 +26,7 @@ class Loop:
     journal: Journal
     saver: Saver
     cadence: Cadence
-    evaluate: Callable[[], dict[str, float] | None] | None
+    evaluate: Callable[[int], dict[str, float] | None] | None
     """Gives None when a request to stop cut it short."""
     selection: Selection | None
     stop_requested: Callable[[], bool]
@@ -50,7 +50,7 @@ class Loop:
         stop, evaluated = votes.stop, False
         if self.evaluate and (step % self.cadence.eval_steps == 0 or self._is_last(step, standing)):
             self.journal.settle()
-            metrics = self.evaluate()
+            metrics = self.evaluate(step)
             standing = standing.owing_evaluation(metrics is None)
             if metrics is None:
                 stop = True
@@ -65,7 +65,7 @@ class Loop:
         save = last or stop or periodic or votes.save or standing.best_step == step
         if save:
             self.journal.settle()
-            self.saver.save(step, standing)
+            self.saver.save(step, standing, final=last or stop)
         self.saver.raise_if_failed()
         if stop and not last:
             self.saver.wait()

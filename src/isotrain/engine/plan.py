@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class MicroBatch:
     """Its place in the cut, which seeds its dropout."""
     rows: Indices
     padded_tokens: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -55,20 +57,41 @@ def cut(rows: Indices, lengths: Indices, budget: Budget) -> list[MicroBatch]:
             break
         best = finer
     return [
-        MicroBatch(index, rows[start:stop], (stop - start) * sorted_lengths[start])
+        MicroBatch(
+            index,
+            rows[start:stop],
+            (stop - start) * sorted_lengths[start],
+            sum(sorted_lengths[start:stop]),
+        )
         for index, (start, stop) in enumerate(pairwise(best))
     ]
 
 
-def share_out(micro_batches: Sequence[MicroBatch], workers: int) -> list[list[MicroBatch]]:
+def share_out(
+    micro_batches: Sequence[MicroBatch], workers: int, *, packed: bool = False
+) -> list[list[MicroBatch]]:
     """Each worker's micro-batches: the costliest first, each to whoever has least so far."""
+    cost = attrgetter("tokens" if packed else "padded_tokens")
     shares: list[list[MicroBatch]] = [[] for _ in range(workers)]
     loads = [(0, worker) for worker in range(workers)]
-    for micro_batch in sorted(micro_batches, key=lambda piece: -piece.padded_tokens):
+    for micro_batch in sorted(micro_batches, key=cost, reverse=True):
         load, worker = heapq.heappop(loads)
         shares[worker].append(micro_batch)
-        heapq.heappush(loads, (load + micro_batch.padded_tokens, worker))
+        heapq.heappush(loads, (load + cost(micro_batch), worker))
     return shares
+
+
+def join(micro_batches: Sequence[MicroBatch], most_tokens: int) -> list[list[MicroBatch]]:
+    """Group micro-batches into passes, each in the first one that has room for its real tokens."""
+    passes: list[list[MicroBatch]] = []
+    for micro_batch in micro_batches:
+        for members in passes:
+            if sum(member.tokens for member in members) + micro_batch.tokens <= most_tokens:
+                members.append(micro_batch)
+                break
+        else:
+            passes.append([micro_batch])
+    return passes
 
 
 def _fill(lengths: list[int], cap: int) -> list[int]:

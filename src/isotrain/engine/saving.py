@@ -38,14 +38,15 @@ class Saver:
         self.newest: str | None = None
         """Where the newest checkpoint that this saver finished is."""
 
-    def save(self, step: int, standing: Standing) -> None:
+    def save(self, step: int, standing: Standing, *, final: bool = False) -> None:
+        """No step follows a `final` save, so that one needs no copy."""
         self.wait()
         share = self._strategy.state()
         slices = list(share.slices)
         if group.rank() == 0:
             for name, buffer in persistent_buffers(self._strategy.objective.model).items():
                 slices.append(Slice(name, WEIGHT, tuple(buffer.shape), 0, buffer.flatten()))
-        copies = [replace(s, values=s.values.detach().to("cpu", copy=True)) for s in slices]
+        copies = [replace(s, values=s.values.detach().to("cpu", copy=not final)) for s in slices]
         self._writing = Future()
         arguments = self._writing, step, standing, replace(share, slices=copies)
         # A daemon, so that a worker whose peer died is not kept alive waiting for it.

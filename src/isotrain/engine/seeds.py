@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Raise it with any change to the row order, the micro-batch cut or the random draws."""
 
 

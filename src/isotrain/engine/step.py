@@ -11,7 +11,7 @@ from isotrain.engine.counting import Counted, add_up
 from isotrain.engine.feed import Feed
 from isotrain.engine.order import RowOrder
 from isotrain.engine.schedule import Schedule
-from isotrain.engine.seeds import seed_everything
+from isotrain.engine.seeds import derive, seed_everything
 from isotrain.strategies import group
 from isotrain.strategies.base import Strategy
 
@@ -73,7 +73,8 @@ class Stepper:
 
         for work in self.feed.rounds_of_step(self.order, step, lockstep=self.strategy.lockstep):
             seed_everything(self.order.seed, "step", step, work.micro_batch or 0)
-            loss_sum, counted = self.strategy.forward(work.batch)
+            seeds = [(size, derive(self.order.seed, "step", step, i)) for i, size in work.parts]
+            loss_sum, counted = self.strategy.forward(work.batch | {"micro_batches": seeds})
             loss = loss_sum * 0.0 if work.micro_batch is None else loss_sum / global_weight
             self.strategy.backward(loss, last=work.last)
             totals[0] += loss.detach()
@@ -86,10 +87,10 @@ class Stepper:
             by_index = dict(pair for share in group.gather(counts) for pair in share)
             count, terms = add_up([by_index[index] for index in sorted(by_index)])
             correction = count / global_weight or 1.0
-            totals[0] /= correction
 
         learning_rate = self.schedule.rate(step)
         grad_norm, totals = self.strategy.update(learning_rate, totals, correction)
+        totals[0] /= correction
         tokens = int(self.feed.examples.lengths(rows).sum())
         figures = torch.cat([grad_norm.float().reshape(1), totals])
         return PendingOutcome(step, learning_rate, tokens, figures, terms)

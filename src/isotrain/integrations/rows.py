@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 
 from isotrain.engine.seeds import seed_everything
 from isotrain.errors import InputError
+from isotrain.jobs.own_model.reading import SeededRows
 from isotrain.strategies import group
 
 _PLAIN = "DataLoader(dataset, batch_size=..., shuffle=...)"
@@ -17,20 +18,21 @@ _PLAIN = "DataLoader(dataset, batch_size=..., shuffle=...)"
 class RowReader:
     """Keeps the loader's dataset, collate function and processes, but not its sampler."""
 
-    def __init__(self, loader: Any, seed: int) -> None:
+    def __init__(self, loader: Any, seed: int, name: str = "eval_data") -> None:
         _require_plain(loader)
         self._loader, self._seed = loader, seed
+        self._seeded = SeededRows(loader.dataset, name, seed, loader.collate_fn)
         self.rows = len(loader.dataset)
         self.batch_size: int = loader.batch_size
         self.shuffles = isinstance(loader.sampler, RandomSampler)
 
-    def read(self, epoch: int | str, batches: Iterable[Sequence[int]]) -> Iterator[Any]:
+    def read(self, epoch: int, batches: Iterable[Sequence[int]]) -> Iterator[Any]:
         """Collate each list of rows, reading ahead if the loader has processes."""
         loader = self._loader
         options = ["num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"]
         return iter(
             DataLoader(
-                _SeededRows(loader.dataset, self._seed, epoch),
+                _Epoch(self._seeded, epoch),
                 batch_sampler=batches,  # type: ignore[arg-type]
                 collate_fn=loader.collate_fn,
                 pin_memory=loader.pin_memory and torch.cuda.is_available(),
@@ -39,9 +41,8 @@ class RowReader:
             )
         )
 
-    def read_now(self, epoch: int | str, rows: Sequence[int]) -> Any:
-        dataset = _SeededRows(self._loader.dataset, self._seed, epoch)
-        return self._loader.collate_fn([dataset[row] for row in rows])
+    def read_now(self, epoch: int, rows: Sequence[int]) -> Any:
+        return self._loader.collate_fn([self._seeded.row(row, epoch) for row in rows])
 
     @property
     def batches_in_order(self) -> int:
@@ -54,26 +55,24 @@ class RowReader:
     def own_evaluation(self, limit: int | None = None) -> Iterator[tuple[int, Any, int]]:
         """This worker's part of the batches in order: index, batch and number of rows."""
         own = range(self.batches_in_order)[:limit][group.rank() :: group.world_size()]
-        batches = self.read("evaluation", map(self.rows_in_order, own))
+        batches = self.read(0, map(self.rows_in_order, own))
         for index, batch in zip(own, batches, strict=False):
             seed_everything(self._seed, "evaluation", index)
             yield index, batch, len(self.rows_in_order(index))
 
 
 @dataclass(frozen=True)
-class _SeededRows(torch.utils.data.Dataset[Any]):
+class _Epoch(torch.utils.data.Dataset[Any]):
     """The collate function draws on from its last row's seed, so it is layout-free too."""
 
-    dataset: Any
-    seed: int
-    epoch: int | str
+    rows: SeededRows
+    epoch: int
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.rows)
 
     def __getitem__(self, row: int) -> Any:
-        seed_everything(self.seed, "row", self.epoch, row)
-        return self.dataset[row]
+        return self.rows.row(row, self.epoch)
 
 
 def _require_plain(loader: Any) -> None:

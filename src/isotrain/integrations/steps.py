@@ -60,7 +60,7 @@ class StepPlan:
         require_batch_size(global_batch_size)
         data_seed = seed if data_seed is None else data_seed
         self._seed = seed
-        self._reader = RowReader(loader, data_seed)
+        self._reader = RowReader(loader, data_seed, "train_data")
         self.order = RowOrder(self._reader.rows, global_batch_size, data_seed)
         self._first_with_targets: dict[int, int] = {}
 

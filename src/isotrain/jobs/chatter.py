@@ -8,7 +8,7 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 
 # Each of these adds a handler of its own that writes to the terminal.
-_LOUD_LIBRARIES = ("transformers", "huggingface_hub", "datasets", "py.warnings")
+_LOUD_LIBRARIES = ("transformers", "huggingface_hub", "datasets", "matplotlib", "py.warnings")
 
 
 class Chatter:

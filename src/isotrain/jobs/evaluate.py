@@ -14,6 +14,7 @@ from isotrain.jobs.signals import stopping_on_signals
 from isotrain.jobs.trained import TrainedModel, open_inference
 from isotrain.jobs.workload import measure
 from isotrain.launchers.base import SharedFolder, Supervision, Worker
+from isotrain.models.fast import speed_up
 
 
 def evaluate(options: EvaluateOptions, emit: Listener) -> dict[str, float]:
@@ -45,7 +46,9 @@ class _EvaluationJob:
         task, examples = self.model.task, TokenCache(self.cache.local_path())
         feed = Feed(examples, task.collate, self.model.budget, worker.device)
         with out_of_memory_explained(INFERENCE_ADVICE):
-            forward = partial(task.loss, self.model.load(worker.device))
+            model = self.model.load(worker.device)
+            speed_up(model, worker.device.type)
+            forward = partial(task.loss, model)
             result = evaluation.evaluate(forward, feed, on_progress=show_progress)
         assert result is not None
         return measure(task, result)

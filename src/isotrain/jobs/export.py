@@ -22,6 +22,7 @@ from isotrain.events import Activity, Listener, Notice
 from isotrain.jobs import chatter
 from isotrain.jobs.scratch import scratch_folder
 from isotrain.jobs.workload import adapt, load
+from isotrain.launchers.machine import torch_threads
 from isotrain.models.building import save_pretrained
 from isotrain.models.source import Source, fetch
 from isotrain.runs.checkpoints import Checkpoint
@@ -124,7 +125,9 @@ def _write_model(
                 model.save_pretrained(scratch / ADAPTER, save_embedding_layers=False)
                 task.save(scratch / ADAPTER)
             (scratch / ADAPTER / "README.md").unlink(missing_ok=True)  # peft's is a blank form.
-            model = model.merge_and_unload()
+            # The last bits of a matrix product depend on the thread count.
+            with torch_threads(1 if recipe.get("exact") else torch.get_num_threads()):
+                model = model.merge_and_unload()
         if blueprint and (blueprint / _GENERATION_CONFIG).is_file() and model.can_generate():
             model.generation_config = model.generation_config.from_pretrained(blueprint)
         task.adjust_for_export(model)

@@ -21,6 +21,7 @@ from isotrain.inference.progress import SavedAnswers, saved_answers
 from isotrain.jobs.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.jobs.signals import stopping_on_signals
 from isotrain.jobs.trained import Inference, TrainedModel, open_inference
+from isotrain.models.fast import speed_up
 from isotrain.runs.storage import Folder
 
 _CHUNK_ROWS = 512
@@ -87,6 +88,8 @@ class _Loader:
     def __call__(self, device: torch.device) -> Callable[[Chunk], Answers]:
         with out_of_memory_explained(INFERENCE_ADVICE):
             loaded = self.model.load(device)
+        if not self.model.task.generated_columns:
+            speed_up(loaded, device.type)
         predictor = Predictor(self.model.task, loaded, self.generation, self.model.budget)
         return out_of_memory_explained(INFERENCE_ADVICE)(predictor)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from isotrain.errors import InputError, IsotrainError, StoppedError
 from isotrain.events import Listener, Notice, TrainingStarted
+from isotrain.jobs.exact import doubts_about_the_bytes
 from isotrain.jobs.scratch import scratch_folder
 from isotrain.runs import lock
 from isotrain.runs.checkpoints import MANIFEST
@@ -79,8 +80,13 @@ class RunKeeper:
             launcher=launcher,
             device=self.record.recipe["device_type"],
             threads_per_worker=started.threads_per_worker,
+            hardware=started.hardware,
             versions=library_versions(),
         )
+        if self.record.recipe.get("exact"):
+            earlier = self.record.layouts[-1:] if started.completed_steps else []
+            if doubts := doubts_about_the_bytes(earlier, use):
+                self._emit(Notice(doubts))
         self.update(layouts=[*self.record.layouts, use])
 
     def update(self, **changes: object) -> RunRecord:

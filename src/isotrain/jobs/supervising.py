@@ -1,5 +1,6 @@
 """The driver's half of training, whatever is being trained."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,9 +8,11 @@ from dataclasses import dataclass
 
 from isotrain.config.commands import Bookkeeping
 from isotrain.config.layout import Layout
-from isotrain.errors import WorkerLostError
+from isotrain.errors import IsotrainError, WorkerLostError
 from isotrain.events import Activity, Listener, Notice, TrainingStarted
+from isotrain.jobs import tensorboard
 from isotrain.jobs.chatter import Chatter
+from isotrain.jobs.exact import weight_hashes
 from isotrain.jobs.memory import TRAINING_ADVICE
 from isotrain.jobs.run_keeper import RunKeeper, log_folder
 from isotrain.jobs.signals import stopping_on_signals
@@ -20,6 +23,7 @@ from isotrain.results import TrainResult
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import MODEL, RunRecord
+from isotrain.runs.report import REPORT, write_report
 from isotrain.runs.storage import Folder
 
 
@@ -65,13 +69,20 @@ class Supervisor:
     ) -> TrainResult:
         """`begin` and `export` run on the leader, before the workers start and after they end."""
         keeper, launcher = RunKeeper(self.folder, self.emit), self.launcher
+        if self.bookkeeping.report_to:
+            tensorboard.check_installed()
         with ExitStack() as cleanup:
             record = launcher.on_leader(
                 lambda: keeper.open(wanted, cleanup, self.interrupts.stop.set)
             )
+            mirror = None
+            if self.bookkeeping.report_to and launcher.leads:
+                mirror = cleanup.enter_context(tensorboard.mirrored(self.folder))
             if record.status == "finished":
+                if mirror:
+                    mirror.start_over(record.total_steps)
                 if launcher.on_leader(lambda: self._lacks_model(record)):
-                    launcher.on_leader(lambda: export(record, self._chosen(record)))
+                    launcher.on_leader(lambda: self._export(export, record))
                 return self._result(record, trained=False)
 
             logs = log_folder(self.folder, cleanup)
@@ -79,7 +90,7 @@ class Supervisor:
                 self.chatter.write_to(logs)
             launcher.on_leader(begin)
             supervision = Supervision(
-                logs, self._listener(keeper), self.interrupts.stop, self.layout.max_failures
+                logs, self._listener(keeper, mirror), self.interrupts.stop, self.layout.max_failures
             )
             self.emit(Activity("Starting the workers"))
             # A driver that doesn't lead hears no events, and its worker's vote stops the others.
@@ -98,8 +109,12 @@ class Supervisor:
                 exported = standing.best_step or final_step
                 done = keeper.update(final_step=final_step, exported_step=exported)
                 self.emit(Activity("Writing the model"))
-                export(done, self._chosen(done))
-                return keeper.update(status="finished", metrics=self._metrics_at(exported))
+                self._export(export, done)
+                hashes = weight_hashes(self.folder) if done.recipe.get("exact") else {}
+                metrics = self._metrics_at(exported)
+                done = keeper.update(status="finished", metrics=metrics, sha256=hashes)
+                self._write_report()
+                return done
 
             return self._result(launcher.on_leader(finish), trained=True)
 
@@ -116,8 +131,10 @@ class Supervisor:
             kept.keep_checkpoints,
         )
 
-    def _listener(self, keeper: RunKeeper) -> Listener:
+    def _listener(self, keeper: RunKeeper, mirror: tensorboard.Mirror | None) -> Listener:
         def listen(event: object) -> None:
+            if mirror:
+                mirror.show(event)
             if isinstance(event, TrainingStarted) and self.launcher.leads:
                 keeper.note_layout(event, self.layout.strategy, self.launcher.name)
             if isinstance(event, TrainingStarted | Restarting):
@@ -128,14 +145,21 @@ class Supervisor:
 
         return listen
 
+    def _write_report(self) -> None:
+        try:
+            write_report([self.folder], self.folder / REPORT)
+        except IsotrainError as error:
+            self.emit(Notice(f"The model is whole, but there is no report. {error}"))
+
     def _lacks_model(self, record: RunRecord) -> bool:
         has_source = record.exported_step in record.checkpoints(self.folder).steps()
         return has_source and not (self.folder / MODEL).names()
 
-    def _chosen(self, record: RunRecord) -> Checkpoint:
+    def _export(self, export: Callable[[RunRecord, Checkpoint], None], record: RunRecord) -> None:
+        gc.collect()  # A lone worker's model, which its hooks hold in cycles, is still in memory.
         checkpoint = record.checkpoints(self.folder).open(record.exported_step or 0)
         checkpoint.verify()
-        return checkpoint
+        export(record, checkpoint)
 
     def _metrics_at(self, step: int) -> dict[str, float]:
         records = [record for record in read_metrics(self.folder) if record["step"] == step]
@@ -154,4 +178,5 @@ class Supervisor:
             exported_step=record.exported_step or 0,
             metrics=record.metrics,
             trained=trained,
+            sha256=record.sha256,
         )

@@ -23,6 +23,13 @@ from isotrain.runs.record import RunRecord, read_output_folder
 from isotrain.runs.storage import Folder
 from isotrain.strategies import strategy_class
 
+_WORKER_MODULES = (
+    "isotrain.jobs.train_worker",
+    "isotrain.models.fast.packer",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+)
+
 
 def train(options: TrainOptions, emit: Listener) -> TrainResult:
     if options.output_dir is None:
@@ -34,7 +41,7 @@ def train(options: TrainOptions, emit: Listener) -> TrainResult:
     launcher = open_launcher(options, restartable=options.max_failures > 0)
     strategy_class(options.strategy)
     interrupts = Interrupts(emit)
-    with interrupts.handled(), chatter.captured() as log:
+    with interrupts.handled(), launcher.warming_up(_WORKER_MODULES), chatter.captured() as log:
         inputs = open_inputs(_on_pinned_revision(options, previous), emit)
         _check_model_options(options, inputs)
         with launcher:
@@ -52,6 +59,7 @@ def train(options: TrainOptions, emit: Listener) -> TrainResult:
                     launcher.share(train_cache.folder),
                     launcher.share(eval_cache.folder) if eval_cache else None,
                     options.gradient_checkpointing,
+                    hardware.device_type,
                 )
 
             layout, bookkeeping = options.only(Layout), options.only(Bookkeeping)

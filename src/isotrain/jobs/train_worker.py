@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,9 +25,12 @@ from isotrain.engine.step import Stepper
 from isotrain.errors import InputError, IsotrainError, StoppedError
 from isotrain.events import Activity, Listener, Notice, TrainingStarted
 from isotrain.jobs.memory import TRAINING_ADVICE, out_of_memory_explained
-from isotrain.jobs.workload import Workload
+from isotrain.jobs.workload import TaskWorkload, Workload
 from isotrain.launchers.base import Worker
+from isotrain.launchers.machine import describe_device
+from isotrain.models.fast import packer_of
 from isotrain.runs.checkpoints import Standing
+from isotrain.runs.confusions import Confusions
 from isotrain.runs.metrics import MetricsLog
 from isotrain.runs.record import RunRecord, read_record
 from isotrain.runs.storage import PARTIAL, Folder
@@ -65,6 +68,8 @@ class TrainingJob:
             emit(Activity("Loading the model"))
             strategy = self._start_strategy(feed, emit)
             cleanup.callback(strategy.close)
+            if packer_of(strategy.objective.model):
+                feed = replace(feed, packed=True, joins=strategy.may_join)
             checkpoints = self.record.checkpoints(self.folder)
             step, standing = 0, Standing()
             if checkpoint := resuming.newest_whole(checkpoints, emit):
@@ -95,7 +100,8 @@ class TrainingJob:
             if any(group.gather(worker.stop_requested())):
                 raise StoppedError("Stopped before training began. Nothing was lost.")
             threads = torch.get_num_threads()
-            emit(TrainingStarted(step, schedule.total_steps, worker.world_size, threads))
+            hardware = "; ".join(sorted(set(group.gather(describe_device(worker.device)))))
+            emit(TrainingStarted(step, schedule.total_steps, worker.world_size, threads, hardware))
             return loop.run(step, standing)
 
     def _check_storage(self, worker: Worker) -> None:
@@ -131,11 +137,11 @@ class TrainingJob:
 
         rule = self.workload.update_rule(recipe)
         setup = Setup(build, rule, feed.device, autocast or torch.float32)
-        return strategy_class(self.strategy)(setup)
+        return strategy_class(self.strategy, exact=recipe.get("exact", False))(setup)
 
     def _evaluator(
         self, strategy: Strategy, worker: Worker, cleanup: ExitStack
-    ) -> Callable[[], dict[str, float] | None] | None:
+    ) -> Callable[[int], dict[str, float] | None] | None:
         examples = self.workload.eval_examples()
         if examples is None:
             return None
@@ -143,12 +149,18 @@ class TrainingJob:
         cleanup.callback(feed.close)
         return partial(self._evaluate, strategy, feed, worker)
 
-    def _evaluate(self, strategy: Strategy, feed: Feed, worker: Worker) -> dict[str, float] | None:
+    def _evaluate(
+        self, strategy: Strategy, feed: Feed, worker: Worker, step: int
+    ) -> dict[str, float] | None:
         strategy.objective.eval()
         evaluation = evaluate(
             strategy.forward, feed, lockstep=strategy.lockstep, cancelled=worker.stop_requested
         )
         strategy.objective.train()
+        if evaluation and worker.rank == 0 and isinstance(self.workload, TaskWorkload):
+            counts = self.workload.task.confusions(evaluation.observations)
+            if counts:
+                Confusions(counts=counts).save(self.folder, step)
         return evaluation and self.workload.measure(evaluation)
 
     def _selection(self) -> Selection | None:

@@ -15,6 +15,7 @@ from isotrain.engine.plan import Budget
 from isotrain.events import Listener, Notice
 from isotrain.launchers.base import SharedFolder
 from isotrain.models.building import Architecture, Loaded, enable_gradient_checkpointing, freeze
+from isotrain.models.fast import speed_up
 from isotrain.strategies.base import Batch
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.tasks.base import Task
@@ -50,6 +51,7 @@ class TaskWorkload:
     train_cache: SharedFolder
     eval_cache: SharedFolder | None
     gradient_checkpointing: bool
+    device_type: str
 
     def train_examples(self) -> Examples:
         return TokenCache(self.train_cache.local_path())
@@ -65,7 +67,9 @@ class TaskWorkload:
                         "files and start from new values."))  # fmt: skip
         if self.gradient_checkpointing:
             enable_gradient_checkpointing(loaded.model)
-        return adapt(loaded, self.choice)
+        model = adapt(loaded, self.choice)
+        speed_up(model, self.device_type)
+        return model
 
     def feed(self, examples: Any, recipe: dict[str, Any], device: torch.device) -> Feed:
         budget = Budget(recipe["micro_batch_tokens"], recipe["min_micro_batches"])

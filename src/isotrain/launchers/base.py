@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar
@@ -87,6 +88,11 @@ class Launcher(ABC):
 
     def __exit__(self, *exception: object) -> None:  # noqa: B027
         pass
+
+    @contextmanager
+    def warming_up(self, modules: Sequence[str]) -> Iterator[None]:
+        """Have the next job's processes import `modules` while the driver prepares that job."""
+        yield
 
     @abstractmethod
     def hardware(self) -> Hardware:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,9 +31,20 @@ class LocalLauncher(Launcher):
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)
         self._groups = contextlib.ExitStack()
+        self._warm: list[WorkerGroup] = []
 
     def __exit__(self, *exception: object) -> None:
         self._groups.close()
+
+    @contextlib.contextmanager
+    def warming_up(self, modules: Sequence[str]) -> Iterator[None]:
+        with self.worker_group(self._size, self.hardware().device_type) as group:
+            group.warm_up(modules, self._threads)
+            self._warm = [group]
+            try:
+                yield
+            finally:
+                self._warm = []
 
     def hardware(self) -> Hardware:
         return local_hardware(self.placement.device, self._size)
@@ -65,7 +76,7 @@ class LocalLauncher(Launcher):
         self, size: int, device_type: str
     ) -> contextlib.AbstractContextManager[WorkerGroup]:
         """The processes for one job."""
-        return contextlib.closing(WorkerGroup(size, device_type))
+        return contextlib.closing(self._warm.pop() if self._warm else WorkerGroup(size, device_type))
 
     @property
     def _size(self) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,7 +43,7 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def threads_for(placement: Placement, workers_here: int) -> int:
-    return placement.threads_per_worker or max(1, usable_cores() // workers_here)
+    return placement.fixed_threads or max(1, usable_cores() // workers_here)
 
 
 @contextlib.contextmanager
@@ -81,6 +83,19 @@ def claim_device(device_type: str, index: int) -> torch.device:
         return torch.device("cpu")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device) -> str:
+    """Its model, which decides the kernels that run and so the last bits of a result."""
+    import torch
+
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.machine()
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            name = found[1]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def accelerate_environment(device_type: str) -> dict[str, str]:

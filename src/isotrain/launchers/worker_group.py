@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +45,10 @@ class WorkerGroup:
         self._children: list[_Child] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._scratch = Path(tempfile.mkdtemp(prefix="isotrain-"))
+
+    def warm_up(self, modules: Sequence[str], threads: int) -> None:
+        """Start the processes, and leave them importing."""
+        self._begin("import", modules, self._scratch, threads)
 
     def run(
         self, job: Callable[[Worker], Result], supervision: Supervision, threads: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import importlib
 import os
 import pickle
 import queue
@@ -12,6 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -58,6 +60,12 @@ def main() -> None:
     ChildWorker(Connection(int(descriptor)), int(driver), Path(scratch)).serve()
 
 
+def _import_all(modules: list[str]) -> None:
+    for name in modules:
+        with suppress(Exception):  # A job that needs the module will meet the error again.
+            importlib.import_module(name)
+
+
 class ChildWorker(Worker):
     def __init__(self, connection: Connection[Any, Any], driver: int, scratch: Path) -> None:
         self._connection, self._driver, self._scratch = connection, driver, scratch
@@ -83,6 +91,9 @@ class ChildWorker(Worker):
             try:
                 if setting:
                     self._adopt(setting)
+                if kind == "import":
+                    _import_all(pickle.loads(payload))
+                    continue
                 self._send("result", cloudpickle.dumps(self._carry_out(kind, payload)))
             except BaseException as error:
                 traceback.print_exc()

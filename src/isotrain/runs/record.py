@@ -28,7 +28,16 @@ _LOCATIONS |= Columns.model_fields.keys()
 # These keep the rows and the meaning of the loss, and only redraw dropout.
 REDRAWING = {"micro_batch_tokens", "min_micro_batches", "numerics_version", "device_type"}
 REDRAWING |= {"micro_batch_size"}
-_LIBRARIES = ("isotrain", "torch", "transformers", "tokenizers", "peft", "deepspeed", "ray")
+_LIBRARIES = (
+    "isotrain",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "peft",
+    "numpy",
+    "deepspeed",
+    "ray",
+)
 
 
 class LayoutUse(BaseModel):
@@ -38,6 +47,7 @@ class LayoutUse(BaseModel):
     launcher: str
     device: str
     threads_per_worker: int
+    hardware: str = ""
     versions: dict[str, str]
 
 
@@ -59,24 +69,26 @@ class RunRecord(BaseModel):
     final_step: int | None = None
     exported_step: int | None = None
     metrics: dict[str, Any] = {}
+    sha256: dict[str, str] = {}
+    """Of each file of exported weights, for a run with --exact."""
 
     def compute_fingerprint(self) -> str:
         binding = {k: v for k, v in self.recipe.items() if k not in _LOCATIONS | REDRAWING}
         return digest([binding, self.fingerprints])
 
-    def differences(self, new: "RunRecord") -> dict[str, str]:
-        """A line for each thing that `new` changes, by name."""
+    def differences(self, new: "RunRecord", form: str = "{} was {}, now {}") -> dict[str, str]:
+        """A line for each thing that `new` changes, by name: `form` of a label and both values."""
         lines = {}
         for name, value in new.recipe.items():
             # A setting that is newer than the run had no effect on it, unless it is given now.
             old = self.recipe.get(name, value if name in new.defaulted else None)
             if name not in _LOCATIONS and old != value:
                 label = name if name in ("numerics_version", "device_type") else flag(name)
-                lines[name] = f"{label} was {_show(old)}, now {_show(value)}"
+                lines[name] = form.format(label, _show(old), _show(value))
         for name, checksum in new.fingerprints.items():
             if (old := self.fingerprints.get(name)) != checksum:
                 was, now = self._describe(name, old), new._describe(name, checksum)
-                lines[name] = f"{flag(name)} was {was}, now {now}"
+                lines[name] = form.format(flag(name), was, now)
         return lines
 
     def _describe(self, name: str, checksum: str | None) -> str:
@@ -107,6 +119,12 @@ def read_record(folder: Folder) -> RunRecord | None:
             f"{folder / RECORD} is damaged, or was not written by isotrain. Restore it, or use "
             "another folder."
         ) from None
+
+
+def require_record(folder: Folder) -> RunRecord:
+    if record := read_record(folder):
+        return record
+    raise InputError(f"{folder} has no {RECORD}. Name the --output-dir of a run.")
 
 
 def read_output_folder(folder: Folder) -> RunRecord | None:

@@ -15,10 +15,11 @@ STRATEGIES = {
     "zero2": "isotrain.strategies.zero:Zero2",
     "zero3": "isotrain.strategies.zero:Zero3",
 }
+_EXACT = "isotrain.strategies.exact:Exact"
 
 
-def strategy_class(name: str) -> type[Strategy]:
+def strategy_class(name: str, *, exact: bool = False) -> type[Strategy]:
     """The strategy called `name`. Raises InputError if it needs a library that is missing."""
-    strategy: type[Strategy] = resolve_name(STRATEGIES[name])
+    strategy: type[Strategy] = resolve_name(_EXACT if exact else STRATEGIES[name])
     strategy.check_installed()
     return strategy

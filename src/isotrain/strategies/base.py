@@ -62,6 +62,8 @@ class Strategy(ABC):
 
     lockstep: ClassVar[bool]
     """Whether workers must all run the same number of forward and backward passes."""
+    may_join: ClassVar[bool] = False
+    """Whether a worker may run several of its micro-batches as one pass."""
     objective: Objective
 
     @classmethod  # noqa: B027
@@ -87,7 +89,8 @@ class Strategy(ABC):
         """Sum the gradients over workers, clip, step the optimiser and clear the gradients.
 
         The sum is divided by `divisor` first. Returns the gradient norm before clipping, and the
-        small fp32 vector `totals` summed over workers, both on the device.
+        small fp32 vector `totals` summed over workers, both on the device. The first of `totals`
+        is the sum of the losses given to `backward`.
         """
 
     @abstractmethod

@@ -21,6 +21,7 @@ class Replicated(Strategy):
     """
 
     lockstep = False
+    may_join = True
 
     def __init__(self, setup: Setup) -> None:
         self.objective = setup.build()
@@ -30,6 +31,7 @@ class Replicated(Strategy):
         self._rule = setup.rule
         self._parameters = trainable_parameters(self.objective.model)
         self._optimizer = setup.rule.build(self.objective.model)
+        self._sparse_embeddings = _make_embeddings_sparse(self.objective, setup.device)
 
         sizes = [parameter.numel() for parameter in self._parameters.values()]
         sections = [sum(sizes), len(sizes), _TOTALS_ROOM]
@@ -53,7 +55,7 @@ class Replicated(Strategy):
             self._used_flags.fill_(1)
         else:
             self._used_flags.copy_(torch.tensor(self._used))
-        group.sum_in_place(self._buffer)
+        self._sum_over_workers()
         if not used_all_here:
             # Plain PyTorch neither decays nor steps a parameter that got no gradient.
             flags = self._used_flags.tolist()
@@ -65,7 +67,9 @@ class Replicated(Strategy):
             self._gradients.div_(divisor)
         norm = torch.nn.utils.get_total_norm(self._views)
         if self._rule.max_grad_norm:
-            self._gradients.mul_(self._rule.clip_factor(norm))
+            factor = self._rule.clip_factor(norm)
+            if factor.is_cuda or factor != 1:  # On a GPU, looking would wait for the device.
+                self._gradients.mul_(factor)
         set_learning_rate(self._optimizer, learning_rate)
         self._optimizer.step()
         totals = self._totals[: len(totals)].clone()
@@ -102,11 +106,28 @@ class Replicated(Strategy):
             if state:
                 self._optimizer.state[parameter] = state
 
+    def _sum_over_workers(self) -> None:
+        group.sum_in_place(self._buffer)
+
     def _clear_gradients(self) -> None:
         self._buffer.zero_()
         self._used[:] = [False] * len(self._used)
+        self._attach_gradients()
+
+    def _attach_gradients(self) -> None:
         for parameter, view in zip(self._parameters.values(), self._views, strict=True):
             parameter.grad = view.view(parameter.shape)
+
+
+def _make_embeddings_sparse(model: nn.Module, device: torch.device) -> list[nn.Embedding]:
+    """A dense gradient of a whole table would be zeroed and added up for every micro-batch."""
+    # Only in transformers' models: other code may read a table's gradient and expect it dense.
+    owners = [m for m in model.modules() if type(m).__module__.startswith("transformers.")]
+    tables = [child for m in owners for child in m.children() if type(child) is nn.Embedding]
+    tables = [t for t in tables if device.type == "cpu" and not t.scale_grad_by_freq]
+    for table in tables:
+        table.sparse = True
+    return tables
 
 
 def _mark_used(used: list[bool], index: int, _parameter: nn.Parameter) -> None:

@@ -22,6 +22,7 @@ from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, Table
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture
+from isotrain.models.fast import packer_of
 from isotrain.tasks.guessing import ColumnGuesser
 
 Batch = dict[str, Any]
@@ -143,6 +144,10 @@ class Task(ABC):
     def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
         """The task's metrics over a whole evaluation."""
 
+    def confusions(self, observations: NDArray[Any]) -> list[tuple[str, str, int]]:
+        """For a task with classes: each true and predicted label that met, and how often."""
+        return []
+
     @abstractmethod
     def describe_example(self, example: dict[str, Any]) -> str:
         """An example as the model sees it, with what is supervised between ⟦ and ⟧."""
@@ -250,6 +255,8 @@ def pad(rows: Sequence[Any], filler: int) -> Tensor:
 
 def logits_of(model: Any, batch: Batch, device: torch.device | None = None) -> Tensor:
     """In fp32, whatever the model computes in."""
+    if packer := packer_of(model):
+        return packer.logits(batch).float()
     names = ("input_ids", "attention_mask", "token_type_ids")
     inputs = {name: batch[name].to(device) for name in names if name in batch}
     if getattr(model.config, "use_cache", False):

@@ -96,6 +96,9 @@ class Classification(SequenceTask):
             "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
         }
 
+    def confusions(self, observations: NDArray[Any]) -> list[tuple[str, str, int]]:
+        return labels.count_pairs(self.config, observations[:, :2].tolist())
+
     def describe_label(self, target: Any) -> str:
         return str(self.config.id2label[target])
 

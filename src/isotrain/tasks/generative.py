@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -15,6 +16,7 @@ from isotrain.config.commands import Generation
 from isotrain.data.cache import Example, Tally
 from isotrain.data.table import Rows
 from isotrain.errors import InputError
+from isotrain.models.fast import next_token_loss_of, packer_of
 from isotrain.tasks.base import (
     IGNORED,
     Batch,
@@ -57,14 +59,30 @@ class GenerativeTask(Task):
         return [self.tokenizer.eos_token_id]
 
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
-        # Padding comes after a row's tokens, which never look ahead, so no mask is needed.
-        input_ids = pad([e["input_ids"] for e in examples], self.tokenizer.pad_token_id)
         next_tokens = [np.append(self._labels(example)[1:], IGNORED) for example in examples]
-        return {"input_ids": input_ids, "next_tokens": pad(next_tokens, IGNORED)}
+        padded, packed = pad(next_tokens, IGNORED).flatten(), np.concatenate(next_tokens)
+        supervised = (padded != IGNORED).nonzero()[:, 0]
+        return self.pad_inputs(examples) | {
+            "targets": padded[supervised],
+            "supervised": supervised,
+            "supervised_when_packed": torch.from_numpy(np.flatnonzero(packed != IGNORED)),
+        }
 
     def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        logits = logits_of(model, batch).flatten(0, 1)
-        return cross_entropy(logits, batch["next_tokens"].flatten(), reduction="sum"), None
+        # Padding comes after a row's tokens, which never look ahead, so no mask is needed.
+        inputs = {"input_ids": batch["input_ids"]}
+        next_token_loss, packer = next_token_loss_of(model), packer_of(model)
+        if next_token_loss is None:
+            logits = logits_of(model, inputs).flatten(0, 1)
+            targets = batch["targets"].new_full((len(logits),), IGNORED)
+            targets[batch["supervised"]] = batch["targets"]
+            return cross_entropy(logits, targets, reduction="sum"), None
+        if packer is None:
+            states = next_token_loss.body(**inputs, use_cache=False).last_hidden_state
+            states = states.flatten(0, 1).index_select(0, batch["supervised"])
+        else:
+            states = packer.hidden_states(batch).index_select(0, batch["supervised_when_packed"])
+        return next_token_loss(states, batch["targets"]), None
 
     def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
         return {"perplexity": math.exp(loss) if loss < 700 else math.inf, "tokens": round(weight)}

@@ -82,3 +82,8 @@ def some(names: Iterable[str], most: int = 8) -> str:
     names = list(names)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def count_pairs(config: Any, pairs: list[list[int]]) -> list[tuple[str, str, int]]:
+    counts = sorted(Counter(map(tuple, pairs)).items())
+    return [(config.id2label[true], config.id2label[found], n) for (true, found), n in counts]

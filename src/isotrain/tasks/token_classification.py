@@ -174,6 +174,9 @@ class TokenClassification(Task):
             "accuracy": float(np.mean(observations[:, 0] == observations[:, 1])),
         }
 
+    def confusions(self, observations: NDArray[Any]) -> list[tuple[str, str, int]]:
+        return labels.count_pairs(self.config, observations[:, :2].tolist())
+
     def describe_example(self, example: dict[str, Any]) -> str:
         tokens = self.tokenizer.convert_ids_to_tokens(example["input_ids"].tolist())
         return " ".join(

@@ -54,6 +54,12 @@ def test_a_script_is_stopped_before_it_starts_ray(audit, written, monkeypatch):
         audit(written("import ray\nray.init(no_such_option=True)"))
 
 
+def test_a_script_is_stopped_before_it_starts_isotrains_own_ray(audit, written, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(InputError, match="before it started Ray"):
+        audit(written("import isotrain\nwith isotrain.connect_ray(workers=1):\n    pass"))
+
+
 def test_workers_listen_on_loopback_only(audit, written):
     script = written("""
 import psutil

@@ -2,7 +2,10 @@
 
 import functools
 import multiprocessing
+import os
 import random
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch import nn
 import isotrain
 from isotrain.errors import InputError, WorkerError
 from tests.jobs.own_model import cases
+from tests.support.network import NetworkGuard, loopback_torchrun
 from tests.support.runs import rewind
 
 ROWS = cases.sequences(13)
@@ -41,6 +45,7 @@ MISTAKES = {
     r"its sum is a tensor of shape \(2,\)": changed_loss(lambda total, n: (total.expand(2), n)),
     "its count is -1": changed_loss(lambda total, count: (total, -1)),
     "has no gradient": changed_loss(lambda total, count: (total.detach(), count)),
+    "not a model from outside": {"loss": lambda _, rows: cases.tagging_loss(cases.Tagger(), rows)},
     "a term called 'step'": changed_loss(lambda total, count: (total, count, {"step": 1})),
     "Return its sum": changed_loss(lambda total, count: (total, count, {"x": torch.ones(2)})),
     "has no rows": {"train_data": []},
@@ -169,3 +174,24 @@ def test_a_penalty_on_a_sharded_weight_is_refused(train, strategy):
 
     with pytest.raises(InputError, match=r"blocks\.1\.weight is used outside"):
         train(loss=loss, workers=2, strategy=strategy)
+
+
+UNSEEDED_DATA = """
+import isotrain, torch
+from tests.jobs.own_model import cases
+rows = [*torch.randint(7, (9, 30))]
+isotrain.train(model=cases.Tagger, train_data=rows, loss=cases.tagging_loss, output_dir="run")
+"""
+
+
+@pytest.mark.full
+def test_data_that_differs_between_torchruns_processes_is_refused(tmp_path):
+    command, variables = loopback_torchrun(2, tmp_path)
+    (tmp_path / "script.py").write_text(UNSEEDED_DATA)
+    variables["PYTHONPATH"] = str(Path(__file__).parents[3])
+    environment = NetworkGuard(tmp_path).environment(os.environ | variables)
+    done = subprocess.run(
+        [*command, "script.py"], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode != 0
+    assert "train_data differs between workers 0 and 1" in done.stderr

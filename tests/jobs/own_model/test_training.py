@@ -4,7 +4,9 @@ import copy
 import functools
 import json
 import multiprocessing
+import pickle
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from isotrain.errors import RunError
+from isotrain.jobs.own_model.reading import LoaderView, SeededRows
 from tests.jobs.own_model import cases
 from tests.support.runs import assert_same_run, largest_difference, rewind
 
@@ -183,6 +186,18 @@ def test_new_weights_dropout_and_augmentation_agree_between_layouts(train, strat
     recipe = RANDOM | {"eval_data": cases.Masked(7)}
     run = train(workers=2, strategy=strategy, dataloader_workers=1, **recipe)
     assert_same_run(run, train(**recipe))
+
+
+def test_an_exact_run_gives_the_same_bytes_on_two_workers(train):
+    alone = train(exact=True, **RANDOM)
+    assert train(exact=True, workers=2, **RANDOM).model_bytes == alone.model_bytes
+    assert_same_run(alone, train(**RANDOM))
+
+
+def test_a_lambda_reaches_a_loader_process_that_is_spawned_and_not_forked():
+    rows = SeededRows(cases.Draws(), "train_data", 0, lambda rows: torch.stack(rows))
+    request = np.array([4, 2]), 1
+    assert torch.equal(pickle.loads(pickle.dumps(LoaderView(rows)))[request], rows.read(*request))
 
 
 @pytest.mark.parametrize("loaders", [0, 2])

@@ -71,6 +71,6 @@ class EvaluationFeed:
             self._on_batch(Pass(batch, index, self._count(batch, rows)))
             yield batch
         if 0 < self._batches % group.world_size() <= group.rank():
-            filler = self._reader.read_now("evaluation", self._reader.rows_in_order(0))
+            filler = self._reader.read_now(0, self._reader.rows_in_order(0))
             self._on_batch(Pass(filler, None, 0))
             yield filler

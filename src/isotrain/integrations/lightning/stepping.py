@@ -99,6 +99,12 @@ class Stepping(ParallelStrategy):
         count = counter_for([self.module], recipe.count_targets)
         if trainer.training:
             plan = StepPlan(dataloader, recipe.global_batch_size, seed)
+            if self._feed and trainer.global_step and len(self._feed) != plan.order.steps_per_epoch:
+                raise InputError(
+                    f"An epoch had {len(self._feed)} steps and now has "
+                    f"{plan.order.steps_per_epoch}, but rows follow from the step's number. Keep "
+                    "the training data's size, or go on with a new Trainer."
+                )
             self._feed = TrainingFeed(plan, dataloader.dataset, count, trainer, self.root_device)
             return self._feed
         limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches

@@ -48,7 +48,14 @@ class CheckedLoss:
             ) from error
         if buffers:
             self._name_changed(buffers, _running_state(model))
-        return self._checked(returned, training)
+        total, counted = self._checked(returned, training)
+        # FSDP's graph holds gathered copies, which can't be told from another model's weights.
+        if first and counted.count and not self._sharded and not _reaches(total, model):
+            raise InputError(
+                "The sum that loss returned doesn't depend on the model that it was given, so "
+                "nothing would be trained. Use loss's first argument, not a model from outside."
+            )
+        return total, counted
 
     def _checked(self, returned: Any, training: bool) -> tuple[Tensor, Counted]:
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
@@ -123,6 +130,19 @@ class _WholeWeightsOnly(TorchFunctionMode):
         if shards and isinstance(result, Tensor) and result.grad_fn is not None:
             raise _not_gathered(shards[0])
         return result
+
+
+def _reaches(total: Tensor, model: nn.Module) -> bool:
+    own = set(map(id, model.parameters()))
+    pending, seen = [total.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            # Reentrant checkpointing hides the weights that it uses.
+            if id(getattr(node, "variable", None)) in own or "Checkpoint" in node.name():
+                return True
+            pending += [source for source, _ in node.next_functions]
+    return False
 
 
 def _not_gathered(name: str) -> InputError:

@@ -21,6 +21,7 @@ _LAUNCHER = re.compile(
     r"(^|[/ ])(torchrun|mpirun|torch\.distributed\.(run|launch)|accelerate launch)( |$)"
 )
 _RAY = re.compile(r"(^|[/ ])(ray start|ray\.scripts\.scripts start|gcs_server|raylet)( |$)")
+_OWN_RAY_NODE = "isotrain.launchers.ray.private_node"
 _AS_UNDER_TORCHRUN = (
     "Audit a script that trains in its own process, and takes RANK and WORLD_SIZE from the "
     "environment, as under torchrun."
@@ -102,13 +103,14 @@ def _refuse_other_launchers(progress: Progress) -> None:
             progress.refuse(_STARTS_RAY)
         return join(address, **options)
 
-    def fit_on_ray(*_: Any, **__: Any) -> None:
+    def stop_ray(*_: Any, **__: Any) -> None:
         progress.refuse(_STARTS_RAY)
 
     sys.addaudithook(on_event)
     wrap(BaseProcess, "__init__", make_process)
     when_imported("ray", lambda ray: wrap(ray, "init", join_ray))
-    when_imported("ray.train.torch", lambda train: wrap(train.TorchTrainer, "fit", fit_on_ray))
+    when_imported("ray.train.torch", lambda train: wrap(train.TorchTrainer, "fit", stop_ray))
+    when_imported(_OWN_RAY_NODE, lambda node: wrap(node.PrivateNode, "__init__", stop_ray))
 
 
 def _ignore_placement(torchrun: ModuleType) -> None:

@@ -1,0 +1,1 @@
+"""isotrain's speed beside its peers'. Run it with `make bench DATA=FOLDER`."""

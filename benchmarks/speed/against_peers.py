@@ -1,0 +1,157 @@
+"""Training and prediction beside the peers, as they come and as well tuned as a sweep finds."""
+
+import json
+import statistics
+import time
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.running import Measured, alternate, ratios, run, spread
+from benchmarks.speed.works import GPU_FACTOR, MINILM, WORKS, Work, banking
+
+_BATCH_SIZES = (16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    scratch: Path
+    device: str
+    rounds: int
+
+    def request(self, work: Work, steps: int | None = None) -> dict[str, Any]:
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(work.model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        steps = (steps or work.steps) * (GPU_FACTOR if self.device == "cuda" else 1)
+        return work.write(self.data, self.scratch / f"{steps}.jsonl", steps) | {
+            "device": self.device
+        }
+
+    @property
+    def process_counts(self) -> list[int]:
+        import torch
+
+        return [1, 2] if self.device == "cpu" or torch.cuda.device_count() > 1 else [1]
+
+
+def training(bench: Bench, name: str) -> None:
+    work = WORKS[name]
+    print(f"\n### {work.title}, batch {work.batch}\n")
+    processes, tuned = _sweep(bench, work)
+    request = bench.request(work)
+    contenders = {
+        "isotrain": partial(run, "ours", request, [{}]),
+        "Trainer": partial(run, "peers", request, [{}]),
+        "Trainer, tuned": partial(run, "peers", request, [tuned], processes=processes),
+    }
+    if work.task == "sft":
+        contenders["SFTTrainer"] = partial(run, "peers", request, [{"trl": True}])
+    results = alternate(contenders, bench.rounds)
+    totals = {sum(step["tokens"] for step in m.steps) for own in results.values() for m in own}
+    assert max(totals) <= 1.01 * min(totals), f"they trained on different tokens: {totals}"
+    _print_table(results, 3 * _forward_flops(work, request), bench.device)
+
+
+def prediction(bench: Bench) -> None:
+    import transformers
+
+    print("\n### Classifying Banking77's test rows with MiniLM-L6\n")
+    rows, model = banking(bench.data, "test.csv"), bench.scratch / "classifier"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
+        MINILM, num_labels=77
+    )
+    for part in (tokenizer, classifier):
+        part.save_pretrained(model)
+    (bench.scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    request = {
+        "model": str(model),
+        "data": str(bench.scratch / "rows.jsonl"),
+        "device": bench.device,
+    }
+    request["tokens"] = sum(map(len, tokenizer([row["text"] for row in rows])["input_ids"]))
+    trials = [{"batch_size": size} for size in _BATCH_SIZES]
+    swept = dict(zip(_BATCH_SIZES, (m.rate for m in run("peers", request, trials)), strict=True))
+    print("Sweep, tokens a second:", ", ".join(f"batch {n}: {r:,.0f}" for n, r in swept.items()))
+    best = {"batch_size": max(swept, key=swept.__getitem__)}
+    contenders = {
+        "isotrain": partial(run, "ours", request, [{}]),
+        "pipeline": partial(run, "peers", request, [{}]),
+        "pipeline, sorted": partial(run, "peers", request, [best]),
+    }
+    results = alternate(contenders, bench.rounds)
+    _print_table(results, _forward_flops(WORKS["banking"], request), bench.device)
+
+
+def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
+    request, rates = bench.request(work, work.sweep_steps), {}
+    samplers = ["random"] if work.task == "causal-lm" else ["batch_rebalance", "group_by_length"]
+    for processes in bench.process_counts:
+        trials = [
+            {"sampling": sampling, "accumulation": passes // processes}
+            for sampling in samplers
+            for passes in work.micro_batches
+            if passes >= processes
+        ]
+        measured = run("peers", request, trials, processes=processes, saves=False)
+        for trial, one in zip(trials, measured, strict=True):
+            rates[processes, trial["sampling"], trial["accumulation"]] = one.rate
+    print("Sweep (processes, sampling, accumulation), tokens a second, best first:")
+    ranked = sorted(rates, key=rates.__getitem__, reverse=True)
+    print("; ".join(f"{' '.join(map(str, key))}: {rates[key]:,.0f}" for key in ranked))
+    return ranked[0][0], {"sampling": ranked[0][1], "accumulation": ranked[0][2]}
+
+
+def _print_table(results: dict[str, list[Measured]], flops_per_token: float, device: str) -> None:
+    print("\n| | Tokens a second | isotrain's lead | Process, s | Peak MiB | Of matmul rate |")
+    print("|---|---|---|---|---|---|")
+    for name, own in results.items():
+        rates = [measured.rate for measured in own]
+        cells = [
+            name,
+            spread(rates),
+            "" if name == "isotrain" else ratios(results["isotrain"], own),
+            spread([measured.seconds for measured in own]),
+            spread([measured.peak_mib for measured in own]),
+            f"{statistics.median(rates) * flops_per_token / matmul_rate(device):.0%}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _forward_flops(work: Work, request: dict[str, Any]) -> float:
+    """For a real token: the layers' matrices, and the output layer if it has a target."""
+    import torch
+    import transformers
+
+    from benchmarks.speed.peers import encode
+
+    config = transformers.AutoConfig.from_pretrained(work.model)
+    with torch.device("meta"):
+        body = transformers.AutoModel.from_config(config)
+    layers = [m for n, m in body.named_modules() if "pooler" not in n and hasattr(m, "weight")]
+    matrices = [m.weight for m in layers if not isinstance(m, torch.nn.Embedding)]
+    flops = 2.0 * sum(weight.numel() for weight in matrices if weight.ndim == 2)
+    if work.task != "classification":
+        examples, _ = encode(request, transformers.AutoTokenizer.from_pretrained(work.model))
+        labels = [label for example in examples for label in example["labels"]]
+        supervised = 1 - labels.count(-100) / len(labels)
+        flops += 2 * config.vocab_size * config.hidden_size * supervised
+    return flops
+
+
+@cache
+def matmul_rate(device: str) -> float:
+    """Operations a second in the best of many products of large square matrices."""
+    import torch
+
+    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+    matrix, times = torch.rand(size, size, dtype=dtype, device=device), []
+    product = torch.empty_like(matrix)
+    for _ in range(20):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)

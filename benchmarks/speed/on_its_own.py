@@ -1,0 +1,109 @@
+"""isotrain beside itself: start-up, scaling, saving, Ray, --exact, and each optimisation."""
+
+import statistics
+import subprocess
+import sys
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.speed.against_peers import Bench
+from benchmarks.speed.ours import SWITCHES
+from benchmarks.speed.running import Measured, alternate, ratios, run, spread
+from benchmarks.speed.works import WORKS
+from isotrain.engine.plan import Budget, cut, share_out
+
+_NOT_USED = {
+    "classification": ["output layer in chunks"],
+    "causal-lm": ["last layer for one token"],
+}
+
+
+def start_up(bench: Bench) -> None:
+    times = []
+    for _ in range(9):
+        started = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "isotrain", "--help"], capture_output=True, check=True
+        )
+        times.append(time.perf_counter() - started)
+    print(f"\n`isotrain --help`: {spread(times, '.2f', ' s')}")
+    request = bench.request(WORKS["banking"], 2)
+    contenders = {
+        "isotrain": partial(run, "ours", request, [{"options": {"workers": 2}}]),
+        "torchrun with Trainer": partial(run, "peers", request, [{}], processes=2, saves=False),
+    }
+    for name, own in alternate(contenders, bench.rounds).items():
+        waits = [measured.first_step_seconds for measured in own]
+        print(f"To the end of step 1 on two workers, {name}: {spread(waits, '.1f', ' s')}")
+
+
+def scaling(bench: Bench) -> None:
+    one, two = _layouts(bench, "mixed", {"workers": 1}, {"workers": 2})
+    print(f"\nTwo one-thread workers against one, mixed lengths: {ratios(two, one)}")
+
+
+def exact(bench: Bench) -> None:
+    print()
+    for name in ("banking", "mixed"):
+        plain, same_bytes = _layouts(bench, name, {"workers": 2}, {"workers": 2, "exact": True})
+        print(f"Time with --exact on two workers, {WORKS[name].title}: {ratios(plain, same_bytes)}")
+
+
+def ray(bench: Bench) -> None:
+    print()
+    layouts = _layouts(bench, "banking", {"workers": 2}, {"workers": 2, "launcher": "ray"})
+    for name, own in zip(("local", "Ray"), layouts, strict=True):
+        steps = [1000 * statistics.median(np.diff([s["ended"] for s in m.steps])) for m in own]
+        print(f"A step on two {name} workers, Banking77: {spread(steps, unit=' ms')}")
+
+
+def saving(bench: Bench) -> None:
+    trial = {"time_saves": True, "options": {"save_steps": 2}}
+    steps = run("ours", bench.request(WORKS["banking"], 16), [trial])[0].steps[:-1]
+    saves = [step for step in steps if "saved" in step]
+    print(
+        f"\nA save of MiniLM-L6 takes {spread([s['saved'] for s in saves], '.2f', ' s')}, of which"
+    )
+    print(f"training waits for {spread([s['stalled'] / s['saved'] for s in saves], '.0%')}.")
+
+
+def optimisations(bench: Bench) -> None:
+    for name, steps in (("banking", 12), ("mixed", 3), ("blocks", 2)):
+        work = WORKS[name]
+        names = [switch for switch in SWITCHES if switch not in _NOT_USED[work.task]]
+        trials = [{"without": names[added:]} for added in range(len(names) + 1)]
+        measured = run("ours", bench.request(work, steps), trials * bench.rounds)
+        print(f"\n{work.title}, against length-sorted micro-batches alone:")
+        for added, switch in enumerate(names, 1):
+            gain = ratios(measured[added :: len(trials)], measured[:: len(trials)])
+            print(f"+ {switch}: {gain}", flush=True)
+
+
+def balance(bench: Bench) -> None:
+    """Simulated: the mean worker's real tokens as a share of the busiest one's."""
+    import transformers
+
+    work = WORKS["mixed"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    texts = [row["text"] for row in work.read(bench.data)]
+    encoded = tokenizer(texts, truncation=True, max_length=work.max_length)
+    lengths, counts = np.array(list(map(len, encoded["input_ids"]))), (2, 4, 8, 16, 32, 64)
+    print(f"\n| Batch | --min-micro-batches | {' | '.join(map(str, counts))} |\n{'|---' * 8}|")
+    for batch, least in ((32, 4), (256, 4), (256, 64), (2048, 4)):
+        steps = np.random.default_rng(0).choice(lengths, (100, batch))
+        cuts = [cut(np.arange(batch), step, Budget(1024, least)) for step in steps]
+        cells = []
+        for workers in counts:
+            shared = (share_out(pieces, workers, packed=True) for pieces in cuts)
+            busiest = sum(max(sum(p.tokens for p in own) for own in shares) for shares in shared)
+            cells.append(f"{steps.sum() / workers / busiest:.0%}")
+        print(f"| {batch} | {least} | {' | '.join(cells)} |")
+
+
+def _layouts(bench: Bench, work: str, *layouts: dict[str, Any]) -> list[list[Measured]]:
+    trials = [{"options": {"threads_per_worker": 1} | layout} for layout in layouts]
+    measured = run("ours", bench.request(WORKS[work]), trials * bench.rounds)
+    return [measured[index :: len(trials)] for index in range(len(trials))]

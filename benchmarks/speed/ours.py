@@ -1,0 +1,123 @@
+"""isotrain's side: its public functions, with a clock on their events.
+
+    python ours.py REQUEST.json
+
+Writes, to the request's `result`, the tokens and seconds of each step for each of its `trials`.
+"""
+
+import json
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import isotrain
+from isotrain.events import StepFinished
+from isotrain.terminal.lines import Lines
+
+
+def _torch_dropout(rate: float, _place: Any, _seeds: Any, _sizes: Any, like: Any) -> Any:
+    return like.new_empty(like.shape).bernoulli_(1 - rate).div_(1 - rate)
+
+
+def _without_cheap_dropout() -> ExitStack:
+    stack = ExitStack()
+    for module in ("packer", "attention"):
+        stack.enter_context(
+            mock.patch(f"isotrain.models.fast.{module}.dropout_factors", _torch_dropout)
+        )
+    return stack
+
+
+def _without_first_token() -> AbstractContextManager[object]:
+    from isotrain.models.fast.families import FAMILIES
+
+    whole = replace(FAMILIES["bert"], first_token_from=None, padded_after="encoder.layer.5")
+    return mock.patch.dict(FAMILIES, bert=whole)
+
+
+def _returning(target: str, value: object) -> Callable[[], AbstractContextManager[object]]:
+    return lambda: mock.patch(f"isotrain.{target}", return_value=value)
+
+
+SWITCHES = {
+    "sparse embedding gradients": _returning("strategies.ddp._make_embeddings_sparse", []),
+    "output layer in chunks": _returning("models.fast.NextTokenLoss.suits", False),
+    "no padding": _returning("models.fast.packer.Packer.suits", False),
+    "cheaper dropout masks": _without_cheap_dropout,
+    "last layer for one token": _without_first_token,
+    "joined micro-batches": lambda: mock.patch(
+        "isotrain.strategies.ddp.Replicated.may_join", False
+    ),
+}
+"""Each turns one optimisation off, in the driver's process only."""
+
+
+def train(options: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, float]]:
+    steps = []
+
+    def note(_lines: Lines, event: object) -> None:
+        if isinstance(event, StepFinished):
+            steps.append({"tokens": event.record["tokens"], "ended": time.time()})
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Lines, "show", note))
+        for name in trial.get("without", []):
+            stack.enter_context(SWITCHES[name]())
+        if trial.get("time_saves"):
+            stack.enter_context(_saves_timed(steps))
+        isotrain.train(**options | trial.get("options", {}))
+    return steps
+
+
+def _saves_timed(steps: list[dict[str, float]]) -> AbstractContextManager[object]:
+    """Note when training could go on after each save, and when the checkpoint was whole."""
+    from isotrain.engine.saving import Saver
+
+    def save(self: Saver, *arguments: Any, real: Any = Saver.save, **more: Any) -> None:
+        started = time.time()
+        real(self, *arguments, **more)
+        steps[-1]["stalled"] = time.time() - started
+        self.wait()
+        steps[-1]["saved"] = time.time() - started
+
+    return mock.patch.object(Saver, "save", save)
+
+
+def predict(options: dict[str, Any], tokens: int) -> list[dict[str, float]]:
+    """Timed from the model being loaded, as the peer is, but with reading and writing files."""
+    from isotrain.jobs import predict as job
+
+    steps = []
+
+    def load(self: Any, device: Any, real: Any = job._Loader.__call__) -> Any:
+        loaded = real(self, device)
+        steps.append({"tokens": 0, "ended": time.time()})
+        return loaded
+
+    with mock.patch.object(job._Loader, "__call__", load):
+        isotrain.predict(**options)
+    return [*steps, {"tokens": tokens, "ended": time.time()}]
+
+
+def main() -> None:
+    request = json.loads(Path(sys.argv[1]).read_text())
+    trials, result, _ = (request.pop(name) for name in ("trials", "result", "saves"))
+    if "train_data" not in request:
+        folder, tokens = Path(request.pop("output_dir")), request.pop("tokens")
+        results = [predict(request | {"output": folder.with_suffix(".jsonl")}, tokens)]
+    else:
+        results = []
+        for trial in trials:
+            shutil.rmtree(request["output_dir"], ignore_errors=True)
+            results.append(train(request, trial))
+    Path(result).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""The peers' side: transformers.Trainer, TRL's SFTTrainer and pipeline, with no isotrain in it.
+
+    python peers.py REQUEST.json
+
+Writes, to the request's `result`, the tokens and seconds of each step for each of its `trials`.
+"""
+
+import functools
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+
+def encode(request: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]], int]:
+    """The same tokens that isotrain trains on, and the number of classes."""
+    rows = [json.loads(line) for line in Path(request["train_data"]).read_text().splitlines()]
+    limit = request["max_length"]
+    if request["task"] == "classification":
+        names = sorted({row["label"] for row in rows})
+        encoded = tokenizer([row["text"] for row in rows], truncation=True, max_length=limit)
+        pairs = zip(encoded["input_ids"], rows, strict=True)
+        return [{"input_ids": i, "labels": names.index(r["label"])} for i, r in pairs], len(names)
+    if request["task"] == "causal-lm":
+        documents = tokenizer([row["text"] for row in rows])["input_ids"]
+        stream = [token for ids in documents for token in [*ids, tokenizer.eos_token_id]]
+        blocks = [stream[start : start + limit] for start in range(0, len(stream) - limit, limit)]
+        return [{"input_ids": block, "labels": block} for block in blocks], 0
+    examples = []
+    for row in rows:
+        prompt = f"User:\n{row['prompt']}\nAssistant:\n"
+        ids = tokenizer(f"{prompt}{row['completion']}{tokenizer.eos_token}")["input_ids"]
+        hidden = len(tokenizer(prompt)["input_ids"])
+        examples.append({"input_ids": ids, "labels": [-100] * hidden + ids[hidden:]})
+    return examples, 0
+
+
+def timed(trainer_class: type, steps: list[dict[str, float]]) -> Any:
+    """A subclass that notes each step's real tokens and when it ended."""
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_: object, **__: object) -> None:
+            steps.append({"tokens": 0})
+
+        def on_step_end(self, *_: object, **__: object) -> None:
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            steps[-1]["ended"] = time.time()
+
+    class Timed(trainer_class):
+        def training_step(self, model: Any, inputs: Any, *rest: Any, **more: Any) -> Any:
+            mask = inputs.get("attention_mask")
+            steps[-1]["tokens"] += inputs["input_ids"].numel() if mask is None else mask.sum()
+            return super().training_step(model, inputs, *rest, **more)
+
+    return functools.partial(Timed, callbacks=[Clock()])
+
+
+def train(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, float]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request["model"])
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    examples, classes = encode(request, tokenizer)
+    if classes:
+        auto_class = transformers.AutoModelForSequenceClassification
+        model = auto_class.from_pretrained(request["model"], num_labels=classes, dtype="float32")
+        collator = transformers.DataCollatorWithPadding(tokenizer)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(request["model"], dtype="float32")
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    processes, accumulation = int(os.environ.get("WORLD_SIZE", 1)), trial.get("accumulation", 1)
+    settings = {
+        "output_dir": request["output_dir"],
+        "per_device_train_batch_size": request["global_batch_size"] // accumulation // processes,
+        "gradient_accumulation_steps": accumulation,
+        "train_sampling_strategy": trial.get("sampling", "random"),
+        "max_steps": request["max_steps"],
+        "use_cpu": request["device"] == "cpu",
+        "bf16": request["device"] == "cuda",
+    }
+    if processes > 1:
+        settings |= {"ddp_find_unused_parameters": False}
+        settings |= {"ddp_backend": "gloo" if request["device"] == "cpu" else "nccl"}
+    if not request["saves"]:
+        settings["save_strategy"] = "no"
+    steps: list[dict[str, float]] = []
+    if trial.get("trl"):
+        import datasets
+        import trl
+
+        rows = datasets.Dataset.from_list(examples)
+        trainer = timed(trl.SFTTrainer, steps)(
+            model, trl.SFTConfig(**settings), train_dataset=rows, processing_class=tokenizer
+        )
+    else:
+        arguments = transformers.TrainingArguments(**settings)
+        trainer = timed(transformers.Trainer, steps)(model, arguments, collator, examples)
+    trainer.train()
+    if request["saves"]:
+        trainer.save_model()
+    tokens = torch.tensor([int(step["tokens"]) for step in steps], device=trainer.args.device)
+    totals = trainer.accelerator.reduce(tokens, "sum").tolist()
+    return [step | {"tokens": total} for step, total in zip(steps, totals, strict=True)]
+
+
+def predict(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, float]]:
+    texts = [json.loads(line)["text"] for line in Path(request["data"]).read_text().splitlines()]
+    classify = transformers.pipeline(
+        "text-classification", request["model"], device=request["device"]
+    )
+    started = time.time()
+    if size := trial.get("batch_size"):
+        lengths = list(map(len, classify.tokenizer(texts)["input_ids"]))
+        classify([text for _, text in sorted(zip(lengths, texts, strict=True))], batch_size=size)
+    else:
+        classify(texts)
+    return [{"tokens": 0, "ended": started}, {"tokens": request["tokens"], "ended": time.time()}]
+
+
+def main() -> None:
+    request = json.loads(Path(sys.argv[1]).read_text())
+    # On a file of real size the sampler sorts 50 steps at a time. On a sample it would sort fewer.
+    samplers = transformers.trainer_pt_utils
+    samplers.get_length_grouped_indices = functools.partial(
+        samplers.get_length_grouped_indices, mega_batch_mult=50
+    )
+    run = train if "train_data" in request else predict
+    results = [run(request, trial) for trial in request["trials"]]
+    if os.environ.get("RANK", "0") == "0":
+        Path(request["result"]).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    import transformers.trainer_pt_utils
+
+    main()

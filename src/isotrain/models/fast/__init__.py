@@ -1,0 +1,34 @@
+"""Faster ways to compute the same function as a stock model, for the families that are known."""
+
+from typing import TYPE_CHECKING, Any
+
+from isotrain.models.fast.families import family_of
+from isotrain.models.fast.output_layer import NextTokenLoss
+
+if TYPE_CHECKING:
+    from isotrain.models.fast.packer import Packer
+
+_PACKER, _LOSS = "isotrain_packer", "isotrain_next_token_loss"
+
+
+def speed_up(model: Any, device_type: str) -> None:
+    """Install whichever fast paths suit `model`. It can then no longer be called directly."""
+    from isotrain.models.fast.packer import Packer  # Seconds of imports that a driver can skip.
+
+    stock = model.get_base_model() if hasattr(model, "get_base_model") else model
+    family = family_of(stock)
+    if family is None or (family.decoder and not NextTokenLoss.suits(stock)):
+        return
+    if family.decoder:
+        setattr(model, _LOSS, NextTokenLoss(stock))
+    # A GPU has fused kernels for padded attention and for dropout.
+    if device_type == "cpu" and Packer.suits(stock):
+        setattr(model, _PACKER, Packer(stock, family))
+
+
+def packer_of(model: Any) -> "Packer | None":
+    return vars(model).get(_PACKER)
+
+
+def next_token_loss_of(model: Any) -> NextTokenLoss | None:
+    return vars(model).get(_LOSS)

@@ -1,0 +1,89 @@
+"""A language model's output layer and cross-entropy in chunks, so that full logits never exist."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+
+
+class NextTokenLoss:
+    @staticmethod
+    def suits(model: Any) -> bool:
+        return type(model.lm_head) is nn.Linear and model.lm_head.bias is None
+
+    def __init__(self, model: Any) -> None:
+        self.body, self._head = model.base_model, model.lm_head
+        cap = None
+        if model.config.model_type in ("gemma2", "gemma3_text"):
+            cap = model.config.final_logit_softcapping
+        # As the layer's own forward pass, since that is when sharding strategies gather its weight.
+        self._head.forward = partial(_summed_loss, self._head, cap)
+
+    def __call__(self, states: Tensor, targets: Tensor) -> Tensor:
+        """The summed loss, from the hidden states (targets, size) that come before `targets`."""
+        loss: Tensor = self._head(states, targets)
+        return loss
+
+
+def _summed_loss(layer: nn.Linear, cap: float | None, states: Tensor, targets: Tensor) -> Tensor:
+    device_type, dtype = states.device.type, layer.weight.dtype
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+    training = torch.is_grad_enabled()
+    with torch.autocast(device_type, enabled=False):
+        loss: Tensor = _ChunkedLoss.apply(states, layer.weight, targets, cap, dtype, training)
+    return loss
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand, and scales them later."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        states: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        cap: float | None,
+        dtype: torch.dtype,
+        training: bool,
+    ) -> Tensor:
+        for_states, for_weight = (training and needed for needed in context.needs_input_grad[:2])
+        chunks = max(1, -(-len(targets) * len(weight) // _CHUNK_LOGITS[states.device.type]))
+        matrix, loss = weight.to(dtype), states.new_zeros((), dtype=torch.float32)
+        state_gradients, weight_gradient = [], None
+        for rows, wanted in zip(states.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
+            logits = (rows @ matrix.T).float()
+            capped = None if cap is None else logits.div_(cap).tanh_()
+            logits = (logits if capped is None or cap is None else capped * cap).log_softmax(-1)
+            loss -= logits.gather(1, wanted[:, None]).sum()
+            if not (for_states or for_weight):
+                continue
+            slopes = logits.exp_().scatter_add_(
+                1, wanted[:, None], logits.new_full((len(rows), 1), -1)
+            )
+            if capped is not None:
+                slopes *= capped.square_().neg_().add_(1)
+            slopes = slopes.to(dtype)
+            if for_states:
+                state_gradients.append(slopes @ matrix)
+            if for_weight and weight_gradient is None:
+                weight_gradient = (slopes.T @ rows).to(weight.dtype)
+            elif for_weight and weight_gradient is not None and dtype == weight.dtype:
+                weight_gradient.addmm_(slopes.T, rows)
+            elif for_weight and weight_gradient is not None:
+                weight_gradient += slopes.T @ rows
+        state_gradient = torch.cat(state_gradients).to(states.dtype) if for_states else None
+        context.gradients = state_gradient, weight_gradient
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        # Taken off the context, or autograd would have to copy them before adding to them.
+        gradients, context.gradients = context.gradients, None
+        return *(None if g is None else g.mul_(scale) for g in gradients), None, None, None, None

@@ -1,0 +1,63 @@
+"""How often each class was taken for each other, kept for every evaluation of a classifier."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from isotrain.runs.storage import Folder
+
+_FOLDER = "confusions"
+
+
+class ClassScore(NamedTuple):
+    label: str
+    support: int
+    precision: float
+    recall: float
+    f1: float
+
+
+class Confusions(BaseModel):
+    counts: list[tuple[str, str, int]]
+    """A true label, a predicted one and how often they met, for the pairs that did."""
+
+    def scores(self) -> list[ClassScore]:
+        """The lowest F1 first."""
+        true, found, right = Counter[str](), Counter[str](), Counter[str]()
+        for truth, predicted, count in self.counts:
+            true[truth] += count
+            found[predicted] += count
+            right[truth] += count * (truth == predicted)
+        scores = [
+            ClassScore(
+                label,
+                true[label],
+                right[label] / (found[label] or 1),
+                right[label] / (true[label] or 1),
+                2 * right[label] / (true[label] + found[label]),
+            )
+            for label in true + found
+        ]
+        return sorted(scores, key=lambda score: (score.f1, score.label))
+
+    def commonest(self, most: int) -> list[tuple[str, str, int]]:
+        mistakes = (entry for entry in self.counts if entry[0] != entry[1])
+        return sorted(mistakes, key=lambda entry: -entry[2])[:most]
+
+    def save(self, run: Folder, step: int) -> None:
+        (run / _FOLDER).write(f"step-{step}.json", self.model_dump_json().encode())
+
+
+def read_confusions(run: Folder, step: int | None) -> tuple[int, Confusions] | None:
+    """Those of `step`, or else the latest, with their step."""
+    matches = (re.fullmatch(r"step-(\d+)\.json", name) for name in (run / _FOLDER).names())
+    steps = [int(match[1]) for match in matches if match]
+    if not steps:
+        return None
+    chosen = step if step is not None and step in steps else max(steps)
+    try:
+        return chosen, Confusions.model_validate_json((run / _FOLDER).read(f"step-{chosen}.json"))
+    except ValidationError:
+        return None

@@ -1,0 +1,145 @@
+"""`ddp` with gradients summed as integers, so that the order of the sum can't change a bit."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.errors import DivergedError, InputError
+from isotrain.strategies import group
+from isotrain.strategies.base import Setup
+from isotrain.strategies.ddp import Replicated
+from isotrain.strategies.process import environment, replaced
+
+_SCALE = 2.0**40
+"""A power of two, so scaling the loss by it changes no gradient's digits."""
+_LIMIT = 2.0**62
+
+
+class Exact(Replicated):
+    """Each micro-batch's gradient is the same on any worker. Only their sum had to be fixed."""
+
+    may_join = False
+
+    def __init__(self, setup: Setup) -> None:
+        self._undo = ExitStack()
+        super().__init__(setup)
+        _refuse_running_statistics(self.objective.model)
+        self._use_deterministic_kernels()
+        parameters = list(self._parameters.values())
+        # Of an embedding table, only the rows that a step looked up are summed and converted.
+        tables = {id(module.weight) for module in self._sparse_embeddings}
+        sizes = [len(p) if id(p) in tables else p.numel() for p in parameters]
+        self._shared = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=setup.device)
+        *self._sections, self._loss = self._shared.split([*sizes, 1])
+        self._tables = {
+            index: torch.zeros_like(p, dtype=torch.int64)
+            for index, p in enumerate(parameters)
+            if id(p) in tables
+        }
+        self._peaks: list[list[Tensor]] = [[] for _ in range(len(parameters) + 1)]
+        for index, parameter in enumerate(parameters):
+            parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, index))
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        scaled = loss * _SCALE
+        self._peaks[-1].append(scaled.detach().float().abs())
+        self._loss += scaled.detach().long()
+        scaled.backward()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _take_gradient(self, index: int, parameter: nn.Parameter) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        assert gradient is not None
+        section, table = self._sections[index], self._tables.get(index)
+        if gradient.is_sparse and table is not None:
+            # The public accessors would first add up repeated rows in floats, more slowly.
+            rows, values = gradient._indices()[0], gradient._values()
+            self._peaks[index].append(values.abs().sum(0).max())
+            table.index_add_(0, rows, values.long())
+            section[rows] = 1
+            return
+        gradient = gradient.to_dense()
+        if gradient.numel():
+            lowest, highest = gradient.aminmax()
+            self._peaks[index].append(highest.maximum(-lowest))
+        if table is None:
+            _add_as_integers(section, gradient)
+        else:
+            _add_as_integers(table, gradient)
+            section.fill_(1)
+
+    def _sum_over_workers(self) -> None:
+        self._check_range()
+        group.sum_in_place(self._shared)
+        for index, (view, section) in enumerate(zip(self._views, self._sections, strict=True)):
+            table = self._tables.get(index)
+            if table is None:
+                view.copy_(section).mul_(1 / _SCALE)
+            elif section.all():
+                view.copy_(group.sum_in_place(table).flatten()).mul_(1 / _SCALE)
+                table.zero_()
+            else:
+                rows = section.nonzero()[:, 0]
+                sums = group.sum_in_place(table.index_select(0, rows))
+                view.view(table.shape).zero_().index_copy_(0, rows, sums.float() / _SCALE)
+                table.index_fill_(0, rows, 0)
+        self._totals[0] = self._loss[0] / _SCALE
+        self._shared.zero_()
+        self._attach_gradients()
+
+    def _check_range(self) -> None:
+        """Integers have no NaN and overflow silently, so look at what went into them."""
+        zero = self._totals.new_zeros(())
+        bounds = torch.stack([sum(peaks, zero) for peaks in self._peaks])
+        self._peaks = [[] for _ in self._peaks]
+        flags_and_totals = self._buffer[len(self._gradients) :]
+        summed = group.sum_in_place(torch.cat([flags_and_totals, bounds]))
+        flags_and_totals.copy_(summed[: len(flags_and_totals)])
+        bounds = summed[len(flags_and_totals) :]
+        if not (bounds < _LIMIT).all():
+            worst = int(bounds.nan_to_num(torch.inf).argmax())
+            name = [*(f"the gradient of {name}" for name in self._parameters), "the loss"][worst]
+            raise DivergedError(
+                f"Training diverged: {name} reached {float(bounds[worst]) / _SCALE:g}, and --exact "
+                f"holds finite values up to {_LIMIT / _SCALE:g}. Nothing from that step was saved, "
+                "and earlier checkpoints are intact. Start a run with a lower --learning-rate, or "
+                "with smaller targets."
+            )
+
+    def _clear_gradients(self) -> None:
+        self._used[:] = [False] * len(self._used)
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    def _use_deterministic_kernels(self) -> None:
+        workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        self._undo.enter_context(environment({"CUBLAS_WORKSPACE_CONFIG": workspace}))
+        self._undo.enter_context(replaced(torch.backends.cudnn, "benchmark", False))
+        # Filling each new tensor only shows up a kernel that reads memory before writing it.
+        self._undo.enter_context(
+            replaced(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        )
+        self._undo.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        torch.use_deterministic_algorithms(True)
+
+
+def _add_as_integers(total: Tensor, gradient: Tensor) -> None:
+    total.add_(gradient.reshape(total.shape).long())
+
+
+def _refuse_running_statistics(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if getattr(module, "track_running_stats", False):
+            raise InputError(
+                f"--exact can't hold for this model: the running statistics of {name} depend on "
+                "which micro-batches a worker sees. Use a norm without them, or drop --exact."
+            )

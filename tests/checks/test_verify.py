@@ -1,0 +1,42 @@
+import json
+from unittest import mock
+
+from isotrain.engine import step
+from tests.support.runs import before_the_job, flags, invoke
+
+
+def test_a_recipe_is_tried_on_other_layouts_and_through_an_interruption(train, tmp_path):
+    done = invoke("verify", *flags(train.options("classification", 0.3, eval_fraction=0.2)))
+    assert done.exit_code == 0, done.output
+    table = done.stdout.splitlines()[3:6]
+    assert [line.split("  ")[0] for line in table] == [
+        "2 workers, ddp",
+        "2 workers, fsdp",
+        "interrupted, then 2 workers, ddp",
+    ]
+    assert all(line.endswith("equal within rounding") for line in table)
+    assert "Trying 2 workers, ddp, from step 6." in done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_with_exact_every_layout_must_give_the_same_bytes(train):
+    options = train.options("sft", 0.3, exact=True, workers=2, output_dir=None, steps=5)
+    found = json.loads(invoke("verify", *flags(options), "--json").stdout)
+    assert found["passed"]
+    assert [trial["comparison"]["verdict"] for trial in found["trials"]] == ["identical"] * 3
+
+
+def test_control_dropout_that_depends_on_the_worker_fails(train, monkeypatch):
+    def seed_by_rank(worker):
+        return mock.patch.object(step, "derive", lambda *key: len(key) + worker.rank)
+
+    before_the_job(monkeypatch, seed_by_rank)
+    done = invoke("verify", *flags(train.options("classification", 0.3)))
+    assert done.exit_code == 1
+    assert "2 workers, ddp: at step 1, the loss is" in done.stdout
+    assert "interrupted, then 2 workers, ddp: at step 6" in done.stdout
+
+
+def test_a_mistake_in_the_recipe_is_bad_input(train):
+    done = invoke("verify", *flags(train.options("classification", label_column="lable")))
+    assert (done.exit_code, done.stdout) == (2, "")
