@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import subprocess
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ import torch
 import isotrain
 from isotrain import InputError, RunError
 from isotrain.errors import WorkerLostError
-from tests.support.runs import assert_same_run, before_the_job, killed_once_at, rewind
+from tests.support.network import loopback_torchrun
+from tests.support.runs import Run, assert_same_run, before_the_job, flags, killed_once_at, rewind
 from tests.support.tiny import make_rows, write_rows
 
 RECIPE = {"dropout": 0.3, "exact": True, "max_steps": 12, "threads_per_worker": None}
@@ -89,3 +92,15 @@ def test_a_gradient_that_integers_cannot_hold_is_an_error(train, tmp_path, label
 def test_this_process_gets_its_kernels_back(train):
     train("classification", exact=True, max_steps=1)
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("task", [pytest.param("classification", marks=pytest.mark.full), "sft"])
+def test_torchrun_gives_the_same_bytes(train, tmp_path, task):
+    options = train.options(task, **RECIPE)
+    command, variables = loopback_torchrun(2, tmp_path)
+    command += ["-m", "isotrain", "train", *flags(options)]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    alone = train(task, **RECIPE)
+    assert figures(Run(options["output_dir"])) == figures(alone)
+    assert alone.result.sha256["model.safetensors"] in done.stdout

@@ -67,6 +67,16 @@ def test_a_node_is_removed_mid_run_and_the_result_is_the_same(
     assert_same_run(run, expected)
 
 
+@pytest.mark.parametrize(
+    "task", ["classification", pytest.param("causal-lm", marks=pytest.mark.full)]
+)
+def test_an_exact_run_on_two_nodes_has_one_workers_bytes(cluster, train, task):
+    options = {"dropout": 0.3, "max_steps": 12, "exact": True, "optimizer": "adamw"}
+    run = train(task, address=cluster.address, workers=2, **options)
+    assert layouts(run) == [("ray", 2)]
+    assert run.model_bytes == train(task, **options).model_bytes
+
+
 @pytest.mark.full
 def test_a_killed_worker_is_restarted_on_ray(cluster, train, tmp_path, monkeypatch):
     options = {"dropout": 0.3, "max_steps": 20, "save_steps": 2}

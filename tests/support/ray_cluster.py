@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from isotrain.launchers.machine import environment
 from isotrain.launchers.ray.private_node import loopback_environment, make_scratch
+from isotrain.overrides import environment
 
 REPOSITORY = Path(__file__).parents[2]
 

@@ -1,7 +1,7 @@
 """The base of all option groups."""
 
 import os
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -22,7 +22,7 @@ class Options(BaseModel):
         """The part of these options that belongs to one of the groups they inherit."""
         given = self.model_fields_set & group.model_fields.keys()
         values = {name: getattr(self, name) for name in group.model_fields}
-        return group.model_construct(given, **values)
+        return cast(Group, group.model_construct(given, **values))
 
 
 def option(default: Any, description: str, **limits: Any) -> Any:

@@ -68,7 +68,7 @@ class _RayDataset(Collector):
         return dataset
 
 
-_BY_CLASS = {
+_BY_CLASS: dict[tuple[str, str], type[Collector]] = {
     ("pandas", "DataFrame"): _Frame,
     ("datasets", "Dataset"): _Dataset,
     ("ray.data", "Dataset"): _RayDataset,

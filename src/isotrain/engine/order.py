@@ -62,7 +62,8 @@ def _feistel(
     for key in round_keys:
         # Addition, since rounds of XOR reach only the even permutations.
         left, right = right, (left + _mix(right + key)) & mask
-    return (left << shift) | right
+    joined: NDArray[np.uint64] = (left << shift) | right
+    return joined
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -27,7 +27,7 @@ from isotrain.integrations.rows import RowReader
 from isotrain.integrations.steps import PlannedStep, StepPlan, require_world_size, total
 from isotrain.integrations.targets import CountTargets, counter_for
 from isotrain.jobs.launch.current import current_worker
-from isotrain.strategies.process import replaced
+from isotrain.overrides import replaced
 
 __all__ = ["Steps", "evaluate"]
 

@@ -48,7 +48,8 @@ def captured() -> Iterator[Chatter]:
         restore.callback(setattr, logging, "lastResort", logging.lastResort)
         logging.lastResort = chatter.handler
         restore.enter_context(_warnings_logged())
-        if transformers_logging.is_progress_bar_enabled() and not hub.are_progress_bars_disabled():
+        hub_is_quiet = hub.are_progress_bars_disabled()  # type: ignore[attr-defined]
+        if transformers_logging.is_progress_bar_enabled() and not hub_is_quiet:
             transformers_logging.disable_progress_bar()
             restore.callback(transformers_logging.enable_progress_bar)
         yield chatter

@@ -127,6 +127,8 @@ def _check_best_metric(metric: str | None, task: Task) -> None:
 
 
 def _location(source: object) -> str | None:
-    if source is None or isinstance(source, str | os.PathLike):
-        return source and os.fspath(source)
+    if source is None:
+        return None
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
     return f"a {type(source).__name__} from Python"

@@ -161,7 +161,7 @@ class TrainingJob:
             counts = self.workload.task.confusions(evaluation.observations)
             if counts:
                 Confusions(counts=counts).save(self.folder, step)
-        return evaluation and self.workload.measure(evaluation)
+        return self.workload.measure(evaluation) if evaluation else None
 
     def _selection(self) -> Selection | None:
         recipe: dict[str, Any] = self.record.recipe

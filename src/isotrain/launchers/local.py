@@ -76,7 +76,9 @@ class LocalLauncher(Launcher):
         self, size: int, device_type: str
     ) -> contextlib.AbstractContextManager[WorkerGroup]:
         """The processes for one job."""
-        return contextlib.closing(self._warm.pop() if self._warm else WorkerGroup(size, device_type))
+        return contextlib.closing(
+            self._warm.pop() if self._warm else WorkerGroup(size, device_type)
+        )
 
     @property
     def _size(self) -> int:

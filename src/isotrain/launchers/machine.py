@@ -101,18 +101,3 @@ def describe_device(device: torch.device) -> str:
 def accelerate_environment(device_type: str) -> dict[str, str]:
     """Without this, Accelerate on CPU silently trains a separate model in each worker."""
     return {"ACCELERATE_USE_CPU": "1"} if device_type == "cpu" else {}
-
-
-@contextlib.contextmanager
-def environment(changes: dict[str, str]) -> Iterator[None]:
-    """Set environment variables, and put back what was there."""
-    before = {name: os.environ.get(name) for name in changes}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

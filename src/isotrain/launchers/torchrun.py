@@ -26,6 +26,7 @@ from isotrain.launchers import machine
 from isotrain.launchers.base import Hardware, Item, Launcher, Result, Supervision, Worker
 from isotrain.launchers.failures import as_failure, blamed_on, first_cause, grace_seconds
 from isotrain.launchers.in_process import DriverWorker
+from isotrain.overrides import environment
 
 # The others wait for as long as the leader tokenises or exports.
 _PATIENCE = timedelta(days=7)
@@ -61,7 +62,7 @@ class TorchrunLauncher(Launcher):
         threads = machine.threads_for(self.placement, self._workers_here)
         self._cleanup.enter_context(machine.torch_threads(threads))
         accelerate = machine.accelerate_environment(device_type)
-        self._cleanup.enter_context(machine.environment(accelerate))
+        self._cleanup.enter_context(environment(accelerate))
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -107,7 +107,7 @@ class SliceReader:
                     piece.file, first_byte, first_byte + (high - low) * size
                 )
                 target = values[low - start : high - start].view(torch.uint8).numpy()
-                memoryview(target)[:] = content
+                target.data[:] = content
                 filled += high - low
         if filled != stop - start:
             raise DamagedCheckpointError(self._folder, f"{part} of {name} is incomplete")

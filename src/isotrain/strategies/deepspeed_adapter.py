@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from isotrain.overrides import environment, replaced
 from isotrain.strategies import group
 from isotrain.strategies.base import Setup
 from isotrain.strategies.optimizer import whole_shape
-from isotrain.strategies.process import environment, replaced
 from isotrain.strategies.shards import Shard
 
 Engine = Any

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from isotrain.errors import InputError
+from isotrain.overrides import replaced
 from isotrain.runs.state import SavedState, StateShare
 from isotrain.strategies import deepspeed_adapter, group, process
 from isotrain.strategies.base import Batch, Setup, Strategy, uncached_casts
@@ -86,7 +87,7 @@ class _Zero(Strategy):
             return torch.zeros((), device=self._device), totals
         self._flat_optimizer.on_step = partial(self._step, learning_rate)
         # DeepSpeed divides by its loss scale before it measures and clips.
-        with process.replaced(self._engine.optimizer, "loss_scale", divisor):
+        with replaced(self._engine.optimizer, "loss_scale", divisor):
             self._engine.step()
         self._used.clear()
         # DeepSpeed skips the update when the norm is not finite, and reports it as infinite.

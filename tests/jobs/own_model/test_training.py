@@ -194,6 +194,15 @@ def test_an_exact_run_gives_the_same_bytes_on_two_workers(train):
     assert_same_run(alone, train(**RANDOM))
 
 
+def test_tensorboard_gets_the_users_own_terms(train):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = train(report_to="tensorboard")
+    events = EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    logged = [event.value for event in events.Scalars("train/accuracy")]
+    assert logged == pytest.approx(run.column("accuracy"))
+
+
 def test_a_lambda_reaches_a_loader_process_that_is_spawned_and_not_forked():
     rows = SeededRows(cases.Draws(), "train_data", 0, lambda rows: torch.stack(rows))
     request = np.array([4, 2]), 1
@@ -234,6 +243,8 @@ def test_batch_norm_is_named_first_and_only_its_statistics_depend_on_the_workers
         assert largest_difference(weights | own, alone.weights) <= 1e-5
     unbroken = alone.model_bytes
     assert train(output_dir=rewind(alone, 2).folder, **recipe).model_bytes == unbroken
+    with pytest.raises(isotrain.InputError, match=r"--exact can't hold.*running statistics of"):
+        train(exact=True, **recipe)
 
 
 def test_any_other_buffer_that_changes_is_named(train, capsys):

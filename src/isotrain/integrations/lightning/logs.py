@@ -48,7 +48,9 @@ class StepLogs:
 
     def publish(self) -> None:
         """All workers call this together, and log the same values."""
-        own = [(index, name, float(value), *rest) for index, name, value, *rest in self._records]
+        own: list[Any] = [
+            (index, name, float(value), *rest) for index, name, value, *rest in self._records
+        ]
         by_name = defaultdict(list)
         records = (record for share in group.gather(own) for record in share)
         for _, name, value, weight, options in sorted(records, key=lambda record: record[0]):

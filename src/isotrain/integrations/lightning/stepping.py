@@ -26,7 +26,7 @@ from isotrain.integrations.lightning.reporting import Reporter
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.steps import Pass, StepPlan, require_batch_size
 from isotrain.integrations.targets import CountTargets, counter_for
-from isotrain.strategies.process import replaced
+from isotrain.overrides import replaced
 
 _RECIPE_KEY = "isotrain_recipe"
 
@@ -113,7 +113,7 @@ class Stepping(ParallelStrategy):
         return EvaluationFeed(reader, dataloader.dataset, count, batches, on_batch)
 
     def on_train_start(self) -> None:
-        if self._feed is None or self.module.trainer.train_dataloader is not self._feed:
+        if self._feed is None or id(self.module.trainer.train_dataloader) != id(self._feed):
             raise InputError(
                 "isotrain trains on one DataLoader, not on a list or a dict of them. Join their "
                 "datasets with torch.utils.data.ConcatDataset or StackDataset."
@@ -222,7 +222,7 @@ def _require_supported(trainer: L.Trainer, module: L.LightningModule) -> None:
                 f"A fraction for {name} would be rounded differently on each number of workers. "
                 "Give a whole number of batches."
             )
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise InputError("overfit_batches replaces the sampler. Train on a Subset instead.")
     if trainer._accelerator_connector._layer_sync is not None:
         raise InputError(

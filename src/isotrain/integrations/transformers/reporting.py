@@ -29,7 +29,7 @@ class Reporter(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._training = True
 
-    def on_step_begin(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._due:
             self._report(state, self._unreported)
 
@@ -38,7 +38,7 @@ class Reporter(TrainerCallback):
         self._latest |= logs
         self._due |= "learning_rate" in logs
 
-    def on_evaluate(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+    def on_evaluate(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._due = True
         if not self._training:
             self._report(state, self._latest)
@@ -52,7 +52,7 @@ class Reporter(TrainerCallback):
         group.gather(None)  # Workers that share the folder must all have finished writing.
         self._report(state, self._unreported, folder if folder.is_dir() else None)
 
-    def on_train_end(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._training = False
         self._report(state, self._latest)
 

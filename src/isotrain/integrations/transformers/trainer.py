@@ -35,7 +35,7 @@ from isotrain.integrations.transformers.reporting import RECIPE_FILE, Reporter
 from isotrain.jobs.launch.copying import indexed_together, on_first_worker
 from isotrain.jobs.launch.current import current_worker
 from isotrain.jobs.launch.rows import is_ray_data
-from isotrain.strategies.process import replaced
+from isotrain.overrides import replaced
 
 
 class Trainer(transformers.Trainer):
@@ -144,7 +144,7 @@ class Trainer(transformers.Trainer):
     def _track_num_input_tokens(self, inputs: dict[str, Any]) -> None:
         if self._filling:
             inputs = {k: v[:0] if isinstance(v, Tensor) else v for k, v in inputs.items()}
-        super()._track_num_input_tokens(inputs)
+        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """Only `prediction_step` still asks, about one batch."""

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from isotrain.errors import InputError
 from isotrain.launchers.base import Worker
 from isotrain.launchers.machine import accelerate_environment
-from isotrain.strategies.process import environment, process_group, replaced
+from isotrain.overrides import environment, replaced
+from isotrain.strategies.process import process_group
 
 
 @contextmanager

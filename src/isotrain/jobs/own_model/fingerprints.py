@@ -66,7 +66,9 @@ def _code_of(function: Any) -> Any:
         return _code_of(function.func), _plain_only(*function.args, *function.keywords.values())
     if isinstance(function, types.CodeType):
         return function.co_code, function.co_names, [*map(_code_of, function.co_consts)]
-    if isinstance(function, types.FunctionType | types.MethodType):
+    if isinstance(function, types.MethodType):
+        return _code_of(function.__func__)
+    if isinstance(function, types.FunctionType):
         code = function.__code__
         cells = []
         for cell in function.__closure__ or ():

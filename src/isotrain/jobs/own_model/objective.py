@@ -60,7 +60,8 @@ class CheckedLoss:
     def _checked(self, returned: Any, training: bool) -> tuple[Tensor, Counted]:
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             raise InputError(f"{_CONTRACT}, but it returned {_described(returned)}.")
-        total, count, terms = (*returned, {})[:3]
+        total, count = returned[:2]
+        terms = returned[2] if len(returned) == 3 else {}
         if not isinstance(total, Tensor) or total.numel() != 1:
             raise InputError(f"{_CONTRACT}, but its sum is {_described(total)}.")
         if not _is_number(count) or not 0 <= (count := _number(count)) < math.inf:

@@ -15,8 +15,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from isotrain.errors import InputError
-from isotrain.launchers.machine import environment
 from isotrain.launchers.ray.internals import driver_settings, stop_data_executors
+from isotrain.overrides import environment
 
 _REMEDY = (
     "Give the head node's HOST:PORT (Ray's default port is 6379) or auto, on a machine that is "

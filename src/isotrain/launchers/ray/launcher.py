@@ -25,13 +25,14 @@ from isotrain.launchers.base import (
     Worker,
 )
 from isotrain.launchers.failures import pickled
-from isotrain.launchers.machine import environment, local_hardware, threads_for, usable_cores
+from isotrain.launchers.machine import local_hardware, threads_for, usable_cores
 from isotrain.launchers.ray.attempt import Attempt, Grown
 from isotrain.launchers.ray.capacity import WorkerShape, wait_for_workers
 from isotrain.launchers.ray.connection import RayLog, check_address, connected, fetch
 from isotrain.launchers.ray.coordinator import Plan
 from isotrain.launchers.ray.private_node import PrivateNode
 from isotrain.launchers.ray.shared_folder import ClusterFolder
+from isotrain.overrides import environment
 
 if TYPE_CHECKING:
     import torch

@@ -27,8 +27,10 @@ def speed_up(model: Any, device_type: str) -> None:
 
 
 def packer_of(model: Any) -> "Packer | None":
-    return vars(model).get(_PACKER)
+    packer: Packer | None = vars(model).get(_PACKER)
+    return packer
 
 
 def next_token_loss_of(model: Any) -> NextTokenLoss | None:
-    return vars(model).get(_LOSS)
+    loss: NextTokenLoss | None = vars(model).get(_LOSS)
+    return loss

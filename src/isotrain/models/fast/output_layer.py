@@ -34,8 +34,9 @@ def _summed_loss(layer: nn.Linear, cap: float | None, states: Tensor, targets: T
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
     training = torch.is_grad_enabled()
+    apply: Any = _ChunkedLoss.apply
     with torch.autocast(device_type, enabled=False):
-        loss: Tensor = _ChunkedLoss.apply(states, layer.weight, targets, cap, dtype, training)
+        loss: Tensor = apply(states, layer.weight, targets, cap, dtype, training)
     return loss
 
 

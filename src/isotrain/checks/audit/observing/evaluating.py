@@ -35,7 +35,7 @@ class Evaluations(TorchFunctionMode):
             for name in names:
                 if hasattr(dist, name):
                     wrap(dist, name, partial(self._exchange, kind))
-        self.__enter__()
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def add_batch(self, rows: list[int]) -> None:
         progress, epoch = self._progress, self._progress.reading

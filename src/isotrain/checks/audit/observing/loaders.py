@@ -121,6 +121,7 @@ class _Loop:
         self._progress, self._epoch, self._collate = progress, epoch, loader.collate_fn
         replay = progress.assignment.replay
         self._replayed = deque(replay.batches if replay and replay.epoch == epoch.number else [])
+        self._collator: Any
         stand_in, self._collator = vars(loader).get(_STAND_IN) or _stand_in(progress, loader)
         if loader.persistent_workers:
             vars(loader)[_STAND_IN] = stand_in, self._collator
