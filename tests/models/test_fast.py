@@ -1,6 +1,7 @@
 """Every fast path computes the function that the stock model does."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,12 +10,13 @@ import transformers
 
 from isotrain.config.recipe import ModelChoice
 from isotrain.models.building import Loaded, enable_gradient_checkpointing
-from isotrain.models.fast import next_token_loss_of, output_layer, packer_of, speed_up
+from isotrain.models.fast import next_token_loss_of, output_layer, packer_of, products, speed_up
 from isotrain.models.fast.dropout import dropout_factors
 from isotrain.models.fast.families import FAMILIES
 from isotrain.models.lora import add_adapters
 from isotrain.tasks.base import IGNORED, TaskSettings, logits_of, pad
 from isotrain.tasks.sft import SupervisedFineTuning
+from tests.support.runs import assert_same_run, before_the_job
 from tests.support.tiny import text_tokenizer
 
 LENGTHS = [19, 17, 9, 9, 5, 2, 1]
@@ -46,6 +48,15 @@ def build(family, head, dropout=0.0, **changes):
             setattr(config, name, dropout)
     torch.manual_seed(0)
     return getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """On any processor, and for tiny matrices too."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_SMALLEST_MATRIX", 0)
 
 
 def examples():
@@ -146,6 +157,38 @@ def test_dropout_is_the_same_joined_apart_and_recomputed(family):
     total = sum(loss_of(apart, own, [micro_batch]) for own, micro_batch in parts)
     assert_same_function(joined, loss_of(joined, rows, MICRO_BATCHES), apart, total)
     assert loss_of(apart, rows, [(2, 11), (2, 12), (3, 14)]).item() != pytest.approx(total.item())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_products_through_onednn_give_the_models_own_loss_and_gradients(onednn, family):
+    decodes, rows = family in DECODERS, examples()
+    stock = build(family, "CausalLM" if decodes else "SequenceClassification")
+    fast = sped_up(stock)
+    with mock.patch.object(products, "product", wraps=products.product) as product:
+        loss = loss_of(fast, rows, MICRO_BATCHES)
+    assert product.call_count >= 8
+    own = stock_language_loss(stock, rows) if decodes else loss_of(stock, rows, MICRO_BATCHES)
+    assert_same_function(fast, loss, stock, own)
+
+
+@pytest.mark.parametrize(
+    ("task", "changes"),
+    [
+        ("causal-lm", {"strategy": "fsdp"}),
+        ("classification", {"strategy": "zero3", "gradient_checkpointing": True}),
+        ("sft", {"strategy": "zero3", "lora_rank": 2}),
+    ],
+)
+def test_products_through_onednn_hold_with_sharded_weights(
+    onednn, train, monkeypatch, task, changes
+):
+    options = {"max_steps": 4, "lora_rank": changes.get("lora_rank")}
+    forced = {"prefers_onednn": lambda: True, "_SMALLEST_MATRIX": 0}
+    with monkeypatch.context() as patch:
+        before_the_job(patch, lambda _: mock.patch.multiple(products, **forced))
+        run = train(task, 0.3, **options | changes, workers=2)
+    monkeypatch.setattr(products, "prefers_onednn", lambda: False)
+    assert_same_run(run, train(task, 0.3, **options))
 
 
 def test_a_module_that_is_called_twice_draws_twice():

@@ -14,7 +14,7 @@ from isotrain.runs.checkpoints import digest
 from isotrain.runs.record import RunRecord, library_versions
 from isotrain.tasks.base import Task
 
-MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+MICRO_BATCH_TOKENS = {"cpu": 640, "cuda": 4096}
 _WARMUP_SHARE = 0.06
 _MOST_DEFAULT_EPOCHS = 20
 

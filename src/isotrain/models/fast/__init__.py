@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from isotrain.models.fast.families import family_of
 from isotrain.models.fast.output_layer import NextTokenLoss
+from isotrain.models.fast.products import reroute_linear_layers
 
 if TYPE_CHECKING:
     from isotrain.models.fast.packer import Packer
@@ -24,6 +25,8 @@ def speed_up(model: Any, device_type: str) -> None:
     # A GPU has fused kernels for padded attention and for dropout.
     if device_type == "cpu" and Packer.suits(stock):
         setattr(model, _PACKER, Packer(stock, family))
+    if device_type == "cpu":
+        reroute_linear_layers(stock)
 
 
 def packer_of(model: Any) -> "Packer | None":

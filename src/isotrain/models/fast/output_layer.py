@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from isotrain.models.fast.products import product
+
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 
 
@@ -58,9 +60,10 @@ class _ChunkedLoss(torch.autograd.Function):
         matrix, loss = weight.to(dtype), states.new_zeros((), dtype=torch.float32)
         state_gradients, weight_gradient = [], None
         for rows, wanted in zip(states.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
-            logits = (rows @ matrix.T).float()
+            logits = product(rows, matrix).float()
             capped = None if cap is None else logits.div_(cap).tanh_()
-            logits = (logits if capped is None or cap is None else capped * cap).log_softmax(-1)
+            logits = logits if capped is None or cap is None else capped * cap
+            torch.log_softmax(logits, -1, out=logits)
             loss -= logits.gather(1, wanted[:, None]).sum()
             if not (for_states or for_weight):
                 continue
@@ -71,7 +74,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 slopes *= capped.square_().neg_().add_(1)
             slopes = slopes.to(dtype)
             if for_states:
-                state_gradients.append(slopes @ matrix)
+                state_gradients.append(product(slopes, matrix.T))
             if for_weight and weight_gradient is None:
                 weight_gradient = (slopes.T @ rows).to(weight.dtype)
             elif for_weight and weight_gradient is not None and dtype == weight.dtype:

@@ -1,0 +1,89 @@
+"""fp32 matrix products through oneDNN, on the processors where torch's default, MKL, is slow."""
+
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+_SMALLEST_MATRIX = 2**15
+"""Below this many weights, preparing a kernel for each new shape costs more than it saves."""
+
+
+@cache
+def prefers_onednn() -> bool:
+    """MKL leaves an AMD processor's AVX-512 unused, and so runs at half its rate."""
+    with suppress(OSError):
+        return (
+            torch.backends.mkldnn.is_available()
+            and torch.backends.cpu.get_cpu_capability() == "AVX512"
+            and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        )
+    return False
+
+
+def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`rows @ matrix.T + bias`, with no gradient."""
+    if not _suits(rows, matrix):
+        return nn.functional.linear(rows, matrix, bias)
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix, bias, "none", [], "")
+    return result
+
+
+def reroute_linear_layers(model: nn.Module) -> None:
+    from transformers.pytorch_utils import Conv1D
+
+    for module in model.modules() if prefers_onednn() else ():
+        if type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module):
+            module.forward = partial(_forward, module, type(module) is Conv1D)
+
+
+def _suits(rows: Tensor, matrix: Tensor) -> bool:
+    return (
+        rows.is_cpu
+        and rows.dtype == matrix.dtype == torch.float32
+        and rows.numel() > 0
+        and matrix.numel() >= _SMALLEST_MATRIX
+        and not torch.is_autocast_enabled("cpu")
+        and prefers_onednn()
+    )
+
+
+def _forward(layer: Any, transposed: bool, values: Tensor) -> Tensor:
+    forward: Any = _Linear.apply
+    outputs: Tensor = (
+        forward(values, layer.weight, layer.bias, transposed)
+        if _suits(values, layer.weight)
+        else type(layer).forward(layer, values)
+    )
+    return outputs
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, values: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
+    ) -> Tensor:
+        # The weight itself and no view of it, since ZeRO-3 swaps its data between the passes.
+        context.save_for_backward(values if context.needs_input_grad[1] else None, weight)
+        context.transposed = transposed
+        return product(values, weight.T if transposed else weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+        values, weight = context.saved_tensors
+        for_values, for_weight, for_bias, _ = context.needs_input_grad
+        flat, weight_gradient = slopes.reshape(-1, slopes.shape[-1]), None
+        if for_weight:
+            pair = flat.T, values.reshape(len(flat), -1).contiguous().T
+            weight_gradient = product(*(pair[::-1] if context.transposed else pair))
+        return (
+            product(slopes, weight if context.transposed else weight.T) if for_values else None,
+            weight_gradient,
+            flat.sum(0) if for_bias else None,
+            None,
+        )
