@@ -1,7 +1,7 @@
 """Train a plain PyTorch model on digits that are augmented at random, in loader processes.
 
-    python examples/random_augmentation.py --workers 2
-    torchrun --nproc-per-node 2 examples/random_augmentation.py
+    python examples/random_augmentation.py --workers 2 --output-dir runs/digits
+    torchrun --nproc-per-node 2 examples/random_augmentation.py --output-dir runs/digits-torchrun
 
 The dataset draws from Python's, NumPy's and torch's generators and seeds none of them. No draw
 repeats, on one rank or between two, and the digest of all draws is the same on every layout.
@@ -101,6 +101,8 @@ def main():
         launcher=options.launcher,
         output_dir=output_dir,
     )
+    if not result.trained:
+        raise SystemExit(f"{output_dir} holds a finished run. Give --output-dir a new folder.")
     if os.environ.get("RANK", "0") == "0":  # Under torchrun, every process gets here.
         print(json.dumps(result.metrics | summarise_draws(output_dir)))
 

@@ -119,6 +119,13 @@ def plain_pytorch(job, max_grad_norm=0):
     return outcome | {"logits": logits}
 
 
+def first_mean_of_means(job):
+    """The first step's loss if each micro-batch counts as one target."""
+    model, rows = job.model(), job.train_rows
+    batches = [collate([rows[row] for row in part]) for part in ([0, 1], [2, 3], [4])]
+    return np.mean([model(**batch).loss.item() for batch in batches])
+
+
 def launch(function, *arguments, workers=1, **options):
     return isotrain.launch(
         function,

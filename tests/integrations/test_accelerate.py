@@ -1,6 +1,7 @@
 import pytest
 import torch
 from accelerate import Accelerator
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from isotrain import InputError, IsotrainError
@@ -52,7 +53,9 @@ def test_dropout_and_resuming_do_not_depend_on_the_workers(save_at):
     job = Job(noisy=True)
     alone = launch(fit, job).value
     assert_same(launch(fit, job, save_at, workers=2).value, alone)
-    assert_same(launch(fit, job, None, True).value, alone, cases.STEPS - save_at)
+    for workers in (1, 2):
+        resumed = launch(fit, job, None, True, workers=workers).value
+        assert_same(resumed, alone, cases.STEPS - save_at)
     with pytest.raises(InputError, match="global_batch_size was 5 and is now 4"):
         launch(fit, job, None, True, 4)
 
@@ -97,6 +100,38 @@ def test_count_targets_weights_each_batch():
         return next(model.parameters()).grad.item()
 
     assert launch(gradient, workers=2).value == pytest.approx((1 + 4 + 25) / 8)
+
+
+def test_gradients_are_shared_once_a_step():
+    def count_reductions():
+        accelerator, calls = Accelerator(), []
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+
+        def hook(state, bucket):
+            calls.append(bucket.index())
+            return allreduce_hook(state, bucket)
+
+        model.register_comm_hook(None, hook)
+        for step in Steps(accelerator, DataLoader(torch.ones(12, 1), 1), global_batch_size=6):
+            for batch in step:
+                step.backward(model(batch).sum())
+        return len(calls)
+
+    assert launch(count_reductions, workers=2).value == 2
+
+
+def test_a_worker_with_nothing_to_evaluate_stays_in_step():
+    def work():
+        accelerator, job = Accelerator(), Job("classifier")
+        model, losses = accelerator.prepare(job.model()), []
+        one_row = DataLoader([job.eval_rows[0]], collate_fn=cases.collate)
+        for step in Steps(accelerator, job.train_loader(), global_batch_size=cases.GLOBAL_BATCH):
+            for batch in step:
+                step.backward(model(**batch).loss)
+            losses.append(evaluate(accelerator, one_row, lambda b: {"a": model(**b).loss})["a"])
+        return losses
+
+    assert launch(work, workers=2).value == pytest.approx(launch(work).value)
 
 
 def test_a_dataset_that_raises_stop_iteration_does_not_shorten_an_evaluation():

@@ -66,8 +66,8 @@ def whole_weights(module, name):
     return cases.flat_weights(module)
 
 
-def trainer_for(name, global_batch_size=cases.GLOBAL_BATCH, **options):
-    own = strategy(name, global_batch_size=global_batch_size)
+def trainer_for(name, global_batch_size=cases.GLOBAL_BATCH, count_targets=None, **options):
+    own = strategy(name, global_batch_size=global_batch_size, count_targets=count_targets)
     options = QUIET | {"max_epochs": cases.EPOCHS, "accelerator": "cpu"} | options
     return L.Trainer(strategy=own, **options)
 
@@ -139,6 +139,9 @@ def test_dropout_and_resuming_do_not_depend_on_the_workers(name):
 @pytest.mark.parametrize("name", ["ddp", "fsdp", full("zero1"), full("zero2"), "zero3"])
 def test_a_fitted_trainer_can_save_validate_and_predict(name):
     class Predicting(Module):
+        def test_step(self, batch):
+            self.log("test_loss", self(batch))
+
         def predict_step(self, batch):
             return self.model(batch["input_ids"]).logits
 
@@ -148,12 +151,32 @@ def test_a_fitted_trainer_can_save_validate_and_predict(name):
         trainer.fit(module, job.train_loader())
         trainer.save_checkpoint("after.ckpt")
         (scores,) = trainer.validate(module, job.eval_loader(), verbose=False)
+        (tested,) = trainer.test(module, job.eval_loader(), verbose=False)
+        assert tested["test_loss"] == pytest.approx(scores["val_loss"])
         return scores["val_loss"], [*map(len, trainer.predict(module, job.eval_loader()))]
 
     result = launch(work, workers=2)
     assert result.value == (pytest.approx(plain_pytorch(Job())["eval_loss"], abs=1e-4), [2, 2, 1])
     assert result.metrics.items() >= {"step": 6, "val_loss": result.value[0]}.items()
     assert Path("after.ckpt").exists()
+
+
+def test_a_run_that_was_stopped_within_an_epoch_resumes_to_its_full_length():
+    job = Job(noisy=True)
+
+    def stop_early():
+        trainer_for("ddp", max_steps=2).fit(Module(job), job.train_loader(), job.eval_loader())
+
+    stopped = launch(stop_early, output_dir="run")
+    resumed = launch(fit, job, "ddp", Path(stopped.checkpoint, "checkpoint.ckpt"), workers=2)
+    assert_same(resumed.value, launch(fit, job, "ddp").value, cases.STEPS - 2)
+    assert [(report["epoch"], report["step"]) for report in resumed.history] == [(0, 3), (1, 6)]
+
+
+def test_count_targets_weights_each_batch():
+    job = Job("classifier")
+    outcome = launch(lambda: fit(job, "ddp", count_targets=lambda batch: 1), workers=2).value
+    assert outcome["losses"][0] == pytest.approx(cases.first_mean_of_means(job), abs=1e-5)
 
 
 def test_limits_count_steps_and_batches_on_any_layout():

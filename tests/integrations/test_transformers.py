@@ -100,6 +100,25 @@ def test_metrics_and_checkpoints_reach_the_result_and_a_second_launch_goes_on():
     torch.testing.assert_close(cases.flat_weights(model), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("steps", [3, 4])
+def test_launching_a_finished_run_again_changes_nothing(steps):
+    def work():
+        trainer = build(Job(), save_strategy="steps", save_steps=steps, max_steps=steps)
+        trainer.train(isotrain.current_worker().latest_checkpoint())
+        return trainer.state.global_step
+
+    first, again = (launch(work, output_dir="run") for _ in range(2))
+    # The closing report came after the last checkpoint, so it is not kept.
+    assert (again.value, again.history) == (steps, first.history[:-1])
+    assert again.metrics["loss"] == first.metrics["loss"]
+
+
+def test_count_targets_weights_each_batch():
+    job, options = Job("classifier"), {"count_targets": lambda batch: 1}
+    outcome = launch(lambda: fit(job, options=options), workers=2).value
+    assert outcome["losses"][0] == pytest.approx(cases.first_mean_of_means(job), abs=1e-5)
+
+
 def summed_loss(outputs, labels, num_items_in_batch):
     logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
     return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch

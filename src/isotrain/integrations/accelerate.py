@@ -31,6 +31,8 @@ from isotrain.overrides import replaced
 
 __all__ = ["Steps", "evaluate"]
 
+_SYNCED_FORWARD: Callable[..., Any] = DistributedDataParallel.forward
+
 
 class Steps:
     """One epoch of optimiser steps for each `for`. `accelerator.save_state` keeps its place.
@@ -75,7 +77,7 @@ class Steps:
             self._plan.announce_limits(models, "the DataLoader's batch_size")
         count = counter_for(models, self._count_targets)
         for planned in self._plan.rest_of_epoch(self._done + 1, count, self._accelerator.device):
-            yield Step(self._accelerator, models, planned, self._finish)
+            yield Step(self._accelerator, planned, self._finish)
             if self._done != planned.number:
                 raise InputError(
                     f"Step {planned.number} was left unfinished. Run all of `for batch in step`: "
@@ -102,14 +104,13 @@ class Step:
     def __init__(
         self,
         accelerator: Accelerator,
-        models: list[nn.Module],
         planned: PlannedStep,
         on_finish: Callable[[int], None],
     ) -> None:
         self.number = planned.number
         """Counted from 1, over all epochs."""
         self.targets = planned.targets
-        self._accelerator, self._models, self._planned = accelerator, models, planned
+        self._accelerator, self._planned = accelerator, planned
         self._on_finish = on_finish
         self._share: float | None = None
         self._parts: list[Tensor] = []
@@ -120,8 +121,7 @@ class Step:
             with ExitStack() as stack:
                 if work is not planned.passes[-1]:
                     stack.enter_context(replaced(accelerator, "sync_gradients", False))
-                    for model in self._models:
-                        stack.enter_context(accelerator.no_sync(model))
+                    stack.enter_context(replaced(DistributedDataParallel, "forward", _unsynced))
                 before, self._share = len(self._parts), planned.share(work)
                 planned.seed_for(work)
                 device = accelerator.device
@@ -173,12 +173,11 @@ def evaluate(
         return targets, {name: torch.as_tensor(value) for name, value in values.items()}
 
     with ExitStack() as stack, torch.no_grad():
+        # The wrapper would share buffers, and so wait for workers that have no batch.
+        stack.enter_context(replaced(DistributedDataParallel, "forward", _unwrapped))
         for model in models:
             for module in model.modules():
                 stack.callback(setattr, module, "training", module.training)
-                if isinstance(module, DistributedDataParallel):
-                    # Its next forward pass would wait for workers that have no batch.
-                    stack.enter_context(replaced(module, "require_forward_param_sync", False))
             model.eval()
         batches = [result.values for result in measure_all(RowReader(loader, 0), counted)]
     return {
@@ -187,6 +186,16 @@ def evaluate(
         else weighted_mean((values[name], targets) for targets, values in batches)
         for name, first in batches[0][1].items()
     }
+
+
+# An Accelerator keeps no reference to the wrappers that it makes, so these go on the class.
+def _unsynced(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+    with wrapper.no_sync():
+        return _SYNCED_FORWARD(wrapper, *args, **kwargs)
+
+
+def _unwrapped(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module(*args, **kwargs)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ import atexit
 import os
 from contextlib import ExitStack
 
-from lightning.fabric.plugins.environments import ClusterEnvironment
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 
 from isotrain.integrations.steps import require_world_size
 from isotrain.jobs.launch.current import current_worker

@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from isotrain.jobs.launch.current import current_worker
 from isotrain.jobs.scratch import scratch_folder
+from isotrain.overrides import replaced
 
 CHECKPOINT = "checkpoint.ckpt"
 
@@ -30,6 +31,11 @@ class Reporter(Checkpoint):
             # Lightning has every worker write to rank 0's path, each on its own machine.
             made = cleanup.enter_context(scratch_folder()) if trainer.is_global_zero else None
             folder = Path(trainer.strategy.broadcast(str(made)))
+            if trainer.global_step % trainer.num_training_batches:
+                # Lightning counts an epoch that was cut short as done, and would resume too late.
+                progress: Any = trainer.fit_loop.epoch_progress
+                for tally in (progress.total, progress.current):
+                    cleanup.enter_context(replaced(tally, "processed", tally.processed - 1))
             trainer.save_checkpoint(folder / CHECKPOINT, weights_only=False)
             self._report(trainer, folder if folder.is_dir() else None)
             trainer.strategy.barrier()

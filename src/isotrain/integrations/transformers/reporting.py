@@ -24,12 +24,13 @@ class Reporter(TrainerCallback):
         self._recipe = recipe
         self._unreported: dict[str, Any] = {}
         self._latest: dict[str, Any] = {}
-        self._due = self._training = False
+        self._due = self._training = self._stepped = False
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._training = True
+        self._training, self._stepped = True, False
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self._stepped = True
         if self._due:
             self._report(state, self._unreported)
 
@@ -54,7 +55,8 @@ class Reporter(TrainerCallback):
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._training = False
-        self._report(state, self._latest)
+        if self._stepped:  # Otherwise Trainer's summary has a loss of 0.
+            self._report(state, self._latest)
 
     def _report(
         self, state: TrainerState, metrics: dict[str, Any], checkpoint: Path | None = None

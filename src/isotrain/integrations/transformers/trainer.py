@@ -84,6 +84,13 @@ class Trainer(transformers.Trainer):
         with replaced(self.args, "gradient_accumulation_steps", plan.most_passes):
             return super().train(checkpoint, *args, **options)
 
+    def _run_epoch(self, *args: Any, **options: Any) -> None:
+        # Trainer looks at the limit only after a step, so resuming a finished run would take one.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **options)  # type: ignore[no-untyped-call]
+
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         self._batches = self._own_batches(dataloader)
         return super().set_initial_training_values(args, dataloader)
