@@ -4,6 +4,7 @@ import shutil
 import pytest
 from safetensors.torch import save_file
 
+from isotrain.checks.bounds import BOUNDS
 from tests.support.runs import Run, invoke, rewind
 from tests.support.tiny import make_rows, write_rows
 
@@ -44,7 +45,7 @@ def test_another_layout_is_equal_within_rounding(train, changes):
     options = {"dropout": 0.3, "max_steps": 20} | changes
     runs = train("classification", **options), train("classification", workers=3, **options)
     found = compared(*runs)
-    assert found["verdict"] == "equal within rounding"
+    assert found["verdict"] == "equal within rounding", found["first_difference"]
     assert 0 < found["weights"] < 1e-4
 
 
@@ -110,3 +111,14 @@ def test_what_is_not_a_whole_run_is_refused(base, copy, tmp_path):
     assert "model.safetensors is damaged" in error(copy.folder)
     write_rows(copy.folder / "metrics.jsonl", copy.lines[1:])
     assert "steps missing" in error(copy.folder)
+
+
+def test_a_model_from_another_step_is_different(base, copy):
+    (copy.folder / "run.json").write_text(json.dumps(copy.record | {"exported_step": 4}))
+    assert parting(base, copy) == (5, "weights", "A's model is from step 8 and B's from step 4")
+
+
+def test_the_bounds_stop_growing():
+    for bounds in BOUNDS.values():
+        assert bounds.at(10**6).loss < 0.05
+        assert bounds.at(10**6).grad_norm <= 0.2

@@ -1,7 +1,9 @@
 import json
 from unittest import mock
 
+from isotrain import InputError
 from isotrain.engine import step
+from isotrain.launchers.base import Hardware
 from tests.support.runs import before_the_job, flags, invoke
 
 
@@ -40,3 +42,16 @@ def test_control_dropout_that_depends_on_the_worker_fails(train, monkeypatch):
 def test_a_mistake_in_the_recipe_is_bad_input(train):
     done = invoke("verify", *flags(train.options("classification", label_column="lable")))
     assert (done.exit_code, done.stdout) == (2, "")
+
+
+def test_a_layout_that_the_hardware_cannot_hold_is_not_tried(train, monkeypatch):
+    def two_gpus(wanted, workers_here):
+        if workers_here > 2:
+            raise InputError("Not enough GPUs")
+        return Hardware("cpu")
+
+    monkeypatch.setattr("isotrain.launchers.local.local_hardware", two_gpus)
+    done = invoke("verify", *flags(train.options("sft", exact=True, workers=2, steps=4)))
+    assert done.exit_code == 0, done.output
+    assert "3 workers, ddp: Not enough GPUs" in done.stdout
+    assert "Every layout that was tried gave the same bytes" in done.stdout

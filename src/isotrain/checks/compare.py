@@ -78,10 +78,15 @@ def compare(first: Folder, second: Folder) -> Comparison:
         _compare_step(one, other, bounds.at(one["step"]), found)
         for one, other in zip(runs[0].lines, runs[1].lines, strict=False)
     ]
-    lengths = [run.record.final_step or run.record.total_steps for run in runs]
+    finished = all(run.record.final_step for run in runs)
+    lengths = [(finished and run.record.final_step) or run.record.total_steps for run in runs]
     if lengths[0] != lengths[1]:
         detail = f"A has {lengths[0]:,} steps and B has {lengths[1]:,}"
         partings.append(Parting(min(lengths) + 1, "setting", detail))
+    steps = [run.record.exported_step or 0 for run in runs]
+    if finished and steps[0] != steps[1]:
+        detail = f"A's model is from step {steps[0]:,} and B's from step {steps[1]:,}"
+        partings.append(Parting(min(steps) + 1, "weights", detail))
     partings.append(_compare_weights(runs, bounds, found))
     if parting := next(filter(None, partings), None):
         found.verdict, found.first_difference = "different", _blame(parting, found.settings)
@@ -143,10 +148,11 @@ def _compare_weights(runs: tuple[_Run, _Run], bounds: Bounds, found: Comparison)
                 "checkpoint in both."
             )
             return None
-        distance = weights.distance(*pair)
+        optimizer = runs[0].record.recipe["optimizer"]
+        distance = weights.distance(*pair, key_biases=optimizer.lower() == "sgd")
     found.weights, bounds = distance.largest, bounds.at(step)
     summed_rates = sum(line["learning_rate"] for line in runs[0].lines[:step])
-    most = bounds.largest_weight_difference(runs[0].record.recipe["optimizer"], summed_rates)
+    most = bounds.largest_weight_difference(optimizer, summed_rates)
     if math.isinf(distance.largest):
         return Parting(
             step, "weights", f"{distance.where} is missing, reshaped or not finite in one"

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
 from isotrain.checks.compare import Comparison, compare
 from isotrain.config.commands import VerifyOptions
@@ -18,7 +19,7 @@ from isotrain.runs.storage import Folder
 
 _LONGEST_SAVE_SECONDS = 1800
 _NOT_TRIED = ["eval_data", "eval_fraction", "eval_split", "eval_steps", "best_metric"]
-_NOT_TRIED += ["early_stopping", "epochs", "report_to"]
+_NOT_TRIED += ["early_stopping", "epochs", "warmup_steps", "report_to"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Trial:
     comparison: Comparison | None = None
     error: str | None = None
     """Why it could not be run."""
+    tried: bool = True
+    """False if it was refused before it began, as for want of GPUs."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Verification:
     @property
     def passed(self) -> bool:
         accepted = ["identical"] if self.exact else ["identical", "equal within rounding"]
-        return all(t.comparison and t.comparison.verdict in accepted for t in self.trials)
+        found = [trial.comparison for trial in self.trials if trial.tried]
+        return bool(found) and all(each and each.verdict in accepted for each in found)
 
 
 class _InterruptedError(StoppedError):
@@ -72,7 +76,8 @@ def verify(options: VerifyOptions, emit: Listener) -> Verification:
             except StoppedError:
                 raise
             except IsotrainError as error:
-                trials.append(Trial(name, error=str(error)))
+                began = bool((trainer.workspace / "trial").names())
+                trials.append(Trial(name, error=str(error), tried=began))
             trainer.workspace.remove("trial")
     return Verification(str(own), options.steps, options.exact, trials)
 
@@ -83,8 +88,10 @@ def _other_shapes(own: Shape, *, exact: bool) -> Iterator[Shape]:
     yield replace(own, workers=fewer if own.workers > 1 else 2)
     if exact:
         yield replace(own, workers=3 if own.workers < 3 else own.workers - 1)
+    elif own.strategy == "fsdp":
+        yield Shape(max(own.workers, 2), "zero3" if find_spec("deepspeed") else "ddp")
     else:
-        yield Shape(max(own.workers, 2), "ddp" if own.strategy == "fsdp" else "fsdp")
+        yield Shape(max(own.workers, 2), "fsdp")
 
 
 def _workspace(options: VerifyOptions, cleanup: ExitStack) -> Folder:

@@ -1,6 +1,7 @@
 """The distance between the weights of two runs, read one tensor at a time."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from isotrain.runs.state import WEIGHT
 from isotrain.runs.storage import Folder
 
 Weights = Mapping[str, Callable[[], Tensor]]
+_KEY_BIAS = re.compile(r"(key|k_proj|k_lin|c_attn|qkv|qkv_proj|key_value|in_proj)[._]bias$")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ def saved(checkpoint: Checkpoint) -> Weights:
     }
 
 
-def distance(first: Weights, second: Weights) -> Distance:
+def distance(first: Weights, second: Weights, *, key_biases: bool) -> Distance:
+    """Softmax cancels a bias on attention's keys. Its gradient is rounding, which Adam follows."""
     if unpaired := sorted(first.keys() ^ second.keys()):
         return Distance(math.inf, unpaired[0], math.inf)
     largest, where, squares, count = 0.0, "", 0.0, 0
@@ -61,6 +64,8 @@ def distance(first: Weights, second: Weights) -> Distance:
             return Distance(math.inf, name, math.inf)
         gaps = (one.float() - other.float()).abs_().masked_fill_(one == other, 0)
         gaps = gaps.nan_to_num_(math.inf, math.inf)
+        if not key_biases and _KEY_BIAS.search(name) and gaps.isfinite().all():
+            continue
         if gaps.numel() and (gap := float(gaps.max())) > largest:
             largest, where = gap, name
         squares, count = squares + float(gaps.square_().sum()), count + gaps.numel()

@@ -87,7 +87,7 @@ def _tabulate(found: "Verification") -> str:
     rows, remarks = [("Layout", "Loss", "Gradient norm", "Weights", "Result")], []
     for trial in found.trials:
         if trial.comparison is None:
-            rows.append((trial.layout, "", "", "", "could not be run"))
+            rows.append((trial.layout, "", "", "", "failed" if trial.tried else "not tried"))
             remarks.append(f"{trial.layout}: {trial.error}")
             continue
         rows.append((trial.layout, *_gaps(trial.comparison), trial.comparison.verdict))
@@ -97,7 +97,10 @@ def _tabulate(found: "Verification") -> str:
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     heading = f"Largest differences from {found.reference}, over {found.steps} steps:"
     same = "the same bytes" if found.exact else "the same model"
-    ending = f"Every layout gave {same}." if found.passed else f"Not every layout gave {same}."
+    layouts = "layout" if all(trial.tried for trial in found.trials) else "layout that was tried"
+    ending = f"{'Every' if found.passed else 'Not every'} {layouts} gave {same}."
+    if not any(trial.tried for trial in found.trials):
+        ending = "No other layout could be tried."
     return "\n".join([heading, "", *table, "", *remarks, ending])
 
 

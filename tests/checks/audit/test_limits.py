@@ -141,3 +141,54 @@ if __name__ == "__main__":
     report = audit(script)
     assert report.faults == ["loader-processes-share-draws"]
     assert report.findings["gradient"].verdict == "passed"
+
+
+def test_a_script_that_needs_every_prediction_gets_a_whole_evaluation(audit, written):
+    script = written("""
+from parts import *
+
+def every_row(model, loader):
+    assert len(torch.cat([model(x) for x, _ in loader])) == 300
+
+train(evaluation_loader=DataLoader(points(300, seed=1), 5), evaluate=every_row)
+""")
+    assert reasons(audit(script), "passed")["evaluation rows"] == "whole-evaluation"
+
+
+def test_a_second_look_at_a_training_batch_is_no_evaluation(audit, written):
+    script = written("""
+from parts import *
+
+def with_accuracy(model, batch):
+    backward(model, batch)
+    with torch.no_grad():
+        model.module(batch[0])
+
+train(backward=with_accuracy)
+""")
+    assert reasons(audit(script), "passed")["evaluation rows"] == "each-row-once"
+
+
+def test_sequence_first_input_is_not_taken_for_a_changed_batch(audit, written):
+    script = written("""
+from parts import *
+
+def flattened(model, batch):
+    functional.cross_entropy(model(batch[0][None])[0], batch[1]).backward()
+
+train(backward=flattened)
+""")
+    assert reasons(audit(script), "not checked")["global batch"] == "rows-unseen"
+
+
+def test_a_generator_in_another_module_of_the_users_is_watched(audit, written):
+    script = written("""
+import augment
+from parts import *
+
+train(loader=share_of(Noisy(augment.noise)))
+""")
+    script.with_name("augment.py").write_text(
+        "import numpy\nrng = numpy.random.default_rng(0)\nnoise = lambda: rng.random()"
+    )
+    assert audit(script).faults == ["workers-share-draws"]

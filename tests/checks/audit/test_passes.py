@@ -163,3 +163,10 @@ def test_a_script_that_hangs_is_ended(audit, written):
 def test_a_script_that_never_trains_does_not_pass(audit, written):
     with pytest.raises(InputError, match="without a step"):
         audit(written("print('done')"))
+
+
+@pytest.mark.parametrize("call", ["create_repo('a/b')", "HfApi().upload_folder(repo_id='a/b')"])
+def test_an_upload_to_the_hub_is_stopped(audit, written, call):
+    """The tests' hub is offline, so nothing would be sent either way."""
+    with pytest.raises(InputError, match="push_to_hub=False"):
+        audit(written(f"import huggingface_hub\nhuggingface_hub.{call}"))

@@ -39,6 +39,7 @@ class Assignment:
     folder: Path
     """Where the workers of this pass meet."""
     replay: Replay | None = None
+    whole_evaluations: bool = False
 
     @property
     def outcome(self) -> Path:
@@ -153,6 +154,7 @@ class Failure:
     message: str
     refused: bool = False
     """The audit stopped the script, which can't be audited as it is."""
+    after_skipping: bool = False
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,10 @@ ENVIRONMENT = {
 _LOG_LINES = 15
 
 
+class _SkippedRowsError(Exception):
+    """The script failed after a shortened evaluation, of which it may have wanted every row."""
+
+
 class Process(Protocol):
     pid: int
 
@@ -70,6 +74,14 @@ class Passes:
 
     def run(self, workers: int, replay: Replay | None = None) -> tuple[list[Trace], Path]:
         """Each worker's trace, and the file in which the first may have left its weights."""
+        try:
+            return self._run(workers, replay, whole_evaluations=False)
+        except _SkippedRowsError:
+            return self._run(workers, replay, whole_evaluations=True)
+
+    def _run(
+        self, workers: int, replay: Replay | None, whole_evaluations: bool
+    ) -> tuple[list[Trace], Path]:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         with ExitStack() as cleanup:
             files = folder / "files"
@@ -87,7 +99,15 @@ class Passes:
             arguments = filled_in(self.arguments, workers, files / "scratch")
             assignments = [
                 Assignment(
-                    script, arguments, rank, workers, os.getpid(), self.scratch, folder, replay
+                    script,
+                    arguments,
+                    rank,
+                    workers,
+                    os.getpid(),
+                    self.scratch,
+                    folder,
+                    replay,
+                    whole_evaluations,
                 )
                 for rank in range(workers)
             ]
@@ -124,16 +144,21 @@ class Passes:
                     waiting.remove(assignment)
                 elif outcome.refused:
                     raise InputError(outcome.message)
+                elif outcome.after_skipping:
+                    raise _SkippedRowsError
                 else:
                     raise WorkerError(
                         f"The script failed {on}, in worker {rank}.{_last_output(assignment)}\n"
                         f"{outcome.message.rstrip()}"
                     )
             if waiting and time.monotonic() > deadline:
-                ended = f"Worker {min(traces)} had ended, so it may be waiting for that one. "
+                ended = "".join(
+                    f"Worker {rank} had ended, so it may be waiting for that one. "
+                    for rank in sorted(traces)[:1]
+                )
                 raise RunError(
                     f"Worker {waiting[0].rank} was still running after {self.timeout_seconds:g} s "
-                    f"{on}. {ended if traces else ''}If the script is only slow, raise --timeout."
+                    f"{on}. {ended}If the script is only slow, raise --timeout."
                     f"{_last_output(waiting[0])}"
                 )
         return [traces[rank] for rank in sorted(traces)]

@@ -104,9 +104,9 @@ _OTHERS = {
     "whole-evaluation": "Each worker that evaluates has all {rows} rows.",
     "padding-cut": "{rows} rows are padded by {extra}, which are cut off after gathering.",
     "own-draws": "Each worker and loader process draws its own numbers.",
-    "no-draws": "Nothing is drawn while rows are read.",
+    "no-draws": "No global generator, nor one of the script's, is used for rows.",
     "own-dropout": "Each worker drew its own in {steps} steps.",
-    "no-dropout": "The model draws nothing.",
+    "no-dropout": "The model draws nothing from torch's generator.",
     "same-start": "All {parameters} parameters are identical.",
     "no-drift": "The weights are still identical after {steps} steps.",
     "same-gradient": "It is within {tolerance:.1%} of one worker's, for the same rows.",
@@ -141,6 +141,7 @@ _OTHERS = {
         "It is {difference:.1%} away from one worker's, but not by any weighting of the rows. "
         "The loss may mix the rows of a batch."
     ),
+    "rows-unseen": "The first dimension of the model's input is not the loader's rows.",
     "batch-varies": "Steps vary in size: up to {one} rows on one worker, and {many} on {workers}.",
     "rate-unseen": "The optimiser has no learning rate to read.",
 }

@@ -3,14 +3,14 @@
 from collections import Counter
 
 from isotrain.checks.audit.findings import Finding, fault, not_checked, passed
-from isotrain.checks.audit.observations import Evaluation, Observations
+from isotrain.checks.audit.observations import Evaluation, Observations, Trace
 
 
 def evaluation_rows(seen: Observations) -> Finding:
-    firsts = [trace.evaluations[0] for trace in seen.many if trace.evaluations]
-    if not firsts or not seen.one.evaluations or not seen.one.evaluations[0].size:
+    firsts = [first for first in map(_first_evaluation, seen.many) if first]
+    alone = _first_evaluation(seen.one)
+    if not firsts or not alone or not alone.size:
         return not_checked("no-evaluation")
-    alone = seen.one.evaluations[0]
     step = min(share.after_step for share in firsts)
     shares = [share for share in firsts if share.after_step == step]
     rows, total = alone.size, sum(share.size for share in shares)
@@ -37,6 +37,11 @@ def evaluation_rows(seen: Observations) -> Finding:
     if exchanges == {"barrier"}:
         return not_checked("combined-unseen")
     return passed("each-row-once", rows=rows)
+
+
+def _first_evaluation(trace: Trace) -> Evaluation | None:
+    """One that has its own loader is surely an evaluation, which other calls need not be."""
+    return min(trace.evaluations, key=lambda each: each.epoch is None, default=None)
 
 
 def _surplus(rows: int, total: int, shares: list[Evaluation], exchanges: set[str]) -> Finding:

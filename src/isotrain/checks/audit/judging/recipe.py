@@ -4,7 +4,7 @@ import math
 from statistics import median_high
 
 from isotrain.checks.audit.findings import Finding, fault, not_checked, passed
-from isotrain.checks.audit.observations import ENOUGH_STEPS, Observations
+from isotrain.checks.audit.observations import ENOUGH_STEPS, Observations, Trace
 
 
 def global_batch(seen: Observations) -> Finding:
@@ -14,10 +14,19 @@ def global_batch(seen: Observations) -> Finding:
         return not_checked("model-unseen")
     # Last steps are short, and batches cut by tokens vary, so the larger halves must lie apart.
     if median_high(many) > max(one) or median_high(one) > max(many):
+        if not all(map(_rows_come_first, [seen.one, *seen.many])):
+            return not_checked("rows-unseen")
         return fault("batch-changes", one=max(one), many=max(many))
     if max(one) != max(many):
         return not_checked("batch-varies", one=max(one), many=max(many))
     return passed("same-batch", rows=max(one))
+
+
+def _rows_come_first(trace: Trace) -> bool:
+    """False where a flattened or sequence-first input has another size than the sampler gave."""
+    sizes = {len(batch) for epoch in trace.epochs for batch in epoch.indices}
+    counts = [len(part.rows) for part in trace.steps[0].counted]
+    return not sizes or sum(counts) in sizes or set(counts) <= sizes
 
 
 def learning_rate(seen: Observations) -> Finding:

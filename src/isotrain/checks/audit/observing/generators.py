@@ -1,9 +1,11 @@
 """Tell which random generators were drawn from, and where in their streams."""
 
 import random
+import site
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,9 +62,14 @@ def global_generators() -> dict[str, Any]:
 
 
 def generators_of(**owners: Any) -> dict[str, Any]:
-    """The global ones, the script's own variables, and those that `owners` hold."""
-    script = vars(sys.modules["__main__"]).items()
-    found = [(name, value) for name, value in script if isinstance(value, _KINDS)]
+    """The global ones, those that `owners` hold, and the variables of the user's own modules."""
+    modules = {"": sys.modules["__main__"]} | _own_modules()
+    found = [
+        (prefix + name, value)
+        for prefix, module in modules.items()
+        for name, value in list(vars(module).items())
+        if issubclass(type(value), _KINDS)
+    ]
     for name, owner in owners.items():
         found += _held(name, owner, _SEARCH_DEPTH)
     return global_generators() | {
@@ -89,6 +96,18 @@ def pinned(generators: dict[str, Any]) -> Iterator[None]:
                 stack.callback(each.set_state, each.get_state(legacy=False))
                 each.seed(0)
         yield
+
+
+def _own_modules() -> dict[str, ModuleType]:
+    """Those that were not installed, by the prefix of their variables' names."""
+    installed = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and not name.startswith("__")
+    }
+    own = [name for name, file in files.items() if file and not file.startswith(installed)]
+    return {f"{name}.": sys.modules[name] for name in own}
 
 
 def _held(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -95,9 +96,10 @@ class _Batches:
         if type(self._sampler) is BatchSampler and len(listed) < _LISTED_BATCHES:
             epoch.unbatched_rows = _length(self._sampler.sampler) - sum(map(len, listed))
         batches = itertools.chain(listed, source)
+        head = math.inf if self._progress.assignment.whole_evaluations else _EVALUATION_HEAD
         for position, batch in enumerate(batches, 1):
             yield batch
-            if position >= _EVALUATION_HEAD and self._progress.feeds_evaluation(epoch):
+            if position >= head and self._progress.feeds_evaluation(epoch):
                 break
         # Rows are padded and dropped at an evaluation's end, so it is the middle that goes.
         tail: deque[Any] = deque()

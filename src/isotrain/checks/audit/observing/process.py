@@ -23,6 +23,7 @@ from isotrain.checks.audit.observing.loaders import watch_loaders
 from isotrain.checks.audit.observing.noise import silence_dropout
 from isotrain.checks.audit.observing.progress import Progress
 from isotrain.checks.audit.observing.training import Training
+from isotrain.checks.audit.observing.uploads import refuse_uploads
 from isotrain.launchers.machine import accelerate_environment
 
 
@@ -39,6 +40,7 @@ def main(assignment_file: str) -> NoReturn:
     os.environ.update(accelerate_environment("cuda" if gpus else "cpu"))
 
     keep_to_these_workers(progress)
+    refuse_uploads(progress)
     adapt_lightning(progress)
     watch_loaders(progress)
     silence_dropout(progress)
@@ -65,7 +67,9 @@ def _run_script(progress: Progress) -> Failure | None:
     except BaseException as error:
         # A script that counts its own batches is surprised by a shortened epoch.
         if not (isinstance(error, StopIteration) and progress.has_cut_an_epoch):
-            return Failure(_without_hooks(error))
+            epochs = [each.epoch for each in progress.trace.evaluations if each.epoch]
+            skipped = any(epoch.skipped_rows for epoch in epochs)
+            return Failure(_without_hooks(error), after_skipping=skipped)
     return None
 
 

@@ -78,7 +78,9 @@ class Training:
             return
         if not (torch.is_grad_enabled() and (module.training or self._trains_in_eval_mode)):
             if progress.trace.steps and not _continues_generation(kwargs):
-                self._evaluations.add_batch(input_rows([args, kwargs]))
+                rows = input_rows([args, kwargs])
+                if not self._repeats_training(rows):
+                    self._evaluations.add_batch(rows)
             return
 
         self._evaluations.close()
@@ -89,6 +91,13 @@ class Training:
             progress.step.draws |= progress.loop_draws.read()
             self._dropout = DrawMeter(torch_generators())
         self._awaiting_backward.append(MicroBatch(input_rows([args, kwargs])))
+
+    def _repeats_training(self, rows: list[int]) -> bool:
+        """Such as a second look at a batch, for its accuracy or for a reference model's output."""
+        progress = self._progress
+        parts = [*progress.trace.steps[-1].micro_batches, *progress.step.micro_batches]
+        in_loop = progress.reading is None or progress.feeds_training(progress.reading)
+        return in_loop and any(part.rows == rows for part in [*parts, *self._awaiting_backward])
 
     def _begin_step(self, model: nn.Module) -> None:
         progress, assignment = self._progress, self._progress.assignment
