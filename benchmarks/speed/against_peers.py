@@ -45,12 +45,12 @@ def training(bench: Bench, name: str) -> None:
     contenders = {
         "isotrain": partial(run, "ours", request, [{}]),
         "Trainer": partial(run, "peers", request, [{}]),
-        "Trainer, tuned": partial(run, "peers", request, [tuned], processes=processes),
+        "Tuned peer": partial(run, "peers", request, [tuned], processes=processes),
     }
     if work.task == "sft":
-        contenders["SFTTrainer"] = partial(run, "peers", request, [{"trl": True}])
+        contenders["SFTTrainer"] = partial(run, "peers", request, [{"trl": {}}])
     results = alternate(contenders, bench.rounds)
-    totals = {sum(step["tokens"] for step in m.steps) for own in results.values() for m in own}
+    totals = {sum(step["tokens"] for step in m.steps[:-1]) for own in results.values() for m in own}
     assert max(totals) <= 1.01 * min(totals), f"they trained on different tokens: {totals}"
     _print_table(results, 3 * _forward_flops(work, request), bench.device)
 
@@ -87,22 +87,25 @@ def prediction(bench: Bench) -> None:
 
 
 def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
-    request, rates = bench.request(work, work.sweep_steps), {}
-    samplers = ["random"] if work.task == "causal-lm" else ["batch_rebalance", "group_by_length"]
-    for processes in bench.process_counts:
-        trials = [
-            {"sampling": sampling, "accumulation": passes // processes}
-            for sampling in samplers
-            for passes in work.micro_batches
-            if passes >= processes
-        ]
+    """Every setting in one process. Then the best two in two, and for SFT the best under TRL."""
+    request, rates = bench.request(work, work.sweep_steps), []
+
+    def measure(processes: int, trials: list[dict[str, Any]]) -> None:
         measured = run("peers", request, trials, processes=processes, saves=False)
-        for trial, one in zip(trials, measured, strict=True):
-            rates[processes, trial["sampling"], trial["accumulation"]] = one.rate
-    print("Sweep (processes, sampling, accumulation), tokens a second, best first:")
-    ranked = sorted(rates, key=rates.__getitem__, reverse=True)
-    print("; ".join(f"{' '.join(map(str, key))}: {rates[key]:,.0f}" for key in ranked))
-    return ranked[0][0], {"sampling": ranked[0][1], "accumulation": ranked[0][2]}
+        rates.extend((m.rate, processes, trial) for m, trial in zip(measured, trials, strict=True))
+        rates.sort(key=lambda entry: -entry[0])
+
+    samplers = ["random"] if work.task == "causal-lm" else ["batch_rebalance", "group_by_length"]
+    measure(1, [{"sampling": s, "passes": n} for s in samplers for n in work.micro_batches])
+    if 2 in bench.process_counts:
+        measure(2, [trial for _, _, trial in rates if trial["passes"] > 1][:2])
+    if work.task == "sft":
+        _, processes, best = rates[0]
+        measure(processes, [best | {"trl": {"activation_checkpointing": False}}])
+    print("Sweep, best first, with the forward passes of a step over all processes:")
+    for rate, processes, trial in rates:
+        print(f"- {rate:,.0f} tokens a second: {processes} process(es), {json.dumps(trial)}")
+    return rates[0][1:]
 
 
 def _print_table(results: dict[str, list[Measured]], flops_per_token: float, device: str) -> None:
@@ -147,11 +150,12 @@ def matmul_rate(device: str) -> float:
     """Operations a second in the best of many products of large square matrices."""
     import torch
 
+    from isotrain.models.fast.products import product
+
     size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
     matrix, times = torch.rand(size, size, dtype=dtype, device=device), []
-    product = torch.empty_like(matrix)
-    for _ in range(20):
+    for multiply in (torch.mm, product) * 10:
         started = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)

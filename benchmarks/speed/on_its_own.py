@@ -14,6 +14,7 @@ from benchmarks.speed.ours import SWITCHES
 from benchmarks.speed.running import Measured, alternate, ratios, run, spread
 from benchmarks.speed.works import WORKS
 from isotrain.engine.plan import Budget, cut, share_out
+from isotrain.jobs.defaults import MICRO_BATCH_TOKENS
 
 _NOT_USED = {
     "classification": ["output layer in chunks"],
@@ -30,7 +31,7 @@ def start_up(bench: Bench) -> None:
         )
         times.append(time.perf_counter() - started)
     print(f"\n`isotrain --help`: {spread(times, '.2f', ' s')}")
-    request = bench.request(WORKS["banking"], 2)
+    request = bench.request(WORKS["banking"], 1)
     contenders = {
         "isotrain": partial(run, "ours", request, [{"options": {"workers": 2}}]),
         "torchrun with Trainer": partial(run, "peers", request, [{}], processes=2, saves=False),
@@ -61,17 +62,21 @@ def ray(bench: Bench) -> None:
 
 
 def saving(bench: Bench) -> None:
-    trial = {"time_saves": True, "options": {"save_steps": 2}}
-    steps = run("ours", bench.request(WORKS["banking"], 16), [trial])[0].steps[:-1]
-    saves = [step for step in steps if "saved" in step]
-    print(
-        f"\nA save of MiniLM-L6 takes {spread([s['saved'] for s in saves], '.2f', ' s')}, of which"
-    )
-    print(f"training waits for {spread([s['stalled'] / s['saved'] for s in saves], '.0%')}.")
+    """What saves add to a run, so the writer's competition for the cores counts too."""
+    saves = {"options": {"save_steps": 6}}
+    trials = [{}, saves, saves | {"blocking_saves": True}]
+    measured = run("ours", bench.request(WORKS["banking"], 17), trials * bench.rounds)
+    # A row a run, of the seconds from each step's end to the next. Steps 6 and 12 are saved.
+    gaps = np.diff([[step["ended"] for step in m.steps] for m in measured])
+    print("\nSeconds that a save of MiniLM-L6 adds to the next step, and to the run:")
+    for index, name in ((1, "in the background"), (2, "blocking")):
+        added = gaps[index::3] - gaps[::3]
+        stalls, whole = added[:, [5, 11]].flatten().tolist(), (added[:, 5:].sum(1) / 2).tolist()
+        print(f"{name}: {spread(stalls, '.2f')}; {spread(whole, '.2f')}")
 
 
 def optimisations(bench: Bench) -> None:
-    for name, steps in (("banking", 12), ("mixed", 3), ("blocks", 2)):
+    for name, steps in (("banking", 8), ("mixed", 1), ("blocks", 1)):
         work = WORKS[name]
         names = [switch for switch in SWITCHES if switch not in _NOT_USED[work.task]]
         trials = [{"without": names[added:]} for added in range(len(names) + 1)]
@@ -94,7 +99,9 @@ def balance(bench: Bench) -> None:
     print(f"\n| Batch | --min-micro-batches | {' | '.join(map(str, counts))} |\n{'|---' * 8}|")
     for batch, least in ((32, 4), (256, 4), (256, 64), (2048, 4)):
         steps = np.random.default_rng(0).choice(lengths, (100, batch))
-        cuts = [cut(np.arange(batch), step, Budget(1024, least)) for step in steps]
+        cuts = [
+            cut(np.arange(batch), step, Budget(MICRO_BATCH_TOKENS["cpu"], least)) for step in steps
+        ]
         cells = []
         for workers in counts:
             shared = (share_out(pieces, workers, packed=True) for pieces in cuts)
@@ -105,5 +112,7 @@ def balance(bench: Bench) -> None:
 
 def _layouts(bench: Bench, work: str, *layouts: dict[str, Any]) -> list[list[Measured]]:
     trials = [{"options": {"threads_per_worker": 1} | layout} for layout in layouts]
-    measured = run("ours", bench.request(WORKS[work]), trials * bench.rounds)
+    measured = run(
+        "ours", bench.request(WORKS[work], WORKS[work].sweep_steps), trials * bench.rounds
+    )
     return [measured[index :: len(trials)] for index in range(len(trials))]

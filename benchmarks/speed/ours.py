@@ -54,6 +54,7 @@ SWITCHES = {
     "joined micro-batches": lambda: mock.patch(
         "isotrain.strategies.ddp.Replicated.may_join", False
     ),
+    "products through oneDNN": _returning("models.fast.products.prefers_onednn", False),
 }
 """Each turns one optimisation off, in the driver's process only."""
 
@@ -69,22 +70,18 @@ def train(options: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, floa
         stack.enter_context(mock.patch.object(Lines, "show", note))
         for name in trial.get("without", []):
             stack.enter_context(SWITCHES[name]())
-        if trial.get("time_saves"):
-            stack.enter_context(_saves_timed(steps))
+        if trial.get("blocking_saves"):
+            stack.enter_context(_blocking_saves())
         isotrain.train(**options | trial.get("options", {}))
     return steps
 
 
-def _saves_timed(steps: list[dict[str, float]]) -> AbstractContextManager[object]:
-    """Note when training could go on after each save, and when the checkpoint was whole."""
+def _blocking_saves() -> AbstractContextManager[object]:
     from isotrain.engine.saving import Saver
 
     def save(self: Saver, *arguments: Any, real: Any = Saver.save, **more: Any) -> None:
-        started = time.time()
         real(self, *arguments, **more)
-        steps[-1]["stalled"] = time.time() - started
         self.wait()
-        steps[-1]["saved"] = time.time() - started
 
     return mock.patch.object(Saver, "save", save)
 

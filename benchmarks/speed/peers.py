@@ -72,7 +72,8 @@ def train(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, floa
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(request["model"], dtype="float32")
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
-    processes, accumulation = int(os.environ.get("WORLD_SIZE", 1)), trial.get("accumulation", 1)
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    accumulation = trial.get("passes", processes) // processes
     settings = {
         "output_dir": request["output_dir"],
         "per_device_train_batch_size": request["global_batch_size"] // accumulation // processes,
@@ -88,13 +89,16 @@ def train(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, floa
     if not request["saves"]:
         settings["save_strategy"] = "no"
     steps: list[dict[str, float]] = []
-    if trial.get("trl"):
+    if "trl" in trial:
         import datasets
         import trl
 
         rows = datasets.Dataset.from_list(examples)
         trainer = timed(trl.SFTTrainer, steps)(
-            model, trl.SFTConfig(**settings), train_dataset=rows, processing_class=tokenizer
+            model,
+            trl.SFTConfig(**settings | trial["trl"]),
+            train_dataset=rows,
+            processing_class=tokenizer,
         )
     else:
         arguments = transformers.TrainingArguments(**settings)

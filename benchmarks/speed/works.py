@@ -46,7 +46,11 @@ class Work:
     """The counts of forward passes in a step that the peer's sweep tries."""
 
     def write(self, data: Path, path: Path, steps: int) -> dict[str, Any]:
-        """Write enough rows for one epoch of `steps`, and return what any trainer must know."""
+        """Write enough rows for one epoch of `steps`, and return what any trainer must know.
+
+        The first step only warms up. One more follows the epoch in its place, so that a sampler
+        that starts with the longest rows is still timed on all of them.
+        """
         rows = self.read(data)
         random.Random(0).shuffle(rows)
         # Documents are cut into blocks, all equally full, so there the count need not be exact.
@@ -58,14 +62,14 @@ class Work:
             "train_data": str(path),
             "global_batch_size": self.batch,
             "max_length": self.max_length,
-            "max_steps": steps,
+            "max_steps": steps + 1,
         }
 
 
 GPU_FACTOR = 10
 WORKS = {
     "banking": Work(
-        "MiniLM-L6, Banking77", MINILM, "classification", banking, 32, 512, 40, 12, (1, 2, 4)
+        "MiniLM-L6, Banking77", MINILM, "classification", banking, 32, 512, 30, 10, (1, 2, 4)
     ),
     "mixed": Work(
         "MiniLM-L6, mixed lengths",
@@ -74,12 +78,20 @@ WORKS = {
         labelled_wikitext,
         32,
         256,
-        6,
-        3,
+        4,
+        2,
         (2, 4, 8),
     ),
     "sft": Work(
-        "SmolLM2-135M, GSM8K", "HuggingFaceTB/SmolLM2-135M", "sft", gsm8k, 16, 1024, 3, 2, (4, 8)
+        "SmolLM2-135M, GSM8K",
+        "HuggingFaceTB/SmolLM2-135M",
+        "sft",
+        gsm8k,
+        16,
+        1024,
+        1,
+        1,
+        (4, 8, 16),
     ),
     "blocks": Work(
         "distilgpt2, blocks of 128",
@@ -88,8 +100,8 @@ WORKS = {
         wikitext,
         16,
         128,
-        3,
-        2,
+        1,
+        1,
         (1, 2, 4),
     ),
 }
