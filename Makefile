@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# A file's tests share their worker processes, so they stay together.
+TWO_AT_ONCE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 DEMO := $(BIN)/isotrain train --model sentence-transformers/all-MiniLM-L6-v2 --exact \
 	--train-data examples/data/tickets.csv --eval-fraction 0.25 --eval-steps 12 \
 	--epochs 6 --global-batch-size 16
@@ -22,10 +24,10 @@ demo: setup
 	$(BIN)/isotrain compare runs/demo runs/demo-alone
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest $(TWO_AT_ONCE)
 
 test-full: setup
-	$(BIN)/pytest -m "full or not full" --timeout 1800
+	$(BIN)/pytest $(TWO_AT_ONCE) -m "full or not full" --timeout 1800
 
 lint: setup
 	$(BIN)/ruff check .
