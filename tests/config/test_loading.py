@@ -3,6 +3,8 @@ import pytest
 from isotrain import InputError
 from isotrain.config.commands import TrainOptions
 from isotrain.config.loading import load_options
+from isotrain.data.sources import open_table
+from tests.support.tables import rows_of
 
 REQUIRED = "model: m\ntrain-data: rows.csv\n"
 
@@ -40,3 +42,10 @@ def test_flags_win_over_the_file(tmp_path):
 def test_a_bad_file_is_explained(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, text)
+
+
+def test_a_list_of_data_in_yaml_is_files_and_not_rows(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(f"row of {name}")
+    options = load(tmp_path, f"model: m\ntrain_data: [{tmp_path}/a.txt, {tmp_path}/b.txt]")
+    assert rows_of(open_table(options.train_data)) == [{"text": f"row of {n}"} for n in "ab"]

@@ -11,6 +11,7 @@ import pytest
 
 from isotrain.config.reading import Reading
 from isotrain.data.readers import hub
+from isotrain.data.readers.folders import HELD_OUT
 from isotrain.data.sources import open_table
 from isotrain.errors import InputError
 from tests.support.tables import open_content, rows_of
@@ -144,7 +145,7 @@ def test_a_dataset_gives_class_names_in_memory_saved_and_as_parquet(tmp_path, da
     dataset.to_parquet(tmp_path / "a.parquet")
     rows = [{"label": "pos", "tags": ["pos", "neg"]}, {"label": None, "tags": []}]
     for source in (dataset, tmp_path / "saved", tmp_path / "a.parquet"):
-        assert rows_of(open_table(source, split="test")) == rows
+        assert rows_of(open_table(source, split=HELD_OUT)) == rows
     assert rows_of(open_table(tmp_path / "saved")) == rows[:1]
 
 
@@ -188,3 +189,24 @@ def test_reading_a_file_imports_no_heavy_library(tmp_path):
         "print({'torch', 'transformers', 'datasets', 'pandas', 'ray', 'openpyxl'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b"set()"
+
+
+def test_a_split_of_a_source_without_that_split_is_refused(tmp_path, datasets):
+    write(tmp_path, {"one/train-0.txt": "a", "one/train-1.txt": "b", "none/a.txt": "c"})
+    rows = [{"text": "a"}]
+    sources = [tmp_path / name for name in ("one", "none", "none/a.txt", "one/*.txt")]
+    for source in [*sources, rows, datasets.Dataset.from_list(rows)]:
+        with pytest.raises(InputError, match=r"no split.* 'test'"):
+            open_table(source, split="test")
+        assert texts(open_table(source, split=HELD_OUT)) == texts(open_table(source))
+    assert texts(open_table(tmp_path / "one", split="train")) == ["a", "b"]
+
+
+@pytest.mark.parametrize("names", [["train", "test"], ["train", "test", "dev"]])
+def test_evaluation_prefers_a_split_that_is_held_out(tmp_path, datasets, names):
+    folder = write(tmp_path, {f"{name}.txt": name for name in names})
+    splits = {name: datasets.Dataset.from_list([{"text": name}]) for name in names}
+    for source in (folder, datasets.DatasetDict(splits)):
+        table = open_table(source, split=HELD_OUT)
+        assert texts(table) == names[-1:]
+        assert "read the" in table.notes[0]

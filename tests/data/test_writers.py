@@ -1,7 +1,9 @@
 import csv
 import datetime
 import decimal
+import errno
 import json
+from unittest import mock
 
 import fsspec
 import pyarrow as pa
@@ -10,7 +12,7 @@ import pytest
 
 from isotrain.data.sources import open_table
 from isotrain.data.writers import check_destination, open_writer
-from isotrain.errors import InputError
+from isotrain.errors import InputError, RunError
 from tests.support.tables import rows_of
 
 ADDED = {"prediction": pa.string()}
@@ -125,3 +127,10 @@ def test_a_bad_destination_is_refused_early(tmp_path, name, message):
 def test_an_added_column_never_replaces_an_input_column(tmp_path):
     with pytest.raises(InputError, match="already has a column 'prediction'"):
         copy([{"prediction": "mine"}], tmp_path / "out.csv")
+
+
+def test_a_full_disk_is_named_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    with pytest.raises(RunError, match=r"out\.csv: No space left"):
+        copy([{"text": "a"}], tmp_path / "out.csv")
+    assert list(tmp_path.iterdir()) == []

@@ -278,6 +278,19 @@ def test_early_stopping_exports_the_best_checkpoint_also_after_a_resume(options,
     assert (run.model_bytes, without_times(run)) == expected
 
 
+def test_a_damaged_best_checkpoint_is_named_and_the_last_is_exported(options, tmp_path, capsys):
+    wrong = [row | {"label": "mid"} for row in make_rows("classification", 12)[::3]]
+    options |= {"eval_data": write_rows(tmp_path / "wrong.jsonl", wrong), "learning_rate": 0.01}
+    options |= {"epochs": 20, "eval_steps": 2, "early_stopping": 3, "keep_checkpoints": 2}
+    run = run_with(options)
+    best, last = run.result.exported_step, run.result.steps
+    next(run.checkpoint(best).glob("*.safetensors")).write_bytes(b"damaged")
+    again = run_with(options, output_dir=rewind(run, last - 1))
+    assert again.result.exported_step == again.record["exported_step"] == last
+    assert "It was the best" in capsys.readouterr().err
+    assert isotrain.evaluate(run, wrong)["loss"] == pytest.approx(run.column("eval_loss")[-1])
+
+
 def test_the_best_metric_may_be_one_where_higher_is_better(options):
     run = run_with(options, best_metric="accuracy", eval_steps=1, learning_rate=0.02)
     scores = run.column("eval_accuracy")

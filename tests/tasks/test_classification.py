@@ -1,5 +1,6 @@
 import csv
 
+import pandas as pd
 import pytest
 import transformers
 
@@ -75,3 +76,19 @@ def test_the_defaults_learn(tiny, tmp_path):
         model=tiny.model("bert"), train_data=data, output_dir=tmp_path / "run", **options
     )
     assert result.metrics["eval_accuracy"] > result.metrics["eval_majority_accuracy"] + 0.2
+
+
+def test_numbers_stand_for_named_classes_only_in_a_model_from_elsewhere(train):
+    run, rows = train("classification", max_steps=1), [{"text": "w1", "label": 2}]
+    with pytest.raises(isotrain.InputError, match="the label '2' is not among the model's"):
+        isotrain.evaluate(run, rows)
+    by_name = isotrain.evaluate(run, [{"text": "w1", "label": "top"}])
+    (run.model / "isotrain.json").unlink()
+    assert isotrain.evaluate(run.model, rows) == by_name
+
+
+def test_integer_labels_stay_integers_in_a_frame_with_a_blank(train):
+    frame = pd.DataFrame({"text": ["w1", "w2", "w3"], "label": [10, None, 2]})
+    run = train("classification", train_data=frame, max_steps=1, task="classification")
+    assert label_names(run) == ["2", "10"]
+    assert isotrain.predict(run, text="w1")["prediction"] in (2, 10)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -166,3 +167,36 @@ def test_rows_whose_answer_is_cut_off_are_counted_and_change_nothing(train, caps
     run = train("sft", train_data=bad + good, workers=3, **options)
     assert "9 rows skipped for having no answer within --max-length 16" in capsys.readouterr().err
     assert_same_run(run, train("sft", train_data=good, **options))
+
+
+@pytest.fixture
+def with_generation_config(tiny, tmp_path):
+    def copy(**settings):
+        folder = shutil.copytree(tiny.model("gpt2"), tmp_path / "base")
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        return folder
+
+    return copy
+
+
+def test_a_generation_config_that_cannot_be_saved_does_not_stop_the_export(
+    train, with_generation_config
+):
+    base = with_generation_config(temperature=0.6, top_p=0.9, eos_token_id=3)
+    run = train("causal-lm", model=base, max_steps=1)
+    assert transformers.GenerationConfig.from_pretrained(run.model).eos_token_id == [0, 3]
+
+
+def test_an_export_from_scratch_has_no_token_of_the_configs_own_model(
+    train, with_generation_config, tmp_path
+):
+    base = with_generation_config(eos_token_id=3)
+    run = train("causal-lm", model=base, from_scratch=True, max_steps=1)
+    for folder in (run.model, isotrain.export(run, tmp_path / "again")):
+        assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [0]
+
+
+def test_a_named_text_column_wins_over_one_called_prompt(train):
+    run, options = train("causal-lm", max_steps=1), {"max_new_tokens": 3}
+    (row,) = isotrain.predict(run, [{"prompt": "w9", "a": "w1 w2"}], text_column="a", **options)
+    assert row["prediction"] == isotrain.predict(run, text="w1 w2", **options)["prediction"]

@@ -62,7 +62,7 @@ class InferenceData(Options):
     """Data"""
 
     data: Any = option(None, "A file, folder, glob, URL or hub dataset.")
-    split: str | None = option(None, "Split of a dataset to read.")
+    split: str | None = option(None, "Split of a dataset to read. Default: validation, or test.")
 
 
 class InferenceOptions(

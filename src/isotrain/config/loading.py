@@ -11,6 +11,15 @@ from pydantic import ValidationError
 from isotrain.config.options import Group, flag
 from isotrain.errors import InputError, did_you_mean
 
+_SOURCES = ("train_data", "eval_data", "data")
+
+
+class _Location(str):
+    """Marks text as a path or a URL. From Python, a list of plain strings is a list of rows."""
+
+    def __fspath__(self) -> str:
+        return str(self)
+
 
 def load_options(
     group: type[Group], config: str | os.PathLike[str] | None, given: Mapping[str, Any]
@@ -55,6 +64,8 @@ def read_config(config: str | os.PathLike[str] | None, group: type[Group]) -> di
         if name in values:
             raise InputError(f"{place}: {key.value!r} is set twice. Remove one of them.")
         value = loaded[key.value]
+        if name in _SOURCES and isinstance(value, list):
+            value = [_Location(item) if isinstance(item, str) else item for item in value]
         # A scalar is read as its flag would be. To YAML 1.1, 2:8 is 128 and `no` is False.
         is_scalar = isinstance(node, yaml.ScalarNode) and value is not None
         values[name] = node.value if is_scalar else value

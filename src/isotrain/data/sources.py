@@ -39,14 +39,15 @@ def open_table(
         return source
     if isinstance(source, str | os.PathLike):
         return _open_location(source, reading, split, expected)
+    if _is_a(source, "datasets", "Dataset") or _is_a(source, "datasets", "DatasetDict"):
+        return hub.from_splits(source, split, "the dataset")
+    if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
+        return _open_all([os.fspath(item) for item in source], reading, split, expected)
+    folders.refuse_split(split, f"The {type(source).__name__}")
     if isinstance(source, list | tuple):
-        if source and all(isinstance(item, os.PathLike) for item in source):
-            return _open_all([os.fspath(item) for item in source], reading, split, expected)
         return objects.ListTable(source)
     if _is_a(source, "pandas", "DataFrame"):
         return objects.FrameTable(source)
-    if _is_a(source, "datasets", "Dataset") or _is_a(source, "datasets", "DatasetDict"):
-        return hub.from_splits(source, split, "the dataset")
     if _is_a(source, "ray.data", "Dataset"):
         return objects.RayTable(source)
     advice = " For a dict of columns, pass pandas.DataFrame(data)." * isinstance(source, Mapping)
@@ -54,6 +55,10 @@ def open_table(
         f"Can't read data from a {type(source).__name__}. Give a path, a list of texts or of "
         f"dicts, a pandas DataFrame, a datasets.Dataset or a Ray Dataset.{advice}"
     )
+
+
+def _is_path(item: object) -> bool:
+    return isinstance(item, os.PathLike)
 
 
 def _is_a(source: object, module: str, kind: str) -> bool:
@@ -115,6 +120,7 @@ def _find_files(name: str, reading: Reading, split: str | None, notes: list[str]
     filesystem, path = _resolve(name)
     kind = _kind(filesystem, path, name)
     if kind == "file":
+        folders.refuse_split(split, name)
         return [DataFile(filesystem, path, name)]
     if kind == "directory":
         root = path.rstrip("/") + "/"
@@ -139,6 +145,7 @@ def _find_files(name: str, reading: Reading, split: str | None, notes: list[str]
             raise InputError(f"{name} is not a valid pattern: {error}") from None
         matches = [match.removeprefix(root) for match in found if filesystem.isfile(match)]
         if matches := [match for match in matches if not folders.is_hidden(match)]:
+            folders.refuse_split(split, name)
             return [
                 DataFile(filesystem, root + match, shown_root + match)
                 for match in folders.in_natural_order(matches)

@@ -128,7 +128,8 @@ def _write_model(
             # The last bits of a matrix product depend on the thread count.
             with torch_threads(1 if recipe.get("exact") else torch.get_num_threads()):
                 model = model.merge_and_unload()
-        if blueprint and (blueprint / _GENERATION_CONFIG).is_file() and model.can_generate():
+        inherits = model.can_generate() and not choice.from_scratch
+        if inherits and blueprint and (blueprint / _GENERATION_CONFIG).is_file():
             model.generation_config = model.generation_config.from_pretrained(blueprint)
         task.adjust_for_export(model)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from isotrain.config.commands import TrainOptions
 from isotrain.config.reading import Reading
 from isotrain.data.cache import Encoded, TokenCache, cached
+from isotrain.data.readers.folders import HELD_OUT
 from isotrain.data.sources import open_table
 from isotrain.data.table import Table
 from isotrain.data.views import BATCH_ROWS, Roles, split
@@ -37,7 +38,8 @@ def open_inputs(options: TrainOptions, emit: Listener, *, weights: bool = True) 
     held_out = None
     if options.eval_data is not None or options.eval_split:
         source = options.train_data if options.eval_data is None else options.eval_data
-        held_out = open_table(source, reading, split=options.eval_split, expected=table.columns)
+        wanted = options.eval_split or HELD_OUT
+        held_out = open_table(source, reading, split=wanted, expected=table.columns)
     for note in table.notes + (held_out.notes if held_out else []):
         emit(Notice(note))
 
@@ -55,6 +57,8 @@ def open_inputs(options: TrainOptions, emit: Listener, *, weights: bool = True) 
     if held_out is not None:
         eval_table = with_roles(task, ColumnGuesser(held_out, named, task.settings.columns), emit)
     elif options.eval_fraction:
+        if task.labels_escape_strata:
+            task.survey(train_table, options)
         train_table, eval_table = split(
             train_table, options.eval_fraction, options.seed, task.strata
         )

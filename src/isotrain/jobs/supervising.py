@@ -20,7 +20,7 @@ from isotrain.jobs.train_worker import TrainingJob
 from isotrain.jobs.workload import Workload
 from isotrain.launchers.base import Launcher, Restarting, Supervision
 from isotrain.results import TrainResult
-from isotrain.runs.checkpoints import Checkpoint
+from isotrain.runs.checkpoints import Checkpoint, DamagedCheckpointError
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import MODEL, RunRecord
 from isotrain.runs.report import REPORT, write_report
@@ -109,7 +109,14 @@ class Supervisor:
                 exported = standing.best_step or final_step
                 done = keeper.update(final_step=final_step, exported_step=exported)
                 self.emit(Activity("Writing the model"))
-                self._export(export, done)
+                try:
+                    self._export(export, done)
+                except DamagedCheckpointError as error:
+                    if exported == final_step:
+                        raise
+                    self.emit(Notice(f"{error} It was the best. Exporting the last step instead."))
+                    exported = final_step
+                    self._export(export, keeper.update(exported_step=exported))
                 hashes = weight_hashes(self.folder) if done.recipe.get("exact") else {}
                 metrics = self._metrics_at(exported)
                 done = keeper.update(status="finished", metrics=metrics, sha256=hashes)

@@ -10,6 +10,7 @@ import torch
 
 from isotrain.config.commands import InferenceOptions
 from isotrain.config.reading import Reading
+from isotrain.data.readers.folders import HELD_OUT
 from isotrain.data.sources import open_table
 from isotrain.data.table import Table
 from isotrain.data.views import Roles
@@ -79,7 +80,8 @@ def open_inference(
 
         emit(Activity("Reading the data"))
         expected = list((trained_on | named).values())
-        table = open_table(data, options.only(Reading), split=options.split, expected=expected)
+        split = options.split or HELD_OUT
+        table = open_table(data, options.only(Reading), split=split, expected=expected)
         for note in table.notes:
             emit(Notice(note))
         guesser = ColumnGuesser(table, named, trained_on)

@@ -66,6 +66,9 @@ def _download(name: str, revision: str | None, patterns: list[str], option: str)
         downloaded = snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
+    except errors.IncompleteSnapshotError as error:
+        # Offline, and cached by `from_pretrained`, which fetches fewer files. Loading will tell.
+        downloaded = error.snapshot_path
     except errors.GatedRepoError:
         raise InputError(
             f"{option} {name} is gated. Accept its terms on the hub, then run `hf auth login`."

@@ -54,13 +54,13 @@ class Folder:
 
     @property
     def local_path(self) -> Path | None:
-        return None if "://" in self.url else Path(self.url)
+        return None if "://" in self.url else Path(self.url or "/")
 
     def connect(self, name: str = "") -> tuple[Any, str]:
         """The file system, and the path of `name` in it."""
         url = (self / name).url if name else self.url
         if self.local_path is not None:
-            return LocalFileSystem(), url
+            return LocalFileSystem(), url or "/"
         # Other processes write here too, so a remembered listing would be out of date.
         filesystem, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
         return filesystem, path

@@ -73,6 +73,10 @@ class Task(ABC):
 
     name: ClassVar[str]
     auto_class: ClassVar[str]
+    labels_escape_strata: ClassVar[bool] = False
+    """Whether a split can leave every row of a label in the held-out part."""
+    trained_elsewhere = False
+    """Then data may give its classes by number. isotrain's own numbers mean nothing outside."""
     defaults: ClassVar[Defaults]
     higher_is_better: ClassVar[dict[str, bool]]
     """For each metric that can choose the best checkpoint."""

@@ -27,7 +27,8 @@ class CausalLanguageModel(GenerativeTask):
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
-        prompt = None if labelled else guesser.by_name("prompt", ("prompt",))
+        settled = labelled or "text" in guesser.named
+        prompt = None if settled else guesser.by_name("prompt", ("prompt",))
         return {"text": prompt or guesser.require("text", TEXT_NAMES, "text")}
 
     @property

@@ -45,6 +45,7 @@ def task_of_model(model: Source, options: Encoding, guesser: ColumnGuesser | Non
     else:
         kind = _infer_from_model(model, config, guesser)
     _require_support(kind, config, model)
+    elsewhere = saved is None
     if saved is None or saved.task != kind.name:
         saved = TaskSettings(task=kind.name, max_length=_max_length(kind, config, None, model))
     settings = saved.model_copy(
@@ -53,7 +54,9 @@ def task_of_model(model: Source, options: Encoding, guesser: ColumnGuesser | Non
             "overlong": options.overlong or "truncate",
         }
     )
-    return _checked(kind(settings, config, _tokenizer(kind, model, options)))
+    task = _checked(kind(settings, config, _tokenizer(kind, model, options)))
+    task.trained_elsewhere = elsewhere
+    return task
 
 
 def read_settings(folder: Path) -> TaskSettings | None:

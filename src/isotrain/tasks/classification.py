@@ -45,7 +45,7 @@ class Classification(SequenceTask):
         types: set[type] = set()
         for rows in table.batches(BATCH_ROWS):
             counts.update(filter(None, self.strata(rows)))
-            types.update(type(value) for value in rows.columns["label"] if not is_blank(value))
+            types.update(type(labels.whole(v)) for v in rows.columns["label"] if not is_blank(v))
             labels.check_class_count(counts, table.name)
         labels.set_labels(self.config, counts, table.name)
         self.config.problem_type = "single_label_classification"
@@ -66,7 +66,7 @@ class Classification(SequenceTask):
         return [*super().encoding_key(training=training), self.config.id2label, weights]
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
-        numbers = labels.LabelNumbers(self.config)
+        numbers = labels.LabelNumbers(self.config, by_number=self.trained_elsewhere)
         weights = self._class_weights() if training else {}
 
         def read_label(value: Any, place: str) -> tuple[int, float]:

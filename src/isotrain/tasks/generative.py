@@ -102,6 +102,11 @@ class GenerativeTask(Task):
 
     def adjust_for_export(self, model: Any) -> None:
         generation = model.generation_config
+        try:
+            generation.validate(strict=True)
+        except ValueError:  # transformers loads settings that contradict, but won't save them.
+            tokens = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id")}
+            generation = model.generation_config = type(generation)(**tokens)
         known = np.atleast_1d(generation.eos_token_id or []).tolist()
         generation.eos_token_id = list(dict.fromkeys([*self.stop_ids, *known]))
         generation.pad_token_id = self.tokenizer.pad_token_id

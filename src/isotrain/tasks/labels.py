@@ -13,9 +13,14 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _MOST_CLASSES = 100_000
 
 
+def whole(value: object) -> object:
+    """One blank makes pandas turn a column of integers into floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def label_name(value: object, place: str) -> str:
     """As typed, but for what nobody can see: spaces around it, and how accents are encoded."""
-    return unicodedata.normalize("NFC", as_text(value, place, "label").strip())
+    return unicodedata.normalize("NFC", as_text(whole(value), place, "label").strip())
 
 
 def set_labels(config: Any, counts: Counter[str], source: str) -> None:
@@ -41,11 +46,11 @@ def check_class_count(counts: Counter[str], source: str) -> None:
 
 
 class LabelNumbers:
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, *, by_number: bool) -> None:
         self._numbers = {name: number for number, name in config.id2label.items()}
         self._names = list(self._numbers)
         # Published data often gives a model's classes by number, and its config by name.
-        if not any(map(_INTEGER.fullmatch, self._names)):
+        if by_number and not any(map(_INTEGER.fullmatch, self._names)):
             self._numbers |= {str(number): number for number in config.id2label}
 
     def of(self, label: str, place: str) -> int:

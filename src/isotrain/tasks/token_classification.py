@@ -1,8 +1,6 @@
 """One tag for each word, read from the word's first token."""
 
-import json
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
@@ -18,23 +16,23 @@ from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, Table
-from isotrain.data.values import as_text, is_blank
 from isotrain.data.views import BATCH_ROWS
 from isotrain.errors import InputError
 from isotrain.tasks import labels
 from isotrain.tasks.base import IGNORED, Batch, Defaults, Encoder, Inputs, Task, logits_of, pad
 from isotrain.tasks.entities import find_entities
 from isotrain.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.tasks.words import running_words_of, tags_of, words_of
 
 _WORD_NAMES = ("tokens", "words", *TEXT_NAMES)
 _TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos")
 _SPLIT = "split into parts of up to"
-_OPENING, _CLOSING = "([\"'\u201c\u2018", ".,;:!?)]\"'\u201d\u2019"
 
 
 class TokenClassification(Task):
     name = "token-classification"
     auto_class = "AutoModelForTokenClassification"
+    labels_escape_strata = True
     defaults = Defaults(max_length=512, global_batch_size=16, epochs=3, min_steps=300)
     higher_is_better: ClassVar = dict.fromkeys(
         ("accuracy", "entity_f1", "entity_precision", "entity_recall"), True
@@ -71,7 +69,7 @@ class TokenClassification(Task):
         counts: Counter[str] = Counter()
         for rows in table.batches(BATCH_ROWS):
             for value, place in zip(rows.columns["label"], rows.places, strict=True):
-                counts.update(tag for tag in _items(value, place) if tag)
+                counts.update(tag for tag in tags_of(value, place) if tag)
             labels.check_class_count(counts, table.name)
         labels.set_labels(self.config, counts, table.name)
         self._counts = counts
@@ -90,14 +88,15 @@ class TokenClassification(Task):
         return [*super().encoding_key(training=training), self.config.id2label]
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
-        return partial(self._encode, numbers=labels.LabelNumbers(self.config))
+        numbers = labels.LabelNumbers(self.config, by_number=self.trained_elsewhere)
+        return partial(self._encode, numbers=numbers)
 
     def _encode(self, rows: Rows, numbers: labels.LabelNumbers) -> Encoded:
         encoded = Encoded()
         for text, value, place in zip(
             rows.columns["text"], rows.columns["label"], rows.places, strict=True
         ):
-            words, tags = _items(text, place), _items(value, place)
+            words, tags = words_of(text, place), tags_of(value, place)
             if not any(tags):
                 encoded.tally.add("skipped for having no tags", place)
                 continue
@@ -187,12 +186,13 @@ class TokenClassification(Task):
     @property
     def output_types(self) -> dict[str, pa.DataType]:
         entity = pa.struct({"type": pa.string(), "text": pa.string()})
-        return {"prediction": pa.list_(pa.string()), "entities": pa.list_(entity)}
+        texts = pa.list_(pa.string())
+        return {"prediction": texts, "tagged_words": texts, "entities": pa.list_(entity)}
 
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
         inputs = Inputs([], [], Tally())
         for row, (text, place) in enumerate(zip(rows.columns["text"], rows.places, strict=True)):
-            windows = self._windows(_items(text, place, raw_text=True), place, inputs.tally)
+            windows = self._windows(running_words_of(text, place), place, inputs.tally)
             inputs.examples.extend(windows)
             inputs.rows.extend([row] * len(windows))
         return inputs
@@ -209,29 +209,10 @@ class TokenClassification(Task):
     def answers(self, rows: Rows, results: list[list[Any]]) -> list[dict[str, Any]]:
         answers = []
         for text, place, parts in zip(rows.columns["text"], rows.places, results, strict=True):
-            words, tags = _items(text, place, raw_text=True), list(chain(*parts))
+            words, tags = running_words_of(text, place), list(chain(*parts))
             entities = [
                 {"type": entity.type, "text": " ".join(words[entity.start : entity.stop])}
                 for entity in find_entities(tags)
             ]
-            answers.append({"prediction": tags, "entities": entities})
+            answers.append({"prediction": tags, "tagged_words": words, "entities": entities})
         return answers
-
-
-def _items(value: Any, place: str, *, raw_text: bool = False) -> list[str]:
-    """A row's words or tags: a list, a list written as JSON, or text with spaces between."""
-    if isinstance(value, str) and value.lstrip().startswith('["'):
-        with suppress(ValueError):
-            value = json.loads(value)
-    if isinstance(value, list):
-        return ["" if is_blank(item) else as_text(item, place, "a list") for item in value]
-    text = as_text(value, place, "text")
-    if not raw_text:
-        return text.split()
-    # Running text has punctuation against its words, which tagged corpora set apart.
-    words = []
-    for word in text.split():
-        core = word.lstrip(_OPENING)
-        stem = core.rstrip(_CLOSING)
-        words += [word[: len(word) - len(core)], stem, core[len(stem) :]]
-    return list(filter(None, words))

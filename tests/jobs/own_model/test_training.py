@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import isotrain
 from isotrain.errors import RunError
 from isotrain.jobs.own_model.reading import LoaderView, SeededRows
 from tests.jobs.own_model import cases

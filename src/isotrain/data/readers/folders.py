@@ -9,6 +9,9 @@ from isotrain.data.readers.base import counted
 from isotrain.data.readers.formats import format_of
 from isotrain.errors import InputError, did_you_mean
 
+HELD_OUT = "<held out>"
+"""As a split: of a source that has several, the one for validation, or else for testing."""
+
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -36,9 +39,20 @@ def is_hidden(relative: str) -> bool:
     return any(part.startswith(own) for part in PurePosixPath(relative).parts)
 
 
+def refuse_split(wanted: str | None, name: str) -> None:
+    """For a source without splits, where reading it all could score a model on its own rows."""
+    if wanted not in (None, HELD_OUT):
+        raise InputError(
+            f"{name} has no splits, so none can be {wanted!r}. Drop the split option, and give "
+            "the rows a file of their own, or hold some out with --eval-fraction."
+        )
+
+
 def choose_split(available: Collection[str], wanted: str | None, name: str) -> str:
-    if wanted is None and len(available) == 1:
+    if wanted in (None, HELD_OUT) and len(available) == 1:
         return next(iter(available))
+    if wanted == HELD_OUT:
+        wanted = "test" if set(available).isdisjoint(_SPLIT_WORDS["validation"]) else "validation"
     wanted = wanted or "train"
     for split in (wanted, *_SPLIT_WORDS.get(_SPLIT_OF_WORD.get(wanted, ""), ())):
         if split in available:
@@ -75,9 +89,11 @@ def choose_files(
         found = next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), "")
         splits.setdefault(found, []).append(path)
     unnamed = splits.pop("", [])
-    if len(splits) > 1 and len(unnamed) * 2 < len(chosen):
+    if not splits:
+        refuse_split(split, name)
+    elif split not in (None, HELD_OUT) or (len(splits) > 1 and len(unnamed) * 2 < len(chosen)):
         split = choose_split(splits, split, name)
-        others = in_natural_order(set(chosen) - set(splits[split]))
-        notes.append(f"{name}: read the {split} split, and not {list_names(others)}.")
+        if others := in_natural_order(set(chosen) - set(splits[split])):
+            notes.append(f"{name}: read the {split} split, and not {list_names(others)}.")
         chosen = splits[split]
     return chosen, notes

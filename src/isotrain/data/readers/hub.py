@@ -1,10 +1,10 @@
 """Datasets on the Hugging Face hub, and local folders laid out by the `datasets` library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
-from isotrain.data.readers.folders import choose_split
+from isotrain.data.readers.folders import choose_split, refuse_split
 from isotrain.data.readers.objects import DatasetTable
 from isotrain.data.table import Table
 from isotrain.errors import InputError
@@ -28,9 +28,10 @@ def has_dataset_card(folder: Path) -> bool:
 def from_splits(splits: Any, split: str | None, name: str) -> Table:
     """A `datasets.Dataset`, or one split of a `DatasetDict`."""
     if not isinstance(splits, dict):
+        refuse_split(split, name)
         return DatasetTable(splits, name)
     split = choose_split([str(key) for key in splits], split, name)
-    return DatasetTable(splits[split], f"{name} ({split})")
+    return _noted(DatasetTable(splits[split], f"{name} ({split})"), name, split, splits)
 
 
 def open_saved_dataset(location: str, name: str, split: str | None) -> Table:
@@ -52,11 +53,11 @@ def open_dataset(
     try:
         builder = datasets.load_dataset_builder(location, config)
         files = {str(key): paths for key, paths in (builder.config.data_files or {}).items()}
-        split = choose_split(files, split, location) if files else split or "train"
+        split = choose_split(files or builder.info.splits or ["train"], split, location)
         classes = "ClassLabel" in repr(builder.info.features)
         if builder.name != "csv" or classes or builder.config.column_names:
             dataset = datasets.load_dataset(location, config, split=split)
-            return DatasetTable(dataset, f"{location} ({split})")
+            return _noted(DatasetTable(dataset, f"{location} ({split})"), location, split, files)
     except InputError:
         raise
     except Exception as error:  # The hub's client, its HTTP library and `datasets` share no base.
@@ -69,4 +70,10 @@ def open_dataset(
         )
         raise InputError(f"{problem} ({' '.join(cause.split())[:400]}).{advice}") from None
     # `datasets` reads CSV through pandas, which turns the label NA into a blank and 01 into 1.
-    return open_files([str(path) for path in files[split]])
+    return _noted(open_files([str(path) for path in files[split]]), location, split, files)
+
+
+def _noted(table: Table, name: str, split: str, splits: Sized) -> Table:
+    if len(splits) > 1:
+        table.notes = [f"{name}: read the {split} split.", *table.notes]
+    return table

@@ -1,5 +1,6 @@
 """Making a file appear whole or not at all."""
 
+import errno
 import os
 import posixpath
 import secrets
@@ -39,6 +40,19 @@ def check_writable(destination: str) -> None:
 @contextmanager
 def staged(destination: str) -> Iterator[IO[bytes]]:
     """A stream whose content replaces `destination` if the block ends without an error."""
+    try:
+        with _staged(destination) as stream:
+            yield stream
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(
+            f"Can't finish {destination}: {error.strerror}. Make room, and run the command again."
+        ) from error
+
+
+@contextmanager
+def _staged(destination: str) -> Iterator[IO[bytes]]:
     if (local := _local_path(destination)) is None:
         filesystem, path = _remote(destination)
         with tempfile.TemporaryDirectory() as folder:
