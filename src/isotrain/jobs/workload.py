@@ -67,9 +67,19 @@ class TaskWorkload:
                         "files and start from new values."))  # fmt: skip
         if self.gradient_checkpointing:
             enable_gradient_checkpointing(loaded.model)
+        biases = [n for n, p in loaded.model.named_parameters() if _is_output_bias(n, p)]
         model = adapt(loaded, self.choice)
+        if biases and (self.weights is None or biases[0] in loaded.new_weights):
+            self._start_at_mean_target(model)
         speed_up(model, self.device_type)
         return model
+
+    def _start_at_mean_target(self, model: nn.Module) -> None:
+        """From zero, a model spends its first steps on the mean, and may never recover."""
+        mean = self.task.mean_target(TokenCache(self.train_cache.local_path()))
+        for name, parameter in model.named_parameters():
+            if mean is not None and parameter.requires_grad and _is_output_bias(name, parameter):
+                parameter.data = torch.full_like(parameter, mean, dtype=torch.float32)
 
     def feed(self, examples: Any, recipe: dict[str, Any], device: torch.device) -> Feed:
         budget = Budget(recipe["micro_batch_tokens"], recipe["min_micro_batches"])
@@ -86,6 +96,10 @@ class TaskWorkload:
 
     def higher_is_better(self, metric: str) -> bool:
         return self.task.higher_is_better[metric]
+
+
+def _is_output_bias(name: str, parameter: Tensor) -> bool:
+    return name.endswith(".bias") and parameter.shape == (1,)
 
 
 def load(architecture: Architecture, weights: Path | None) -> Loaded:

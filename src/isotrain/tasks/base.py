@@ -18,7 +18,7 @@ from torch import Tensor
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Example, Tally
+from isotrain.data.cache import Encoded, Example, Tally, TokenCache
 from isotrain.data.table import Rows, Table
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture
@@ -213,6 +213,10 @@ class Task(ABC):
         self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         (folder / SETTINGS_FILE).write_text(self.settings.model_dump_json(indent=2) + "\n", "utf-8")
+
+    def mean_target(self, examples: TokenCache) -> float | None:
+        """Where a new head with one output should start."""
+        return None
 
     def adjust_for_export(self, model: Any) -> None:  # noqa: B027
         """Set whatever plain transformers needs to use the model as isotrain does."""

@@ -1,6 +1,7 @@
 """One number for each text or pair of texts."""
 
 import re
+import statistics
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Example
+from isotrain.data.cache import Encoded, Example, TokenCache
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import NumberReader, is_blank, looks_like_number
 from isotrain.data.views import BATCH_ROWS
@@ -24,6 +25,7 @@ from isotrain.tasks.sequence import SequenceTask, label_column
 _FRACTION = re.compile(r"[.,]\d*[1-9]")
 _PLAINLY_CLASSES = 20
 _LARGE_TARGET = 100
+_ROWS_FOR_MEAN = 4096
 
 
 class Regression(SequenceTask):
@@ -87,6 +89,11 @@ class Regression(SequenceTask):
             what = f"with a label beyond ±{_LARGE_TARGET}, which is learnt slowly unless rescaled"
             encoded.tally.add(what, large[0], len(large))
         return encoded
+
+    def mean_target(self, examples: TokenCache) -> float:
+        rows = np.linspace(0, len(examples) - 1, min(len(examples), _ROWS_FOR_MEAN)).round()
+        sample = examples.read(rows.astype(np.int64))
+        return statistics.fmean(float(example["label"][0]) for example in sample)
 
     def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
         predicted, targets = logits_of(model, batch).squeeze(-1), batch["labels"]
