@@ -40,3 +40,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message about a misspelt name, or nothing if none is close."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -11,6 +11,7 @@ from isotrain import api
 from isotrain.cli.flags import command
 from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
 from isotrain.config.loading import read_config
+from isotrain.errors import counted
 from isotrain.results import TrainResult
 from isotrain.terminal import is_leading
 from isotrain.terminal.wording import describe_metrics, printable
@@ -73,11 +74,10 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _last_message(result: TrainResult) -> str:
-    lines = [f"Finished after {result.steps:,} steps."]
+    steps = counted(result.steps, "step")
+    lines = [f"Finished after {steps}."]
     if not result.trained:
-        lines = [
-            f"This run had already finished, after {result.steps:,} steps. Nothing was trained."
-        ]
+        lines = [f"This run had already finished, after {steps}. Nothing was trained."]
     if result.exported_step != result.steps:
         lines.append(f"The best was step {result.exported_step:,}, which is the one exported.")
     lines += [f"SHA-256 of {name}: {digest}" for name, digest in result.sha256.items()]

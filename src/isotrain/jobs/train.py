@@ -6,7 +6,7 @@ from isotrain.config.commands import Bookkeeping, TrainOptions
 from isotrain.config.layout import Layout
 from isotrain.config.recipe import ModelChoice
 from isotrain.data.cache import TokenCache
-from isotrain.errors import InputError
+from isotrain.errors import InputError, counted
 from isotrain.events import Listener, Notice
 from isotrain.jobs import chatter
 from isotrain.jobs.defaults import make_record
@@ -83,9 +83,9 @@ def tokenize_all(
 def describe_plan(record: RunRecord, cache: TokenCache) -> str:
     recipe = record.recipe
     return (
-        f"{len(cache):,} examples with {cache.summary.tokens:,} tokens; {record.total_steps:,} "
-        f"steps of {recipe['global_batch_size']} at a learning rate of "
-        f"{recipe['learning_rate']:g}, in {recipe['precision']} on {recipe['device_type']}."
+        f"{len(cache):,} examples with {cache.summary.tokens:,} tokens; "
+        f"{counted(record.total_steps, 'step')} of {recipe['global_batch_size']} at a learning "
+        f"rate of {recipe['learning_rate']:g}, in {recipe['precision']} on {recipe['device_type']}."
     )
 
 

@@ -103,10 +103,6 @@ def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         yield group
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def row_too_long(place: str, remedy: str = "Split it into several rows.") -> InputError:
     return InputError(
         f"{place}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. {remedy}"

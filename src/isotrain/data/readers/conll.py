@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 
 from isotrain.config.reading import Reading
-from isotrain.data.readers.base import DataFile, FileTable, counted
+from isotrain.data.readers.base import DataFile, FileTable
 from isotrain.data.readers.decoding import TextFile
 from isotrain.data.readers.text import paragraphs
 from isotrain.data.table import Rows
 from isotrain.data.values import excerpt
-from isotrain.errors import InputError
+from isotrain.errors import InputError, counted
 
 # "#" is also a token, so only "# key = value" and "# id ..." are comments.
 _NOT_A_TOKEN = re.compile(r"-DOCSTART-|# (\S+( \S+)? = |id\s)")

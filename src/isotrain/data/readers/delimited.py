@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import chain
 
 from isotrain.config.reading import Reading
-from isotrain.data.readers.base import DataFile, counted
+from isotrain.data.readers.base import DataFile
 from isotrain.data.readers.csv_records import NO_DELIMITER, Dialect, split_alone, split_records
 from isotrain.data.readers.decoding import TextFile
 from isotrain.data.readers.grid import GridTable, take_sample
 from isotrain.data.readers.header import Record, is_usual_name
 from isotrain.data.values import excerpt, looks_like_number
-from isotrain.errors import InputError
+from isotrain.errors import InputError, counted
 
 _DELIMITERS = ",\t;|"
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)

@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 from isotrain.data.columns import list_names
-from isotrain.data.readers.base import counted
 from isotrain.data.readers.formats import format_of
-from isotrain.errors import InputError, did_you_mean
+from isotrain.errors import InputError, counted, did_you_mean
 
 HELD_OUT = "<held out>"
 """As a split: of a source that has several, the one for validation, or else for testing."""

@@ -8,11 +8,11 @@ from itertools import islice
 
 from isotrain.config.reading import Reading
 from isotrain.data.columns import list_names
-from isotrain.data.readers.base import FileTable, check_column_count, counted
+from isotrain.data.readers.base import FileTable, check_column_count
 from isotrain.data.readers.header import Record, find_header
 from isotrain.data.table import Rows
 from isotrain.data.values import excerpt
-from isotrain.errors import InputError
+from isotrain.errors import InputError, counted
 
 _SAMPLE_ROWS = 500
 _SAMPLE_CHARACTERS = 4_000_000

@@ -21,10 +21,10 @@ from openpyxl.cell.read_only import EMPTY_CELL
 
 from isotrain.config.reading import Reading
 from isotrain.data.columns import list_names, name_key
-from isotrain.data.readers.base import DataFile, counted, in_groups
+from isotrain.data.readers.base import DataFile, in_groups
 from isotrain.data.readers.grid import GridTable, take_sample
 from isotrain.data.readers.header import Record, filled
-from isotrain.errors import InputError, did_you_mean
+from isotrain.errors import InputError, counted, did_you_mean
 
 # How a workbook spells control characters, such as the CR of a pasted line break.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")
