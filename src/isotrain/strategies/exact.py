@@ -39,6 +39,7 @@ class Exact(Replicated):
             for index, p in enumerate(parameters)
             if id(p) in tables
         }
+        self._written: set[int] = set()
         self._peaks: list[list[Tensor]] = [[] for _ in range(len(parameters) + 1)]
         for index, parameter in enumerate(parameters):
             parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, index))
@@ -67,14 +68,22 @@ class Exact(Replicated):
         if gradient.numel():
             lowest, highest = gradient.aminmax()
             self._peaks[index].append(highest.maximum(-lowest))
-        if table is None:
-            _add_as_integers(section, gradient)
-        else:
-            _add_as_integers(table, gradient)
+        if table is not None:
+            table.add_(gradient.long())
             section.fill_(1)
+        elif index in self._written:
+            section.add_(gradient.flatten().long())
+        else:
+            # Overwriting the last step's sum saves clearing it and adding to it.
+            section.copy_(gradient.flatten())
+            self._written.add(index)
 
     def _sum_over_workers(self) -> None:
         self._check_range()
+        for index, section in enumerate(self._sections):
+            if index not in self._written and index not in self._tables:
+                section.zero_()
+        self._written.clear()
         group.sum_in_place(self._shared)
         for index, (view, section) in enumerate(zip(self._views, self._sections, strict=True)):
             table = self._tables.get(index)
@@ -89,7 +98,8 @@ class Exact(Replicated):
                 view.view(table.shape).zero_().index_copy_(0, rows, sums.float() / _SCALE)
                 table.index_fill_(0, rows, 0)
         self._totals[0] = self._loss[0] / _SCALE
-        self._shared.zero_()
+        for counter in (self._loss, *(self._sections[index] for index in self._tables)):
+            counter.zero_()
         self._attach_gradients()
 
     def _check_range(self) -> None:
@@ -130,10 +140,6 @@ class Exact(Replicated):
             warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         torch.use_deterministic_algorithms(True)
-
-
-def _add_as_integers(total: Tensor, gradient: Tensor) -> None:
-    total.add_(gradient.reshape(total.shape).long())
 
 
 def _refuse_running_statistics(model: nn.Module) -> None:

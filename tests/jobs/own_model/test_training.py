@@ -189,6 +189,19 @@ def test_new_weights_dropout_and_augmentation_agree_between_layouts(train, strat
     assert_same_run(run, train(**recipe))
 
 
+def loss_with_a_term_for_some_rows(model, batch):
+    total, count, terms = cases.tagging_loss(model, batch)
+    if rows := int(((batch >= 0).sum(1) == 17).sum()):
+        total = total + rows * model.unused.weight.square().sum()
+    return total, count, terms
+
+
+def test_an_exact_run_forgets_a_gradient_that_a_worker_has_in_some_steps_only(train):
+    loss, model = loss_with_a_term_for_some_rows, cases.fixed_tagger()
+    run = train(exact=True, workers=2, loss=loss)
+    assert_matches(run, model, cases.reference(model, cases.sequences(13), loss=loss))
+
+
 def test_an_exact_run_gives_the_same_bytes_on_two_workers(train):
     alone = train(exact=True, **RANDOM)
     assert train(exact=True, workers=2, **RANDOM).model_bytes == alone.model_bytes
