@@ -35,6 +35,15 @@ def test_any_range_is_read_back_however_it_was_written(checkpoints, monkeypatch,
     assert all(safetensors.torch.load(checkpoint.folder.read(name)) for name in checkpoint.files)
 
 
+def test_safetensors_reads_a_file_of_mixed_types_and_names(checkpoints):
+    tensors = {f"größe.{t}": torch.arange(3).to(t) for t in slices._DTYPES.values()}
+    pieces = [Slice(name, "weight", (3,), 0, values) for name, values in reversed(tensors.items())]
+    checkpoint = save(checkpoints, 1, pieces)
+    (file,) = checkpoint.files
+    stored = safetensors.torch.load_file(checkpoint.folder.local_path / file)
+    torch.testing.assert_close(stored, {f"{name}/weight/0": t for name, t in tensors.items()})
+
+
 def test_a_gap_between_slices_is_not_filled_with_anything(checkpoints):
     reader = slices.SliceReader(
         save(checkpoints, 1, [Slice("a", "weight", (4,), 0, torch.ones(3))])

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-import safetensors.torch
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,14 +34,33 @@ def write_slices(folder: Folder, slices: Iterable[Slice]) -> dict[str, FileEntry
     """Files are named for their content, so workers need not agree on names."""
     files: dict[str, FileEntry] = {}
     for batch in _fill_files(slices):
-        tensors = {f"{s.name}/{s.part}/{s.start}": s.values.contiguous() for s in batch}
-        shapes = json.dumps({s.name: s.shape for s in batch})
-        content = safetensors.torch.save(tensors, metadata={"shapes": shapes})
+        content = _as_safetensors(batch)
         checksum = hashlib.sha256(content).hexdigest()
         name = f"{checksum[:20]}.safetensors"
         folder.write(name, content)
         files[name] = {"bytes": len(content), "sha256": checksum}
     return files
+
+
+def _as_safetensors(slices: list[Slice]) -> memoryview:
+    """safetensors' own writer holds the GIL while it copies, which would stop training."""
+    dtype_names = {dtype: name for name, dtype in _DTYPES.items()}
+    shapes = json.dumps({s.name: s.shape for s in slices})
+    header: dict[str, object] = {"__metadata__": {"shapes": shapes}}
+    parts, offset = [], 0
+    # The widest types go first, so that each tensor is aligned with no gap before it.
+    for s in sorted(slices, key=lambda s: -s.values.element_size()):
+        header[f"{s.name}/{s.part}/{s.start}"] = {
+            "dtype": dtype_names[s.values.dtype],
+            "shape": [s.values.numel()],
+            "data_offsets": [offset, offset + s.values.nbytes],
+        }
+        parts.append(s.values.contiguous().view(torch.uint8).numpy())
+        offset += s.values.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    start = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
+    return np.concatenate([start, *parts]).data
 
 
 def _fill_files(slices: Iterable[Slice]) -> Iterator[list[Slice]]:

@@ -87,13 +87,13 @@ class Folder:
         content: bytes = filesystem.cat_file(path, start=start, end=stop)
         return content
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes | memoryview) -> None:
         with writing(self / name):
             if self.local_path is None:
                 # An object store shows an object only once all of it is there.
                 filesystem, path = self.connect(name)
                 _make_parent(filesystem, path)
-                filesystem.pipe_file(path, content)
+                filesystem.pipe_file(path, bytes(content))
                 return
             self.local_path.mkdir(parents=True, exist_ok=True)
             partial = self.local_path / f"{PARTIAL}{uuid.uuid4().hex}"
