@@ -38,4 +38,5 @@ lint: setup
 bench: setup
 	@test -n "$(DATA)" || { echo "Run: make bench DATA=FOLDER (see docs/performance.md)"; exit 2; }
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt trl
-	$(BIN)/python -m benchmarks.speed --data "$(DATA)" --device $(or $(DEVICE),cpu) $(ROWS)
+	$(BIN)/python -m benchmarks.speed --data "$(DATA)" --device $(or $(DEVICE),cpu) \
+		--rounds $(or $(ROUNDS),3) $(ROWS)
