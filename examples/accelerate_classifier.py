@@ -79,7 +79,8 @@ def train(name_or_config, tokenizer):
 
 def reviews(args, split):
     if args.smoke_test:
-        lines = common.generated_lines(ROWS, seed=split)
+        # Like real reviews, no two are the same.
+        lines = list(dict.fromkeys(common.generated_lines(10 * ROWS, seed=split)))[:ROWS]
         return [{"text": line, "label": int(line.split()[0][1:]) % CLASSES} for line in lines]
     from datasets import load_dataset
 
