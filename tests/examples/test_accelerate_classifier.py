@@ -46,4 +46,4 @@ def test_the_script_gives_the_same_under_torchrun_and_stays_on_loopback(smoke_te
     subprocess.run(command, env=guard.environment() | variables, check=True)
     lines = (tmp_path / "run" / "history.jsonl").read_text().splitlines()
     assert [*map(json.loads, lines)] == [pytest.approx(row, abs=1e-4) for row in alone.history]
-    assert guard.attempts() == []
+    assert guard.attempts_besides_torchruns() == []

@@ -80,6 +80,14 @@ class NetworkGuard:
     def attempts(self):
         return self._record.read_text().splitlines()
 
+    def attempts_besides_torchruns(self):
+        """torchrun itself looks this machine's name up, and does without when the guard refuses."""
+        return [
+            line
+            for line in self.attempts()
+            if not (line.startswith("socket.gethostbyaddr") and "distributed/run.py" in line)
+        ]
+
 
 def process_tree(pid):
     root = psutil.Process(pid)

@@ -42,8 +42,7 @@ def run(tmp_path):
             words, env=guard.environment(base), cwd=tmp_path, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
-        # torchrun itself looks this machine's name up, and does without when the guard refuses.
-        assert [line for line in guard.attempts() if "distributed/run.py" not in line] == []
+        assert guard.attempts_besides_torchruns() == []
         return done, {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
 
     return run
