@@ -15,7 +15,7 @@ import isotrain
 from isotrain.errors import InputError, WorkerError
 from tests.jobs.own_model import cases
 from tests.support.network import NetworkGuard, loopback_torchrun
-from tests.support.runs import rewind
+from tests.support.runs import assert_same_run, rewind
 
 ROWS = cases.sequences(13)
 
@@ -165,15 +165,30 @@ def test_a_model_that_differs_between_workers_is_refused(train):
         train(model=build, workers=2)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
-def test_a_penalty_on_a_sharded_weight_is_refused(train, strategy):
+def penalised(weight_of):
     def loss(model, batch):
         total, count, _ = cases.tagging_loss(model, batch)
-        return total + count * model.blocks[1].weight.square().sum(), count
+        return total + count * weight_of(model.blocks[1]).square().sum(), count
 
+    return loss
+
+
+BY_NAME = penalised(lambda block: block.weight)
+BY_LISTING = penalised(lambda block: next(block.parameters()))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("strategy", "loss"), [("fsdp", BY_NAME), ("fsdp", BY_LISTING), ("zero3", BY_LISTING)]
+)
+def test_a_penalty_on_a_sharded_weight_is_refused(train, strategy, loss):
     with pytest.raises(InputError, match=r"blocks\.1\.weight is used outside"):
         train(loss=loss, workers=2, strategy=strategy)
+
+
+@pytest.mark.full
+def test_zero3_gathers_a_weight_that_a_penalty_reads_by_name(train):
+    assert_same_run(train(loss=BY_NAME, workers=2, strategy="zero3"), train(loss=BY_NAME))
 
 
 UNSEEDED_DATA = """
