@@ -28,6 +28,11 @@ def pytest_configure():
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Leave bytes out of test names: archives hold the time, and xdist needs equal names."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def pool(private_environment):
     pool = WorkerPool()
