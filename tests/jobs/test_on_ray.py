@@ -38,6 +38,8 @@ def layouts(run):
     return [(use["launcher"], use["workers"]) for use in run.record["layouts"]]
 
 
+# Ray Data and two Ray Train runs each start fresh processes: three minutes on busy cores.
+@pytest.mark.timeout(600)
 def test_a_node_is_removed_mid_run_and_the_result_is_the_same(
     cluster, train, tiny, tmp_path, monkeypatch
 ):
