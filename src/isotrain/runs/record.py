@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from isotrain.config.options import flag
 from isotrain.config.recipe import Columns
-from isotrain.errors import InputError
+from isotrain.errors import InputError, RunError
 from isotrain.runs.checkpoints import FORMAT_VERSION, Checkpoints, digest, require_known_format
 from isotrain.runs.lock import LOCK
 from isotrain.runs.storage import PARTIAL, Folder
@@ -108,8 +108,8 @@ def read_record(folder: Folder) -> RunRecord | None:
         if not folder.has(RECORD):
             return None
         content = folder.read(RECORD)
-    except Exception as error:  # Each object store's client has errors of its own.
-        raise InputError(f"Can't read {folder}: {error}. Check the path and your access.") from None
+    except RunError as error:
+        raise InputError(str(error)) from None
     with suppress(ValidationError):
         require_known_format(_Versioned.model_validate_json(content).format_version, folder)
     try:

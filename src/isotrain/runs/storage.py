@@ -1,5 +1,6 @@
 """A folder on a local disk or behind any fsspec URL, with writes that are whole or absent."""
 
+import errno
 import json
 import os
 import shutil
@@ -66,25 +67,30 @@ class Folder:
         return filesystem, path
 
     def names(self) -> list[str]:
-        """What is directly inside; nothing if the folder doesn't exist."""
+        """The names directly inside this folder, or none if it doesn't exist."""
         filesystem, path = self.connect()
         try:
-            entries = [entry.rstrip("/") for entry in filesystem.ls(path, detail=False)]
-        except (FileNotFoundError, NotADirectoryError):
+            with reading(self):
+                entries = [entry.rstrip("/") for entry in filesystem.ls(path, detail=False)]
+        except FileNotFoundError:
             return []
         return sorted(entry.rpartition("/")[2] for entry in entries if entry != path)
 
     def has(self, name: str) -> bool:
-        filesystem, path = self.connect(name)
-        return bool(filesystem.isfile(path))
+        """Whether there is a file called `name`. Raises RunError if the storage can't say."""
+        try:
+            # Not fsspec's isfile, which answers False after any error, even a passing one.
+            return bool(self._info(name)["type"] == "file")
+        except FileNotFoundError:
+            return False
 
     def size(self, name: str) -> int:
-        filesystem, path = self.connect(name)
-        return int(filesystem.size(path))
+        return int(self._info(name)["size"])
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         filesystem, path = self.connect(name)
-        content: bytes = filesystem.cat_file(path, start=start, end=stop)
+        with reading(self / name):
+            content: bytes = filesystem.cat_file(path, start=start, end=stop)
         return content
 
     def write(self, name: str, content: bytes | memoryview) -> None:
@@ -135,8 +141,14 @@ class Folder:
         destination.mkdir(parents=True, exist_ok=True)
         for name in filter(self.has, self.names()):
             filesystem, path = self.connect(name)
-            filesystem.get_file(path, str(destination / name))
+            with reading(self / name):
+                filesystem.get_file(path, str(destination / name))
         return destination
+
+    def _info(self, name: str) -> Any:
+        filesystem, path = self.connect(name)
+        with reading(self / name):
+            return filesystem.info(path)
 
 
 def _make_parent(filesystem: Any, path: str) -> None:
@@ -144,6 +156,23 @@ def _make_parent(filesystem: Any, path: str) -> None:
     # create the bucket, however that was misspelt.
     if path.startswith("/"):
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+
+
+@contextmanager
+def reading(target: object) -> Iterator[None]:
+    """Raise FileNotFoundError only for a missing file, and RunError for any other failure.
+
+    Callers delete or rewrite what they find missing or damaged, so the two must stay apart.
+    """
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise FileNotFoundError(errno.ENOENT, "No such file", str(target)) from error
+    except Exception as error:  # Each object store's client has its own exception classes.
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+        raise RunError(
+            f"Can't read {target}: {reason}. Check the path and your access, then try again."
+        ) from error
 
 
 @contextmanager
