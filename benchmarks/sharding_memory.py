@@ -27,7 +27,7 @@ from isotrain.strategies import STRATEGIES
 STEPS = 3
 WORDS = ["the", "a", "worker", "model", "holds", "saves", "every", "small", "part", "again"]
 IDLE = """
-import isotrain.engine.loop, isotrain.launchers.worker_process, transformers
+import isotrain.engine.loop, isotrain.workers.launchers.worker_process, transformers
 transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM
 print(open("/proc/self/status").read())
 """

@@ -26,8 +26,8 @@ RESUMED_AFTER = 4
 def recipes() -> dict[str, dict[str, Any]]:
     import torch
 
-    from tests.jobs.own_model import cases
     from tests.support.tiny import Tiny
+    from tests.workloads.custom import cases
 
     def shuffling_collate(rows: list[Any]) -> Any:
         return cases.pad([row.roll(random.randrange(5)) for row in rows])

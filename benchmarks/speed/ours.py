@@ -18,7 +18,7 @@ from unittest import mock
 
 import isotrain
 from isotrain.events import StepFinished
-from isotrain.terminal.lines import Lines
+from isotrain.progress.lines import Lines
 
 
 def _torch_dropout(rate: float, _place: Any, _seeds: Any, _sizes: Any, like: Any) -> Any:
@@ -88,7 +88,7 @@ def _blocking_saves() -> AbstractContextManager[object]:
 
 def predict(options: dict[str, Any], tokens: int) -> list[dict[str, float]]:
     """Timed from the model being loaded, as the peer is, but with reading and writing files."""
-    from isotrain.jobs import predict as job
+    from isotrain.commands import predict as job
 
     steps = []
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
 from isotrain.config.layout import Placement
 from isotrain.config.loading import load_options
-from isotrain.config.own_code import LaunchOptions, OwnModelOptions
+from isotrain.config.own_code import CustomOptions, LaunchOptions
 from isotrain.errors import InputError
+from isotrain.progress import watching
 from isotrain.results import LaunchResult, TrainResult
-from isotrain.terminal import watching
 
 if TYPE_CHECKING:
-    from isotrain.jobs.launch.current import CurrentWorker
+    from isotrain.user_loop.current import CurrentWorker
 
 Location = str | os.PathLike[str]
 
@@ -28,14 +28,14 @@ def train(config: Location | None = None, **options: Any) -> TrainResult:
     map-style dataset, and `loss` a function from (model, batch) to a sum and a count.
     """
     if _is_own_model(options):
-        own = load_options(OwnModelOptions, config, options)
+        own = load_options(CustomOptions, config, options)
         with watching(quiet=own.quiet) as emit:
-            from isotrain.jobs.own_model.train import train as train_own_model
+            from isotrain.workloads.custom.train import train as train_own_model
 
             return train_own_model(own, emit)
     settings = load_options(TrainOptions, config, options)
     with watching(quiet=settings.quiet) as emit:
-        from isotrain.jobs.train import train as run_training
+        from isotrain.commands.train import train as run_training
 
         return run_training(settings, emit)
 
@@ -46,7 +46,7 @@ def dry_run(config: Location | None = None, **options: Any) -> str:
         raise InputError("dry_run is for Hugging Face models. Try your own with max_steps=1.")
     settings = load_options(TrainOptions, config, options)
     with watching(quiet=settings.quiet) as emit:
-        from isotrain.jobs.dry_run import dry_run as describe
+        from isotrain.commands.dry_run import dry_run as describe
 
         return describe(settings, emit)
 
@@ -61,7 +61,7 @@ def evaluate(
     """Score a run, a checkpoint or a model on labelled rows: `rows`, `loss` and its metrics."""
     settings = load_options(EvaluateOptions, config, {"model": model, "data": data} | options)
     with watching(quiet=settings.quiet) as emit:
-        from isotrain.jobs.evaluate import evaluate as run_evaluation
+        from isotrain.commands.evaluate import evaluate as run_evaluation
 
         return run_evaluation(settings, emit)
 
@@ -81,7 +81,7 @@ def predict(
     """
     settings = load_options(PredictOptions, config, {"model": model, "data": data} | options)
     with watching(quiet=settings.quiet) as emit:
-        from isotrain.jobs.predict import predict as run_prediction
+        from isotrain.commands.predict import predict as run_prediction
 
         return run_prediction(settings, emit)
 
@@ -91,8 +91,8 @@ def export(checkpoint: Location, output: Location, *, quiet: bool = False) -> st
     given = {"checkpoint": checkpoint, "output": output, "quiet": quiet}
     settings = load_options(ExportOptions, None, given)
     with watching(quiet=settings.quiet) as emit:
-        from isotrain.jobs.export import export as run_export
-        from isotrain.jobs.own_model.refusal import refuse_own_model
+        from isotrain.commands.export import export as run_export
+        from isotrain.commands.refusal import refuse_own_model
         from isotrain.runs.storage import Folder
 
         refuse_own_model(Folder.at(settings.checkpoint))
@@ -122,7 +122,7 @@ def launch(
         "quiet": quiet,
     }
     settings = load_options(LaunchOptions, None, given | placement)
-    from isotrain.jobs.launch.driver import launch as run_function
+    from isotrain.user_loop.driver import launch as run_function
 
     # No bar: the function's own prints and bars share the terminal.
     with watching(quiet=settings.quiet, bar=False) as emit:
@@ -141,7 +141,7 @@ def connect_ray(
     """
     given = {"launcher": "ray", "address": address, "workers": workers, "runtime_env": runtime_env}
     settings = load_options(Placement, None, given)
-    from isotrain.launchers.ray.launcher import RayLauncher
+    from isotrain.workers.launchers.ray.launcher import RayLauncher
 
     # Ray Data would wait for ever if the workers that read from it held every CPU.
     with RayLauncher(settings, spare_cpus=1) as launcher:
@@ -151,7 +151,7 @@ def connect_ray(
 
 def current_worker() -> "CurrentWorker":
     """The caller's worker: its rank and device, its datasets, and where it reports."""
-    from isotrain.jobs.launch.current import current_worker as find
+    from isotrain.user_loop.current import current_worker as find
 
     return find()
 

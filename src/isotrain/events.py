@@ -41,4 +41,35 @@ class Evaluated:
     metrics: dict[str, float]
 
 
-Listener = Callable[[object], None]
+@dataclass(frozen=True)
+class Restarting:
+    """A worker was lost, and the launcher is about to run the job again on new workers."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reported:
+    """A function run by `isotrain.launch` called `report`."""
+
+    metrics: dict[str, Any]
+    checkpointed: bool
+
+
+@dataclass(frozen=True)
+class HistoryReplaced:
+    """A launched function started or resumed, so its earlier reports are now these."""
+
+    history: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Printed:
+    """A launched function printed this on the first worker."""
+
+    text: str
+
+
+TrainingEvent = TrainingStarted | StepFinished | Evaluated
+Event = Notice | Activity | TrainingEvent | Restarting | Reported | HistoryReplaced | Printed
+Listener = Callable[[Event], None]

@@ -5,7 +5,7 @@ import pytest
 
 import isotrain
 from isotrain.data.cache import Encoded, cached
-from isotrain.tasks.sequence import SequenceTask
+from isotrain.workloads.text.tasks.sequence import SequenceTask
 
 DTYPES = {"input_ids": "<i4"}
 

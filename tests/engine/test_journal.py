@@ -3,7 +3,7 @@ import torch
 
 from isotrain.engine.journal import Journal
 from isotrain.engine.order import RowOrder
-from isotrain.engine.step import PendingOutcome, Votes
+from isotrain.engine.step import PendingOutcome, StopSaveRequest
 from isotrain.errors import DivergedError
 
 
@@ -14,10 +14,10 @@ def outcome(step, loss=1.0, stop=0.0):
 def test_a_host_that_runs_ahead_reads_each_step_once_and_one_step_late():
     events = []
     journal = Journal(RowOrder(8, 2, 0), None, events.append, steps_in_flight=1)
-    assert journal.add(outcome(1, stop=2.0)) == Votes()
+    assert journal.add(outcome(1, stop=2.0)) == StopSaveRequest()
     assert not events
-    assert journal.add(outcome(2)) == Votes(stop=True)
-    assert journal.settle() == Votes()
+    assert journal.add(outcome(2)) == StopSaveRequest(stop=True)
+    assert journal.settle() == StopSaveRequest()
     assert [(e.record["step"], e.record["epoch"]) for e in events] == [(1, 0.25), (2, 0.5)]
 
 

@@ -43,7 +43,7 @@ def test_each_matches_plain_pytorch_and_trainer_reads_ray_datasets(tmp_path):
         from ray.train import DataConfig, RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
 
-        from tests.jobs.launch.own_trainer import LoopbackConfig
+        from tests.user_loop.own_trainer import LoopbackConfig
 
         result = TorchTrainer(
             every_adapter,

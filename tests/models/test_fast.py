@@ -14,8 +14,8 @@ from isotrain.models.fast import next_token_loss_of, output_layer, packer_of, pr
 from isotrain.models.fast.dropout import dropout_factors
 from isotrain.models.fast.families import FAMILIES
 from isotrain.models.lora import add_adapters
-from isotrain.tasks.base import IGNORED, TaskSettings, logits_of, pad
-from isotrain.tasks.sft import SupervisedFineTuning
+from isotrain.workloads.text.tasks.base import IGNORED, TaskSettings, logits_of, pad
+from isotrain.workloads.text.tasks.sft import SupervisedFineTuning
 from tests.support.runs import assert_same_run, before_the_job
 from tests.support.tiny import text_tokenizer
 

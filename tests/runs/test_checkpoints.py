@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from isotrain.runs import slices
-from isotrain.runs.checkpoints import Checkpoints, DamagedCheckpointError, Standing, digest
+from isotrain.runs.checkpoints import Checkpoints, DamagedCheckpointError, EvaluationState, digest
 from isotrain.runs.state import Slice
 from isotrain.runs.storage import Folder
 
@@ -17,7 +17,7 @@ def checkpoints(tmp_path):
 
 def save(checkpoints, step, pieces=(), best=None):
     files = slices.write_slices(checkpoints.folder_of(step), pieces)
-    checkpoints.commit(step, Standing(best_step=best), files, {})
+    checkpoints.commit(step, EvaluationState(best_step=best), files, {})
     return checkpoints.open(step)
 
 

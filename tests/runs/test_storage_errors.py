@@ -11,10 +11,10 @@ from moto.s3.exceptions import S3ClientError
 from moto.s3.responses import S3Response
 
 from isotrain import RunError
-from isotrain.jobs.launch import checkpoints as reported
-from isotrain.runs.checkpoints import MANIFEST, Checkpoints, Standing
+from isotrain.runs.checkpoints import MANIFEST, Checkpoints, EvaluationState
 from isotrain.runs.metrics import METRICS, MetricsLog
 from isotrain.runs.storage import Folder
+from isotrain.user_loop import checkpoints as reported
 from tests.support import s3
 
 
@@ -68,7 +68,7 @@ def test_a_reported_checkpoint_survives_and_is_not_passed_over(folder, tmp_path)
 def test_pruning_keeps_a_checkpoint_whose_manifest_could_not_be_read(folder):
     checkpoints = Checkpoints(folder, "recipe")
     for step in (1, 2):
-        checkpoints.commit(step, Standing(), {}, {})
+        checkpoints.commit(step, EvaluationState(), {}, {})
     with failing(f"step-1/{MANIFEST}"):
         checkpoints.prune(2, keep=2)
     assert checkpoints.open(1).step == 1

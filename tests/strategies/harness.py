@@ -8,10 +8,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from isotrain.strategies import STRATEGIES, group, strategy_class
+from isotrain.strategies import STRATEGIES, strategy_class
 from isotrain.strategies.base import Objective, Setup
 from isotrain.strategies.deepspeed_adapter import BUCKET_ELEMENTS
 from isotrain.strategies.optimizer import UpdateRule
+from isotrain.workers import group
 from tests.strategies import cases
 from tests.strategies.cases import Outcome
 

@@ -4,11 +4,11 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from isotrain.launchers import LAUNCHERS
-from isotrain.launchers.base import Supervision
-from isotrain.launchers.local import LocalLauncher
-from isotrain.launchers.machine import usable_cores
-from isotrain.launchers.worker_group import WorkerGroup
+from isotrain.workers.launchers import LAUNCHERS
+from isotrain.workers.launchers.base import Supervision
+from isotrain.workers.launchers.local import LocalLauncher
+from isotrain.workers.launchers.machine import usable_cores
+from isotrain.workers.launchers.worker_group import WorkerGroup
 
 
 class WorkerPool:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from isotrain.launchers.ray.private_node import loopback_environment, make_scratch
-from isotrain.overrides import environment
+from isotrain.system.overrides import environment
+from isotrain.workers.launchers.ray.private_node import loopback_environment, make_scratch
 
 REPOSITORY = Path(__file__).parents[2]
 

@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 
 import isotrain
 from isotrain.cli.main import program
+from isotrain.commands import supervising
+from isotrain.commands.train_worker import TrainingJob
 from isotrain.engine.step import Stepper
-from isotrain.jobs import supervising
-from isotrain.jobs.train_worker import TrainingJob
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.slices import SliceReader
 from isotrain.runs.storage import Folder

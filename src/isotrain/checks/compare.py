@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from isotrain.checks.bounds import BOUNDS, Bounds
+from isotrain.commands.exact import weight_hashes
 from isotrain.errors import InputError
-from isotrain.jobs.exact import weight_hashes
 from isotrain.runs.checkpoints import MANIFEST
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import MODEL, RunRecord, require_record

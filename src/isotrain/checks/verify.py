@@ -10,12 +10,12 @@ from importlib.util import find_spec
 from isotrain.checks.compare import Comparison, compare
 from isotrain.config.commands import VerifyOptions
 from isotrain.errors import InputError, IsotrainError, RunError, StoppedError
-from isotrain.events import Activity, Listener, Notice, StepFinished, TrainingStarted
-from isotrain.jobs.scratch import scratch_folder
-from isotrain.launchers import under_torchrun
+from isotrain.events import Activity, Event, Listener, Notice, StepFinished, TrainingStarted
 from isotrain.runs.checkpoints import MANIFEST
 from isotrain.runs.record import require_record
 from isotrain.runs.storage import Folder
+from isotrain.system.scratch import scratch_folder
+from isotrain.workers.launchers import under_torchrun
 
 _LONGEST_SAVE_SECONDS = 1800
 _NOT_TRIED = ["eval_data", "eval_fraction", "eval_split", "eval_steps", "best_metric"]
@@ -111,14 +111,14 @@ class _Trainer:
     emit: Listener
 
     def run(self, name: str, shape: Shape, *, notices: bool = False, stop: bool = False) -> Folder:
-        from isotrain.jobs.train import train
+        from isotrain.commands.train import train
 
         folder, halfway = self.workspace / name, self.options.steps // 2
         changes = {"output_dir": str(folder), "workers": shape.workers, "strategy": shape.strategy}
         changes |= {"max_steps": self.options.steps, "save_steps": halfway if stop else None}
         changes |= {"keep_checkpoints": 3, "max_failures": 0} | dict.fromkeys(_NOT_TRIED)
 
-        def listen(event: object) -> None:
+        def listen(event: Event) -> None:
             if isinstance(event, Activity) or (notices and isinstance(event, Notice)):
                 self.emit(event)
             elif isinstance(event, TrainingStarted):

@@ -11,11 +11,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from isotrain.errors import InputError
-from isotrain.jobs.scratch import scratch_folder
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.slices import SliceReader
 from isotrain.runs.state import WEIGHT
 from isotrain.runs.storage import Folder
+from isotrain.system.scratch import scratch_folder
 
 Weights = Mapping[str, Callable[[], Tensor]]
 _KEY_BIAS = re.compile(r"(key|k_proj|k_lin|c_attn|qkv|qkv_proj|key_value|in_proj)[._]bias$")

@@ -7,7 +7,7 @@ import sys
 import click
 
 from isotrain.checks.audit import run, wording
-from isotrain.terminal.wording import printable
+from isotrain.progress.wording import printable
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

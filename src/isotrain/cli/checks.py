@@ -11,8 +11,8 @@ from isotrain.cli.flags import command
 from isotrain.config.commands import VerifyOptions
 from isotrain.config.loading import load_options
 from isotrain.errors import InputError
-from isotrain.terminal import watching
-from isotrain.terminal.wording import printable
+from isotrain.progress import watching
+from isotrain.progress.wording import printable
 
 if TYPE_CHECKING:
     from isotrain.checks.compare import Comparison

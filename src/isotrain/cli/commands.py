@@ -12,9 +12,9 @@ from isotrain.cli.flags import command
 from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
 from isotrain.config.loading import read_config
 from isotrain.errors import counted
+from isotrain.progress import is_leading
+from isotrain.progress.wording import describe_metrics, printable
 from isotrain.results import TrainResult
-from isotrain.terminal import is_leading
-from isotrain.terminal.wording import describe_metrics, printable
 
 _config_flag = click.option("--config", metavar="FILE", help="A YAML file of these options.")
 

@@ -36,8 +36,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except IsotrainError as error:
-            from isotrain.terminal import is_leading
-            from isotrain.terminal.wording import printable
+            from isotrain.progress import is_leading
+            from isotrain.progress.wording import printable
 
             # Under torchrun all processes meet the same error, unless it is one node's own.
             if is_leading() or os.environ.get("LOCAL_RANK") == "0":

@@ -19,7 +19,7 @@ class LaunchOptions(Display, Placement):
     keep_checkpoints: int | None = option(None, "Newest checkpoints to keep. Default: all.", ge=1)
 
 
-class OwnModelOptions(Display, Layout, Bookkeeping, Optimization, Batching):
+class CustomOptions(Display, Layout, Bookkeeping, Optimization, Batching):
     model: Any = option(None, "A function without arguments that builds the nn.Module.")
     train_data: Any = option(None, "A map-style dataset, a path, a DataFrame or a Ray Dataset.")
     eval_data: Any = option(None, "The same, to evaluate on.")

@@ -15,8 +15,8 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from isotrain.data.locations import cache_root
 from isotrain.errors import RunError
+from isotrain.system.locations import cache_root
 
 Indices = NDArray[np.int64]
 Example = dict[str, Sequence[int] | Sequence[float]]

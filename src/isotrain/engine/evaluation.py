@@ -12,8 +12,8 @@ from torch import Tensor
 
 from isotrain.engine.counting import Counted
 from isotrain.engine.feed import Feed
-from isotrain.strategies import group
 from isotrain.strategies.base import Batch
+from isotrain.workers import group
 
 _WINDOW_ROWS = 2048
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from isotrain.engine.order import Indices, RowOrder
 from isotrain.engine.plan import Budget, cut, join, share_out
-from isotrain.strategies import group
 from isotrain.strategies.base import Batch
+from isotrain.workers import group
 
 
 class Examples(Protocol):

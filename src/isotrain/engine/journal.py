@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any
 
 from isotrain.engine.order import RowOrder
-from isotrain.engine.step import Outcome, PendingOutcome, Votes
+from isotrain.engine.step import Outcome, PendingOutcome, StopSaveRequest
 from isotrain.errors import DivergedError
 from isotrain.events import Evaluated, Listener, StepFinished
 from isotrain.runs.metrics import MetricsLog
@@ -27,18 +27,18 @@ class Journal:
         self._clock = time.perf_counter()
         self.latest: dict[str, Any] = {}
 
-    def add(self, pending: PendingOutcome) -> Votes:
+    def add(self, pending: PendingOutcome) -> StopSaveRequest:
         """Returns the votes of the steps whose results have come in."""
         self._pending.append(pending)
         return self.settle(keep=self._steps_in_flight)
 
-    def settle(self, keep: int = 0) -> Votes:
+    def settle(self, keep: int = 0) -> StopSaveRequest:
         """Record all but the newest `keep` steps. Raises if one of them was not finite."""
-        votes = Votes()
+        votes = StopSaveRequest()
         while len(self._pending) > keep:
             outcome = self._pending.popleft().wait()
             self._record(outcome)
-            votes = Votes(*map(max, votes, outcome.votes))
+            votes = StopSaveRequest(*map(max, votes, outcome.votes))
         return votes
 
     def add_evaluation(self, step: int, metrics: dict[str, float]) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from isotrain.engine.best import Selection
 from isotrain.engine.journal import Journal
 from isotrain.engine.saving import Saver
-from isotrain.engine.step import Stepper, Votes
+from isotrain.engine.step import Stepper, StopSaveRequest
 from isotrain.errors import StoppedError
-from isotrain.runs.checkpoints import Standing
+from isotrain.runs.checkpoints import EvaluationState
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,24 @@ class Loop:
     stop_requested: Callable[[], bool]
     report: Callable[[dict[str, Any], str | None], None]
 
-    def run(self, step: int, standing: Standing) -> tuple[int, Standing]:
+    def run(self, step: int, standing: EvaluationState) -> tuple[int, EvaluationState]:
         """Go on from the state after `step`. Returns the last step, which has a checkpoint."""
         if standing.evaluation_owed:
-            standing = self._close_step(step, standing, Votes(save=True))
+            standing = self._close_step(step, standing, StopSaveRequest(save=True))
         while not self._is_last(step, standing):
             step += 1
             overdue = time.monotonic() - self.saver.saved_at >= self.cadence.save_seconds
-            pending = self.stepper.take(step, Votes(stop=self.stop_requested(), save=overdue))
+            pending = self.stepper.take(
+                step, StopSaveRequest(stop=self.stop_requested(), save=overdue)
+            )
             standing = self._close_step(step, standing, self.journal.add(pending))
         self.saver.wait()
         self.report(self.journal.latest, self.saver.newest)
         return step, standing
 
-    def _close_step(self, step: int, standing: Standing, votes: Votes) -> Standing:
+    def _close_step(
+        self, step: int, standing: EvaluationState, votes: StopSaveRequest
+    ) -> EvaluationState:
         """Evaluate, save and stop, as far as each is due. All workers decide alike."""
         stop, evaluated = votes.stop, False
         if self.evaluate and (step % self.cadence.eval_steps == 0 or self._is_last(step, standing)):
@@ -76,6 +80,6 @@ class Loop:
             self.report(self.journal.latest, self.saver.newest)
         return standing
 
-    def _is_last(self, step: int, standing: Standing) -> bool:
+    def _is_last(self, step: int, standing: EvaluationState) -> bool:
         stopped_early = self.selection is not None and self.selection.exhausted(standing)
         return stopped_early or step >= self.stepper.schedule.total_steps

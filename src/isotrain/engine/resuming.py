@@ -11,9 +11,9 @@ from isotrain.events import Listener, Notice
 from isotrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
 from isotrain.runs.slices import SliceReader
 from isotrain.runs.state import WEIGHT
-from isotrain.strategies import group
 from isotrain.strategies.base import Strategy
 from isotrain.strategies.optimizer import trainable_parameters, whole_shape
+from isotrain.workers import group
 
 
 def newest_whole(

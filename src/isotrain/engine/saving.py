@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.errors import DivergedError, RunError, StoppedError
-from isotrain.runs.checkpoints import Checkpoints, Standing
+from isotrain.runs.checkpoints import Checkpoints, EvaluationState
 from isotrain.runs.metrics import MetricsLog
 from isotrain.runs.slices import write_slices
 from isotrain.runs.state import WEIGHT, Slice, StateShare
-from isotrain.strategies import group
 from isotrain.strategies.base import Strategy
+from isotrain.workers import group
 
 Value = TypeVar("Value")
 
@@ -38,7 +38,7 @@ class Saver:
         self.newest: str | None = None
         """Where the newest checkpoint that this saver finished is."""
 
-    def save(self, step: int, standing: Standing, *, final: bool = False) -> None:
+    def save(self, step: int, standing: EvaluationState, *, final: bool = False) -> None:
         """No step follows a `final` save, so that one needs no copy."""
         self.wait()
         share = self._strategy.state()
@@ -73,7 +73,9 @@ class Saver:
         if together and self._group is not None:
             dist.destroy_process_group(self._group)
 
-    def _write(self, done: Future[None], step: int, standing: Standing, share: StateShare) -> None:
+    def _write(
+        self, done: Future[None], step: int, standing: EvaluationState, share: StateShare
+    ) -> None:
         folder = self._checkpoints.folder_of(step)
 
         def commit() -> None:

@@ -12,12 +12,12 @@ from isotrain.engine.feed import Feed
 from isotrain.engine.order import RowOrder
 from isotrain.engine.schedule import Schedule
 from isotrain.engine.seeds import derive, seed_everything
-from isotrain.strategies import group
 from isotrain.strategies.base import Strategy
+from isotrain.workers import group
 
 
-class Votes(NamedTuple):
-    """What a worker wants all to do. Votes travel with the gradients, so they cost nothing."""
+class StopSaveRequest(NamedTuple):
+    """A worker's request that all workers stop or save. It is summed along with the gradients."""
 
     stop: bool = False
     save: bool = False
@@ -30,7 +30,7 @@ class Outcome:
     tokens: int
     loss: float
     grad_norm: float
-    votes: Votes
+    votes: StopSaveRequest
     terms: Mapping[str, float]
 
 
@@ -54,7 +54,9 @@ class PendingOutcome:
         if self._arrived is not None:
             self._arrived.synchronize()
         grad_norm, loss, *votes = self._figures.tolist()
-        return Outcome(*self._known, loss, grad_norm, Votes(*map(bool, votes)), self._terms)
+        return Outcome(
+            *self._known, loss, grad_norm, StopSaveRequest(*map(bool, votes)), self._terms
+        )
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Stepper:
     order: RowOrder
     schedule: Schedule
 
-    def take(self, step: int, votes: Votes) -> PendingOutcome:
+    def take(self, step: int, votes: StopSaveRequest) -> PendingOutcome:
         rows = self.order.rows_of(step)
         # Every worker knows the whole step's weight, so the loss is divided once and no more.
         global_weight = float(self.feed.examples.weights(rows).sum()) or 1.0

@@ -26,8 +26,8 @@ from isotrain.integrations.evaluation import measure_all, weighted_mean
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.steps import PlannedStep, StepPlan, require_world_size, total
 from isotrain.integrations.targets import CountTargets, counter_for
-from isotrain.jobs.launch.current import current_worker
-from isotrain.overrides import replaced
+from isotrain.system.overrides import replaced
+from isotrain.user_loop.current import current_worker
 
 __all__ = ["Steps", "evaluate"]
 

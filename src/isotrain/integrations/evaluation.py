@@ -9,7 +9,7 @@ from accelerate.utils import send_to_device
 
 from isotrain.engine.seeds import generators_restored
 from isotrain.integrations.rows import RowReader
-from isotrain.strategies import group
+from isotrain.workers import group
 
 
 @dataclass(frozen=True)

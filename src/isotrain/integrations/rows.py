@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 
 from isotrain.engine.seeds import seed_everything
 from isotrain.errors import InputError
-from isotrain.jobs.own_model.reading import SeededRows
-from isotrain.strategies import group
+from isotrain.workers import group
+from isotrain.workloads.custom.dataset import SeededRows
 
 _PLAIN = "DataLoader(dataset, batch_size=..., shuffle=...)"
 

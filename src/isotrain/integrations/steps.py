@@ -16,7 +16,7 @@ from isotrain.engine.seeds import NUMERICS_VERSION, seed_everything
 from isotrain.errors import InputError
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.targets import Counter
-from isotrain.strategies import group
+from isotrain.workers import group
 
 
 @dataclass(frozen=True)

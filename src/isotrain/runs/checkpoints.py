@@ -30,7 +30,7 @@ class FileEntry(TypedDict):
 
 
 @dataclass(frozen=True)
-class Standing:
+class EvaluationState:
     """All that a run remembers besides its weights, its optimiser's state and its step."""
 
     best_step: int | None = None
@@ -39,7 +39,7 @@ class Standing:
     evaluation_owed: bool = False
     """The run was stopped during this step's evaluation."""
 
-    def owing_evaluation(self, owed: bool) -> "Standing":
+    def owing_evaluation(self, owed: bool) -> "EvaluationState":
         return replace(self, evaluation_owed=owed)
 
 
@@ -48,7 +48,7 @@ class Checkpoint:
     folder: Folder
     step: int
     recipe_fingerprint: str
-    standing: Standing
+    standing: EvaluationState
     files: dict[str, FileEntry]
     optimizer_steps: dict[str, int]
 
@@ -67,7 +67,7 @@ class Checkpoint:
         require_known_format(manifest.pop("format_version"), folder)
         if not all(re.fullmatch(r"[\w-]+\.safetensors", name) for name in manifest["files"]):
             raise DamagedCheckpointError(folder, f"{MANIFEST} names a file outside the folder")
-        return cls(folder, **manifest | {"standing": Standing(**manifest["standing"])})
+        return cls(folder, **manifest | {"standing": EvaluationState(**manifest["standing"])})
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Check every `shares`-th file against its checksum."""
@@ -112,7 +112,7 @@ class Checkpoints:
     def commit(
         self,
         step: int,
-        standing: Standing,
+        standing: EvaluationState,
         files: dict[str, FileEntry],
         optimizer_steps: dict[str, int],
     ) -> None:

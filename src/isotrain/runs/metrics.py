@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from isotrain.runs.storage import Folder, sync, writing
+from isotrain.runs.storage import Folder
+from isotrain.system.files import sync, writing
 
 METRICS = "metrics.jsonl"
 

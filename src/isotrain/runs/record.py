@@ -26,8 +26,8 @@ OWN_MODEL = "own-model"
 _LOCATIONS = {"model", "revision", "tokenizer", "chat_template", "train_data", "eval_data"}
 _LOCATIONS |= Columns.model_fields.keys()
 # These keep the rows and the meaning of the loss, and only redraw dropout.
-REDRAWING = {"micro_batch_tokens", "min_micro_batches", "numerics_version", "device_type"}
-REDRAWING |= {"micro_batch_size"}
+RESUMABLE_CHANGES = {"micro_batch_tokens", "min_micro_batches", "numerics_version", "device_type"}
+RESUMABLE_CHANGES |= {"micro_batch_size"}
 _LIBRARIES = (
     "isotrain",
     "torch",
@@ -73,7 +73,7 @@ class RunRecord(BaseModel):
     """Of each file of exported weights, for a run with --exact."""
 
     def compute_fingerprint(self) -> str:
-        binding = {k: v for k, v in self.recipe.items() if k not in _LOCATIONS | REDRAWING}
+        binding = {k: v for k, v in self.recipe.items() if k not in _LOCATIONS | RESUMABLE_CHANGES}
         return digest([binding, self.fingerprints])
 
     def differences(self, new: "RunRecord", form: str = "{} was {}, now {}") -> dict[str, str]:

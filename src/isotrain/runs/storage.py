@@ -1,12 +1,10 @@
 """A folder on a local disk or behind any fsspec URL, with writes that are whole or absent."""
 
-import errno
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,8 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from isotrain.errors import InputError, IsotrainError, RunError
+from isotrain.errors import InputError
+from isotrain.system.files import reading, sync, writing
 
 PARTIAL = ".partial-"
 """Starts the name of anything that is still being written."""
@@ -156,44 +155,3 @@ def _make_parent(filesystem: Any, path: str) -> None:
     # create the bucket, however that was misspelt.
     if path.startswith("/"):
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-
-
-@contextmanager
-def reading(target: object) -> Iterator[None]:
-    """Raise FileNotFoundError only for a missing file, and RunError for any other failure.
-
-    Callers delete or rewrite what they find missing or damaged, so the two must stay apart.
-    """
-    try:
-        yield
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise FileNotFoundError(errno.ENOENT, "No such file", str(target)) from error
-    except Exception as error:  # Each object store's client has its own exception classes.
-        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
-        raise RunError(
-            f"Can't read {target}: {reason}. Check the path and your access, then try again."
-        ) from error
-
-
-@contextmanager
-def writing(target: object) -> Iterator[None]:
-    """Report a failed write with its path and reason, whichever library's error it was."""
-    try:
-        yield
-    except IsotrainError:
-        raise
-    except Exception as error:
-        reason = getattr(error, "strerror", None) or error
-        raise RunError(f"Can't write {target}: {reason}.") from error
-
-
-def sync(path: Path) -> None:
-    """Have a file's content, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # Some network file systems can't sync a folder.
-            raise
-    finally:
-        os.close(descriptor)

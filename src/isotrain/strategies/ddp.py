@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.runs.state import WEIGHT, SavedState, Slice, StateShare
-from isotrain.strategies import group
 from isotrain.strategies.base import Setup, Strategy
 from isotrain.strategies.optimizer import set_learning_rate, trainable_parameters
+from isotrain.workers import group
 
 _TOTALS_ROOM = 8
 

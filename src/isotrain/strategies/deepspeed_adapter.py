@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from isotrain.overrides import environment, replaced
-from isotrain.strategies import group
 from isotrain.strategies.base import Setup
 from isotrain.strategies.optimizer import whole_shape
 from isotrain.strategies.shards import Shard
+from isotrain.system.overrides import environment, replaced
+from isotrain.workers import group
 
 Engine = Any
 Layout = dict[Tensor, list[tuple[int, Shard]]]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.errors import DivergedError, InputError
-from isotrain.overrides import environment, replaced
-from isotrain.strategies import group
 from isotrain.strategies.base import Setup
 from isotrain.strategies.ddp import Replicated
+from isotrain.system.overrides import environment, replaced
+from isotrain.workers import group
 
 _SCALE = 2.0**40
 """A power of two, so scaling the loss by it changes no gradient's digits."""

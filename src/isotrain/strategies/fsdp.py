@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor
 
 from isotrain.errors import InputError
 from isotrain.runs.state import SavedState, StateShare
-from isotrain.strategies import group, process
 from isotrain.strategies.base import Batch, Setup, Strategy, uncached_casts
 from isotrain.strategies.blocks import find_blocks
 from isotrain.strategies.lockstep import ModuleOrder, require_same_gradients
 from isotrain.strategies.optimizer import trainable_parameters
 from isotrain.strategies.shards import Shard, ShardOptimizer
+from isotrain.workers import group, process
 
 
 class FullySharded(Strategy):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.errors import RunError
-from isotrain.strategies import group
+from isotrain.workers import group
 
 _END = "the end of the model"
 

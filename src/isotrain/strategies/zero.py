@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from isotrain.errors import InputError
-from isotrain.overrides import replaced
 from isotrain.runs.state import SavedState, StateShare
-from isotrain.strategies import deepspeed_adapter, group, process
+from isotrain.strategies import deepspeed_adapter
 from isotrain.strategies.base import Batch, Setup, Strategy, uncached_casts
 from isotrain.strategies.lockstep import ModuleOrder, require_same_gradients
 from isotrain.strategies.optimizer import trainable_parameters
 from isotrain.strategies.shards import ShardOptimizer
+from isotrain.system.overrides import replaced
+from isotrain.workers import group, process
 
 
 class _Zero(Strategy):

@@ -18,7 +18,7 @@ from isotrain.checks.audit.arguments import filled_in
 from isotrain.checks.audit.observations import Assignment, Failure, Replay, Trace
 from isotrain.checks.audit.workspace import mirror, remove_created
 from isotrain.errors import InputError, RunError, WorkerError
-from isotrain.launchers.machine import LOOPBACK_COLLECTIVES, usable_cores
+from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES, usable_cores
 
 ENVIRONMENT = {
     # Compiled code would go round the hooks.

@@ -11,7 +11,7 @@ from isotrain.checks.audit.observations import Observations, Trace
 from isotrain.checks.audit.passes import Passes, Start, fresh_process
 from isotrain.checks.audit.replay import plan_replay
 from isotrain.errors import InputError, RunError
-from isotrain.jobs.scratch import scratch_folder
+from isotrain.system.scratch import scratch_folder
 
 WORKERS = 2
 TIMEOUT_SECONDS = 1800.0

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 
 from isotrain.integrations.steps import require_world_size
-from isotrain.jobs.launch.current import current_worker
-from isotrain.strategies import group
-from isotrain.strategies.process import process_group
+from isotrain.user_loop.current import current_worker
+from isotrain.workers import group
+from isotrain.workers.process import process_group
 
 _until_exit = ExitStack()
 atexit.register(_until_exit.close)

@@ -10,7 +10,7 @@ import torch
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.steps import Pass, PlannedStep, StepPlan
 from isotrain.integrations.targets import Counter
-from isotrain.strategies import group
+from isotrain.workers import group
 
 
 class TrainingFeed:

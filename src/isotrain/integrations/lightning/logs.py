@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from isotrain.integrations.evaluation import weighted_mean
 from isotrain.integrations.steps import Pass
-from isotrain.strategies import group
+from isotrain.workers import group
 
 _LOG = inspect.signature(L.LightningModule.log)
 _DECIDED_HERE = "self", "name", "value", "batch_size", "sync_dist_group"

@@ -9,9 +9,9 @@ import lightning as L
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
-from isotrain.jobs.launch.current import current_worker
-from isotrain.jobs.scratch import scratch_folder
-from isotrain.overrides import replaced
+from isotrain.system.overrides import replaced
+from isotrain.system.scratch import scratch_folder
+from isotrain.user_loop.current import current_worker
 
 CHECKPOINT = "checkpoint.ckpt"
 

@@ -26,7 +26,7 @@ from isotrain.integrations.lightning.reporting import Reporter
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.steps import Pass, StepPlan, require_batch_size
 from isotrain.integrations.targets import CountTargets, counter_for
-from isotrain.overrides import replaced
+from isotrain.system.overrides import replaced
 
 _RECIPE_KEY = "isotrain_recipe"
 

@@ -8,8 +8,8 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from isotrain.jobs.launch.current import current_worker
-from isotrain.strategies import group
+from isotrain.user_loop.current import current_worker
+from isotrain.workers import group
 
 RECIPE_FILE = "isotrain_recipe.json"
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, get_last_checkpoint
 
+from isotrain.data.indexed import is_ray_data
 from isotrain.errors import InputError
 from isotrain.integrations.steps import (
     Pass,
@@ -32,10 +33,9 @@ from isotrain.integrations.targets import Counter, CountTargets, counter_for
 from isotrain.integrations.transformers.evaluation import evaluation_loop
 from isotrain.integrations.transformers.refusals import require_supported
 from isotrain.integrations.transformers.reporting import RECIPE_FILE, Reporter
-from isotrain.jobs.launch.copying import indexed_together, on_first_worker
-from isotrain.jobs.launch.current import current_worker
-from isotrain.jobs.launch.rows import is_ray_data
-from isotrain.overrides import replaced
+from isotrain.system.overrides import replaced
+from isotrain.user_loop.current import current_worker
+from isotrain.workers.copying import indexed_together, on_first_worker
 
 
 class Trainer(transformers.Trainer):

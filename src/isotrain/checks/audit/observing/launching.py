@@ -21,7 +21,7 @@ _LAUNCHER = re.compile(
     r"(^|[/ ])(torchrun|mpirun|torch\.distributed\.(run|launch)|accelerate launch)( |$)"
 )
 _RAY = re.compile(r"(^|[/ ])(ray start|ray\.scripts\.scripts start|gcs_server|raylet)( |$)")
-_OWN_RAY_NODE = "isotrain.launchers.ray.private_node"
+_OWN_RAY_NODE = "isotrain.workers.launchers.ray.private_node"
 _AS_UNDER_TORCHRUN = (
     "Audit a script that trains in its own process, and takes RANK and WORLD_SIZE from the "
     "environment, as under torchrun."
@@ -37,7 +37,7 @@ def keep_to_these_workers(progress: Progress) -> None:
     _meet_in_a_file(progress)
     _run_spawned_function_in_place(progress)
     _refuse_other_launchers(progress)
-    when_imported("isotrain.launchers.torchrun", _ignore_placement)
+    when_imported("isotrain.workers.launchers.torchrun", _ignore_placement)
 
 
 def _meet_in_a_file(progress: Progress) -> None:

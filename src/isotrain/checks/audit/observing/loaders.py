@@ -16,7 +16,7 @@ from isotrain.checks.audit.observing.fingerprints import fingerprint
 from isotrain.checks.audit.observing.generators import DrawMeter, generators_of, pinned
 from isotrain.checks.audit.observing.patching import wrap
 from isotrain.checks.audit.observing.progress import Progress
-from isotrain.jobs.launch.rows import pickled_row
+from isotrain.data.indexed import pickled_row
 
 _LISTED_BATCHES = 20_000
 _WATCHED_BATCHES = 256

@@ -24,7 +24,7 @@ from isotrain.checks.audit.observing.noise import silence_dropout
 from isotrain.checks.audit.observing.progress import Progress
 from isotrain.checks.audit.observing.training import Training
 from isotrain.checks.audit.observing.uploads import refuse_uploads
-from isotrain.launchers.machine import accelerate_environment
+from isotrain.workers.launchers.machine import accelerate_environment
 
 
 def main(assignment_file: str) -> NoReturn:

@@ -1,0 +1,83 @@
+"""`isotrain train --dry-run`: what would be trained on, in words."""
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from isotrain.commands.train import describe_plan, tokenize_all
+from isotrain.config.commands import TrainOptions
+from isotrain.config.layout import Placement
+from isotrain.data.cache import TokenCache
+from isotrain.data.table import Table
+from isotrain.data.views import BATCH_ROWS
+from isotrain.events import Event, Listener, Notice
+from isotrain.system import library_logs
+from isotrain.workers.launchers.in_process import InProcessLauncher
+from isotrain.workloads.text.defaults import make_record
+from isotrain.workloads.text.inputs import open_inputs
+
+_MOST_LABELS = 20
+_LONGEST_EXAMPLE = 3000
+
+
+def dry_run(options: TrainOptions, emit: Listener) -> str:
+    """Starts no worker and no Ray, and writes nothing but the token cache."""
+    notices: list[str] = []
+
+    def keep_notices(event: Event) -> None:
+        if isinstance(event, Notice):
+            notices.append(event.text)
+        else:
+            emit(event)
+
+    launcher = InProcessLauncher(Placement())
+    with library_logs.captured():
+        inputs = open_inputs(options, keep_notices, weights=False)
+        train, held_out = caches = tokenize_all(inputs, launcher, options, keep_notices)
+        record = make_record(options, inputs, caches, launcher.hardware(), None)
+        example = inputs.task.describe_example(train.read(np.arange(1))[0])
+
+    lines = [*notices, "", *_describe_cache("Training", train)]
+    if held_out and inputs.eval_table:
+        lines += _describe_cache("Evaluation", held_out)
+        shared = _overlap(inputs.train_table, inputs.eval_table)
+        lines.append(f"Overlap: {shared:,} evaluation rows have the same input as a training row.")
+    lines.append(f"Plan: {describe_plan(record, train)}")
+    if counts := inputs.task.label_counts():
+        lines += ["", f"Labels ({len(counts):,}):", *_describe_counts(counts)]
+    if len(example) > _LONGEST_EXAMPLE:
+        example = f"{example[: _LONGEST_EXAMPLE // 2]} [...] {example[-_LONGEST_EXAMPLE // 2 :]}"
+    return "\n".join([*lines, "", "The first example, with what is learnt in ⟦ ⟧:", example])
+
+
+def _describe_cache(title: str, cache: TokenCache) -> list[str]:
+    lengths = cache.lengths(np.arange(len(cache)))
+    shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
+    untouched = "" if cache.summary.tally.counts else " Nothing is truncated or skipped."
+    return [
+        f"{title}: {cache.summary.rows_used:,} rows make {len(cache):,} examples.{untouched}",
+        f"  Tokens in an example: shortest {shortest}, median {median}, 95th percentile {high}, "
+        f"longest {longest}.",
+    ]
+
+
+def _describe_counts(counts: dict[str, int]) -> list[str]:
+    lines = [f"  {count:>9,}  {name!r}" for name, count in counts.items()]
+    if len(lines) <= _MOST_LABELS:
+        return lines
+    half = _MOST_LABELS // 2
+    return [*lines[:half], f"  {'...':>9}  {len(lines) - 2 * half:,} more", *lines[-half:]]
+
+
+def _overlap(train: Table, held_out: Table) -> int:
+    evaluated = list(_input_hashes(held_out))
+    shared = set(evaluated).intersection(_input_hashes(train))
+    return sum(key in shared for key in evaluated)
+
+
+def _input_hashes(table: Table) -> Iterator[bytes]:
+    roles = sorted(set(table.columns) - {"label", "completion"})
+    for rows in table.batches(BATCH_ROWS):
+        for values in zip(*(rows.columns[role] for role in roles), strict=True):
+            yield hashlib.blake2b(ascii(values).encode(), digest_size=8).digest()

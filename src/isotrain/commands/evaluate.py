@@ -1,0 +1,54 @@
+"""`isotrain evaluate`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from isotrain.commands.trained import TrainedModel, open_inference
+from isotrain.config.commands import EvaluateOptions
+from isotrain.data.cache import TokenCache
+from isotrain.engine import evaluation
+from isotrain.engine.feed import Feed
+from isotrain.events import Activity, Listener
+from isotrain.models.fast import speed_up
+from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
+from isotrain.system.signals import stopping_on_signals
+from isotrain.workers.launchers.base import SharedFolder, Supervision, Worker
+from isotrain.workloads.text.inputs import tokenize
+from isotrain.workloads.text.workload import measure
+
+
+def evaluate(options: EvaluateOptions, emit: Listener) -> dict[str, float]:
+    with (
+        stopping_on_signals(""),
+        open_inference(options, options.data, emit, labelled=True) as inference,
+        inference.launcher as launcher,
+    ):
+        model = inference.model_for_workers()
+        cache = tokenize(
+            inference.task, inference.roles, launcher, emit, training=False, decimal=options.decimal
+        )
+        emit(Activity("Evaluating"))
+        job = _EvaluationJob(model, launcher.share(cache.folder))
+        metrics = launcher.run(job, Supervision(inference.logs, emit))
+    return {"rows": cache.summary.rows_used} | metrics
+
+
+@dataclass(frozen=True)
+class _EvaluationJob:
+    model: TrainedModel
+    cache: SharedFolder
+
+    def __call__(self, worker: Worker) -> dict[str, float]:
+        def show_progress(done: int) -> None:
+            if worker.rank == 0:
+                worker.emit(Activity("Evaluating", done))
+
+        task, examples = self.model.task, TokenCache(self.cache.local_path())
+        feed = Feed(examples, task.collate, self.model.budget, worker.device)
+        with out_of_memory_explained(INFERENCE_ADVICE):
+            model = self.model.load(worker.device)
+            speed_up(model, worker.device.type)
+            forward = partial(task.loss, model)
+            result = evaluation.evaluate(forward, feed, on_progress=show_progress)
+        assert result is not None
+        return measure(task, result)

@@ -1,0 +1,143 @@
+"""`isotrain predict`: stream rows through the workers, and hand them on in order."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import torch
+
+from isotrain.commands.saved_answers import SavedAnswers, saved_answers
+from isotrain.commands.trained import Inference, TrainedModel, open_inference
+from isotrain.config.commands import Generation, PredictOptions
+from isotrain.data.cache import Tally
+from isotrain.data.collectors import Collector, collector_for
+from isotrain.data.table import Rows
+from isotrain.data.writers import check_destination, open_writer
+from isotrain.errors import InputError
+from isotrain.events import Activity, Listener, Notice
+from isotrain.models.fast import speed_up
+from isotrain.runs.storage import Folder
+from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
+from isotrain.system.signals import stopping_on_signals
+from isotrain.workloads.text.predictor import Answers, Chunk, Predictor
+
+_CHUNK_ROWS = 512
+_GENERATION_CHUNK_ROWS = 32
+
+
+def predict(options: PredictOptions, emit: Listener) -> Any:
+    """Returns the output's path, or else the rows in the kind of object that they came in."""
+    if options.overlong == "drop":
+        raise InputError("predict answers every row, so --overlong must be truncate or error.")
+    if options.output is not None:
+        check_destination(options.output)
+    data = options.data
+    if options.text is not None:
+        pair = {} if options.text_pair is None else {"text_pair": options.text_pair}
+        data = [{"text": options.text} | pair]
+
+    resumes = options.output not in (None, "-")
+    with ExitStack() as stack:
+        stack.enter_context(stopping_on_signals("Run the same command again to go on." * resumes))
+        inference = stack.enter_context(open_inference(options, data, emit, labelled=False))
+        task, table = inference.task, inference.table
+        if options.text_pair is not None and "text_pair" not in inference.roles.columns:
+            raise InputError("The model was not trained on sentence pairs. Drop --text-pair.")
+        generation = task.resolve_generation(options.only(Generation))
+        names = _unused_names(list(task.output_types), table.columns, emit)
+        launcher = stack.enter_context(inference.launcher)
+        model = inference.model_for_workers()
+        load = _Loader(model, generation)
+        if not launcher.leads:
+            deque(launcher.map(load, (), inference.logs), maxlen=0)
+            return None
+
+        types = {names[name]: kind for name, kind in task.output_types.items()}
+        saved = None
+        if resumes:
+            saved = stack.enter_context(_saved_for(inference, model, generation, options))
+        sink: Any = collector_for(data, table, types) if options.output is None else None
+        if options.output is not None:
+            generated = [names[name] for name in task.generated_columns]
+            sink = stack.enter_context(open_writer(options.output, table, types, generated))
+
+        tally, done = Tally(), 0
+        emit(Activity("Predicting", done))
+        for rows, answers in _answered(inference, load, saved, emit):
+            sink.write(rows.columns | {names[name]: v for name, v in answers.columns.items()})
+            tally.merge(answers.tally)
+            done += len(rows)
+            emit(Activity("Predicting", done))
+        for sentence in tally.sentences():
+            emit(Notice(sentence))
+        if isinstance(sink, Collector):
+            return sink.result() if options.text is None else sink.result()[0]
+    if resumes:
+        emit(Notice(f"Wrote {done:,} rows to {options.output}."))
+    return options.output
+
+
+@dataclass(frozen=True)
+class _Loader:
+    model: TrainedModel
+    generation: Generation
+
+    def __call__(self, device: torch.device) -> Callable[[Chunk], Answers]:
+        with out_of_memory_explained(INFERENCE_ADVICE):
+            loaded = self.model.load(device)
+        if not self.model.task.generated_columns:
+            speed_up(loaded, device.type)
+        predictor = Predictor(self.model.task, loaded, self.generation, self.model.budget)
+        return out_of_memory_explained(INFERENCE_ADVICE)(predictor)
+
+
+def _answered(
+    inference: Inference, load: _Loader, saved: SavedAnswers | None, emit: Listener
+) -> Iterator[tuple[Rows, Answers]]:
+    """Each batch of input with its answers: first those saved, then new ones from the workers."""
+    size = _GENERATION_CHUNK_ROWS if inference.task.generated_columns else _CHUNK_ROWS
+    batches = inference.table.batches(size)
+    replayed = saved.chunks if saved else 0
+    if saved and replayed:
+        emit(
+            Notice(f"Going on from an earlier try, which answered up to {replayed * size:,} rows.")
+        )
+        yield from zip(islice(batches, replayed), saved.replay(), strict=True)
+
+    # Workers get only the columns that they read. The others wait here.
+    waiting: deque[Rows] = deque()
+
+    def chunks() -> Iterator[Chunk]:
+        for first_row, rows in zip(count(replayed * size, size), batches):
+            waiting.append(rows)
+            yield Chunk(first_row, inference.roles.of(rows))
+
+    for answers in inference.launcher.map(load, chunks(), inference.logs):
+        yield waiting.popleft(), saved.add(answers) if saved else answers
+
+
+def _saved_for(
+    inference: Inference, model: TrainedModel, generation: Generation, options: PredictOptions
+) -> Any:
+    identity = [
+        inference.source.fingerprint(weights=True),
+        inference.roles.fingerprint(),
+        inference.task.encoding_key(training=False),
+        generation.model_dump(),
+        [model.precision, model.budget.tokens, _CHUNK_ROWS, _GENERATION_CHUNK_ROWS],
+    ]
+    return saved_answers(Folder.at(options.output or "").url, identity)
+
+
+def _unused_names(wanted: list[str], taken: list[str], emit: Listener) -> dict[str, str]:
+    """Input columns are never overwritten, so an output column may need another name."""
+    names = {}
+    for name in wanted:
+        candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
+        names[name] = next(candidate for candidate in candidates if candidate not in taken)
+        if names[name] != name:
+            emit(Notice(f"The data has a column {name!r}, so the new one is {names[name]!r}."))
+    return names

@@ -1,0 +1,107 @@
+"""The driver's hold on a run folder: its lock, its run.json and its logs."""
+
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from isotrain.commands.exact import exactness_warning
+from isotrain.errors import InputError, IsotrainError, StoppedError
+from isotrain.events import Listener, Notice, TrainingStarted
+from isotrain.runs import lock
+from isotrain.runs.checkpoints import MANIFEST
+from isotrain.runs.record import (
+    MODEL,
+    RESUMABLE_CHANGES,
+    LayoutUse,
+    RunRecord,
+    library_versions,
+    read_output_folder,
+)
+from isotrain.runs.storage import PARTIAL, Folder
+
+
+def has_progress(folder: Folder, record: RunRecord) -> bool:
+    """Whether starting over would lose anything."""
+    checkpoints = record.checkpoints(folder)
+    saved = any(checkpoints.folder_of(step).has(MANIFEST) for step in checkpoints.steps())
+    return saved or record.status == "finished" or bool((folder / MODEL).names())
+
+
+class RunKeeper:
+    """Used by the one driver process that leads."""
+
+    record: RunRecord
+
+    def __init__(self, folder: Folder, emit: Listener) -> None:
+        self.folder = folder
+        self._emit = emit
+        self._lost = False
+
+    def open(self, wanted: RunRecord, cleanup: ExitStack, stop: Callable[[], None]) -> RunRecord:
+        """Lock the folder, and start the run in it or take it up again."""
+
+        def on_lost() -> None:
+            self._lost = True
+            self._emit(Notice(f"Another run has taken over {self.folder}, so this one stops."))
+            stop()
+
+        cleanup.enter_context(lock.hold(self.folder, self._emit, on_lost))
+        self.record = self._reconcile(read_output_folder(self.folder), wanted)
+        if self.record.status != "finished":
+            for name in self.folder.names():
+                if name.startswith(PARTIAL):
+                    self.folder.remove(name)
+            self.update(status="running", invocation=uuid.uuid4().hex)
+            cleanup.push(self._note_failure)
+        return self.record
+
+    def note_layout(self, started: TrainingStarted, strategy: str, launcher: str) -> None:
+        use = LayoutUse(
+            first_step=started.completed_steps + 1,
+            workers=started.workers,
+            strategy=strategy,
+            launcher=launcher,
+            device=self.record.recipe["device_type"],
+            threads_per_worker=started.threads_per_worker,
+            hardware=started.hardware,
+            versions=library_versions(),
+        )
+        if self.record.recipe.get("exact"):
+            earlier = self.record.layouts[-1:] if started.completed_steps else []
+            if doubts := exactness_warning(earlier, use):
+                self._emit(Notice(doubts))
+        self.update(layouts=[*self.record.layouts, use])
+
+    def update(self, **changes: object) -> RunRecord:
+        self.record = self.record.model_copy(update=changes)
+        if not self._lost:
+            self.record.save(self.folder)
+        return self.record
+
+    def _reconcile(self, previous: RunRecord | None, wanted: RunRecord) -> RunRecord:
+        if previous is None:
+            return wanted
+        changes = previous.differences(wanted)
+        if not has_progress(self.folder, previous):
+            if changes:
+                self._emit(
+                    Notice(f"The earlier run in {self.folder} saved nothing, and is replaced.")
+                )
+            return wanted if changes else previous
+        if refused := [line for name, line in changes.items() if name not in RESUMABLE_CHANGES]:
+            raise InputError(
+                f"{self.folder} holds a run with another recipe:\n  " + "\n  ".join(refused) + "\n"
+                "To resume it, use the earlier values. To train with the new ones, choose another "
+                "--output-dir; to start from its weights, also give its model as --model."
+            )
+        if previous.status == "finished":
+            return previous
+        for line in changes.values():
+            self._emit(Notice(f"{line}. The rows are the same, but dropout is drawn anew."))
+        return previous.model_copy(update={"recipe": wanted.recipe, "defaulted": wanted.defaulted})
+
+    def _note_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if error is not None and self.record.status != "finished":
+            stopped = isinstance(error, StoppedError | KeyboardInterrupt)
+            with suppress(IsotrainError):  # The same full disk may be the cause of `error`.
+                self.update(status="stopped" if stopped else "failed")

@@ -1,0 +1,122 @@
+"""What evaluation and prediction share: find a trained model, its task and the rows for it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isotrain.commands.export import export_checkpoint, find_checkpoint
+from isotrain.commands.refusal import refuse_own_model
+from isotrain.config.commands import InferenceOptions
+from isotrain.config.reading import Reading
+from isotrain.data.readers.folders import HELD_OUT
+from isotrain.data.sources import open_table
+from isotrain.data.table import Table
+from isotrain.data.views import Roles
+from isotrain.engine.plan import Budget
+from isotrain.errors import InputError
+from isotrain.events import Activity, Listener, Notice
+from isotrain.models.building import ready_for_inference
+from isotrain.models.source import Source, fetch
+from isotrain.runs.record import MODEL, read_record
+from isotrain.runs.storage import Folder
+from isotrain.system import library_logs
+from isotrain.system.scratch import scratch_folder
+from isotrain.workers.launchers import open_launcher
+from isotrain.workers.launchers.base import Launcher, SharedFolder
+from isotrain.workloads.text.defaults import MICRO_BATCH_TOKENS
+from isotrain.workloads.text.inputs import with_roles
+from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.tasks.choosing import read_settings, task_of_model
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """What a worker needs to load the model."""
+
+    task: Task
+    weights: SharedFolder
+    precision: str
+    budget: Budget
+
+    def load(self, device: torch.device) -> Any:
+        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return ready_for_inference(self.task.architecture, self.weights.local_path(), device, dtype)
+
+
+@dataclass(frozen=True)
+class Inference:
+    options: InferenceOptions
+    source: Source
+    task: Task
+    table: Table
+    roles: Roles
+    launcher: Launcher
+    """Not yet entered."""
+    logs: Path
+
+    def model_for_workers(self) -> TrainedModel:
+        device_type = self.launcher.hardware().device_type
+        tokens = self.options.micro_batch_tokens or MICRO_BATCH_TOKENS[device_type]
+        weights = self.launcher.share(self.source.folder)
+        return TrainedModel(self.task, weights, self.options.precision or "fp32", Budget(tokens, 1))
+
+
+@contextmanager
+def open_inference(
+    options: InferenceOptions, data: object, emit: Listener, *, labelled: bool
+) -> Iterator[Inference]:
+    launcher = open_launcher(options)
+    with ExitStack() as cleanup:
+        logs = cleanup.enter_context(scratch_folder())
+        cleanup.enter_context(library_logs.captured()).write_to(logs)
+        source = _find_model(options.model, cleanup, emit)
+        saved, named = read_settings(source.folder), options.named_columns()
+        trained_on = saved.columns if saved and options.task in (None, saved.task) else {}
+
+        emit(Activity("Reading the data"))
+        expected = list((trained_on | named).values())
+        split = options.split or HELD_OUT
+        table = open_table(data, options.only(Reading), split=split, expected=expected)
+        for note in table.notes:
+            emit(Notice(note))
+        guesser = ColumnGuesser(table, named, trained_on)
+        task = task_of_model(source, options, guesser)
+        roles = with_roles(task, guesser, emit, labelled=labelled)
+        task.settings.columns = roles.sources
+        yield Inference(options, source, task, table, roles, launcher, logs)
+
+
+def _find_model(name: str, cleanup: ExitStack, emit: Listener) -> Source:
+    """A run, a checkpoint, a model's folder or a name on the hub, as a local model folder."""
+    path = Path(name).expanduser()
+    if "://" not in name and not path.is_dir() and path.parent.name != "checkpoints":
+        emit(Activity(f"Fetching {name}"))
+        return fetch(name, weights=True, option="The model")
+
+    folder = Folder.at(name)
+    refuse_own_model(folder)
+    if record := read_record(folder):
+        if record.status != "finished" or not (folder / MODEL).names():
+            steps = record.checkpoints(folder).steps()
+            other = (
+                f", or name a checkpoint: {folder}/checkpoints/step-{steps[-1]}" if steps else ""
+            )
+            raise InputError(f"The run in {folder} has no model yet. Finish its training{other}.")
+        folder /= MODEL
+    elif folder.parent.name == "checkpoints" and not folder.has("config.json"):
+        emit(Activity(f"Reading {folder}"))
+        exported = Folder.at(cleanup.enter_context(scratch_folder()) / MODEL)
+        export_checkpoint(*find_checkpoint(folder, emit), exported, with_adapter=False)
+        return Source(name, Path(exported.url), None)
+
+    if folder.local_path is None:
+        emit(Activity(f"Fetching {folder}"))
+        if not folder.has("config.json"):
+            raise InputError(f"{folder} holds no run and no model. Check the URL.")
+        return Source(name, folder.download(cleanup.enter_context(scratch_folder())), None)
+    return fetch(str(folder), weights=True, option="The model")

@@ -1,0 +1,50 @@
+"""Put folders of local files into a run, which may be on a disk or behind a URL."""
+
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from isotrain.errors import IsotrainError
+from isotrain.runs.record import LOGS
+from isotrain.runs.storage import PARTIAL, Folder
+from isotrain.system.files import sync, writing
+from isotrain.system.scratch import scratch_folder
+
+
+def publish(destination: Folder, write: Callable[[Path], object]) -> None:
+    """Have `write` fill a folder, which `destination` shows only once it is whole."""
+    if destination.local_path is None:
+        with scratch_folder() as staging:
+            with writing(staging):
+                write(staging)
+            destination.upload(staging, last="config.json")
+        return
+    staging = destination.local_path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
+    try:
+        with writing(destination):
+            staging.mkdir(parents=True)
+            write(staging)
+            for file in staging.iterdir():
+                # safetensors makes its files private, which a shared folder doesn't want.
+                file.chmod(staging.stat().st_mode & 0o666)
+                sync(file)
+            destination.parent.remove(destination.name)
+            staging.rename(destination.local_path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def log_folder(folder: Folder, cleanup: ExitStack) -> Path:
+    """The run's own, or for a run behind a URL a local one that is uploaded at the end."""
+    if folder.local_path is not None:
+        return folder.local_path / LOGS
+    local = cleanup.enter_context(scratch_folder())
+
+    def upload() -> None:
+        with suppress(IsotrainError):  # Logs are not worth hiding another error for.
+            (folder / LOGS / uuid.uuid4().hex[:8]).upload(local)
+
+    cleanup.callback(upload)
+    return local

@@ -1,0 +1,39 @@
+"""Short-lived folders. They are in the cache, as a temp disk is often too small for a model."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from isotrain.system.files import writing
+from isotrain.system.locations import cache_root
+
+_IN_USE = ".in-use"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    root = cache_root() / "scratch"
+    with writing(root):
+        root.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(root)
+        folder = Path(tempfile.mkdtemp(dir=root))
+    try:
+        with filelock.FileLock(folder / _IN_USE):
+            (folder / "files").mkdir()
+            yield folder / "files"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned(root: Path) -> None:
+    """A killed process can't clean up after itself, but it does let go of its lock."""
+    for folder in root.iterdir():
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > 60:
+                with filelock.FileLock(folder / _IN_USE, timeout=0):
+                    shutil.rmtree(folder)

@@ -1,0 +1,181 @@
+"""The folders that a launched function reports. One counts once its manifest is written."""
+
+import hashlib
+import json
+import re
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotrain.errors import InputError, IsotrainError, RunError
+from isotrain.events import Listener, Notice
+from isotrain.runs.storage import PARTIAL, Folder
+from isotrain.system.files import sync, writing
+from isotrain.workers import group
+
+MANIFEST = ".isotrain-report.json"
+_NAME = re.compile(r"checkpoint-(\d+)")
+
+History = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Stored:
+    folder: Folder
+    file_bytes: dict[str, int]
+    history: History
+    """Every report up to the one that came with this checkpoint."""
+
+    def download(self, destination: Path) -> Path:
+        for name in self.file_bytes:
+            filesystem, path = self.folder.connect(name)
+            with writing(destination / name):
+                (destination / name).parent.mkdir(parents=True, exist_ok=True)
+                filesystem.get_file(path, str(destination / name))
+        return destination
+
+
+class Checkpoints:
+    def __init__(self, folder: Folder, keep: int | None, emit: Listener) -> None:
+        self._folder, self._keep, self._emit = folder, keep, emit
+        self._said: set[str] = set()
+
+    def newest(self) -> Stored | None:
+        for number in reversed(self._numbers()):
+            folder = self._folder / _name(number)
+            if not folder.has(MANIFEST):
+                continue
+            try:
+                stored = Stored(folder, **json.loads(folder.read(MANIFEST)))
+                for name, size in stored.file_bytes.items():
+                    if not folder.has(name) or folder.size(name) != size:
+                        raise ValueError(f"{name} is missing or has the wrong size")
+            except (ValueError, TypeError) as error:
+                self._say(f"Passing over {folder}, which is damaged: {error}.")
+            else:
+                return stored
+        return None
+
+    def save(self, source: Path | None, history: History) -> Folder:
+        """Merge every worker's `source` into a new checkpoint. All workers call it together."""
+        own: dict[str, Path] = {}
+
+        def list_files() -> tuple[dict[str, tuple[int, str]], int]:
+            own.update(_files_in(source) if source else {})
+            host = socket.gethostname()
+            listing = {
+                name: (file.stat().st_size, f"{host}:{file.resolve()}")
+                for name, file in own.items()
+            }
+            return listing, self._next_number() if group.rank() == 0 else 0
+
+        listings, numbers = zip(*_on_all(list_files), strict=True)
+        owners = {name: rank for rank in reversed(range(len(listings))) for name in listings[rank]}
+        if not owners:
+            raise InputError("The reported checkpoint is empty. Write its files first.")
+        repeated = {
+            name
+            for listing in listings
+            for name in listing
+            if listing[name] != listings[owners[name]][name]
+        }
+        final = self._folder / _name(numbers[0])
+        # A local folder appears whole under its name. An object store has no rename.
+        staging = self._folder / f"{PARTIAL}{final.name}" if final.local_path else final
+
+        def upload() -> dict[str, str]:
+            for name, file in own.items():
+                if owners[name] == group.rank():
+                    _put(file, staging, name)
+            return {name: _digest(own[name]) for name in repeated & own.keys()}
+
+        self._note_clashes(_on_all(upload), owners)
+        sizes = {name: listings[rank][name][0] for name, rank in sorted(owners.items())}
+        _on_all(lambda: self._commit(staging, final, sizes, history) if group.rank() == 0 else None)
+        return final
+
+    def _next_number(self) -> int:
+        for name in self._folder.names():
+            unfinished = _NAME.fullmatch(name) and not self._folder.local_path
+            if name.startswith(PARTIAL) or (unfinished and not (self._folder / name).has(MANIFEST)):
+                self._folder.remove(name)
+        return max(self._numbers(), default=0) + 1
+
+    def _commit(
+        self, staging: Folder, final: Folder, sizes: dict[str, int], history: History
+    ) -> None:
+        staging.write(MANIFEST, json.dumps({"file_bytes": sizes, "history": history}).encode())
+        if staging.local_path and final.local_path:
+            with writing(final):
+                staging.local_path.rename(final.local_path)
+                sync(final.local_path.parent)
+        if self._keep:
+            ours = [n for n in self._numbers() if (self._folder / _name(n)).has(MANIFEST)]
+            for number in ours[: -self._keep]:
+                (self._folder / _name(number)).remove(MANIFEST)
+                self._folder.remove(_name(number))
+
+    def _note_clashes(self, digests: list[dict[str, str]], owners: dict[str, int]) -> None:
+        for rank, files in enumerate(digests):
+            for name, digest in files.items():
+                if digest != digests[owners[name]][name]:
+                    self._say(
+                        f"Workers {owners[name]} and {rank} reported different files called "
+                        f"{name}, and only worker {owners[name]}'s is kept. To keep both, put "
+                        "the rank in the name."
+                    )
+                    return
+
+    def _numbers(self) -> list[int]:
+        matches = filter(None, map(_NAME.fullmatch, self._folder.names()))
+        return sorted(int(match[1]) for match in matches if match[0] == _name(int(match[1])))
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._emit(Notice(text))
+
+
+def _on_all(action: Callable[[], Any]) -> list[Any]:
+    """Every worker's result. If one fails, all raise its error, and none waits for it."""
+    result, failure = None, None
+    try:
+        result = action()
+    except IsotrainError as error:
+        failure = error
+    except OSError as error:
+        failure = RunError(f"Worker {group.rank()} can't store the checkpoint: {error}.")
+    results, failures = zip(*group.gather((result, failure)), strict=True)
+    for found in filter(None, failures):
+        raise found
+    return list(results)
+
+
+def _name(number: int) -> str:
+    return f"checkpoint-{number:06}"
+
+
+def _files_in(source: Path) -> dict[str, Path]:
+    if not source.is_dir():
+        raise InputError(
+            f"The reported checkpoint {source} is not a folder on worker {group.rank()}'s "
+            "machine. Save into a folder and report that, or on this worker report None."
+        )
+    files = (file for file in source.rglob("*") if file.is_file() and file.name != MANIFEST)
+    return {file.relative_to(source).as_posix(): file for file in files}
+
+
+def _put(file: Path, target: Folder, name: str) -> None:
+    filesystem, path = target.connect(name)
+    with writing(target / name):
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+        filesystem.put_file(str(file), path)
+        if target.local_path:
+            sync(Path(path))
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

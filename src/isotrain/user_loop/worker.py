@@ -1,0 +1,148 @@
+"""The workers' half of `launch`."""
+
+import socket
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotrain.data.indexed import IndexedRows
+from isotrain.errors import InputError, StoppedError, did_you_mean
+from isotrain.events import HistoryReplaced, Listener, Notice, Printed, Reported
+from isotrain.results import LaunchResult
+from isotrain.runs.storage import Folder
+from isotrain.system.scratch import scratch_folder
+from isotrain.user_loop.checkpoints import Checkpoints, History
+from isotrain.user_loop.current import CurrentWorker, Location, as_current_worker, plain_metrics
+from isotrain.user_loop.environment import as_under_torchrun, prints_copied
+from isotrain.workers import group
+from isotrain.workers.launchers.base import SharedFolder, Worker
+from isotrain.workers.launchers.in_process import DriverWorker
+
+INVOCATION = ".invocation"
+# Each report to Ray Train waits for its controller, so those without a checkpoint are sampled.
+_SECONDS_BETWEEN_FORWARDS = 10.0
+
+
+@dataclass(frozen=True)
+class LaunchJob:
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    datasets: Mapping[str, SharedFolder]
+    folder: Folder
+    folder_was_chosen: bool
+    invocation: str
+    keep_checkpoints: int | None
+
+    def __call__(self, worker: Worker) -> LaunchResult:
+        with ExitStack() as cleanup:
+            cleanup.enter_context(as_under_torchrun(worker))
+            current = _LaunchedWorker(self, worker, cleanup)
+            if self.folder_was_chosen:
+                current.check_storage()
+            if worker.rank == 0 and not isinstance(worker, DriverWorker):
+                cleanup.enter_context(prints_copied(lambda text: worker.emit(Printed(text))))
+            cleanup.enter_context(as_current_worker(current))
+            value = self.function(*self.arguments)
+            return current.finish(value if worker.rank == 0 else None)
+
+
+class _LaunchedWorker(CurrentWorker):
+    def __init__(self, job: LaunchJob, worker: Worker, cleanup: ExitStack) -> None:
+        self.rank, self.world_size, self.device = worker.rank, worker.world_size, worker.device
+        self._job, self._worker, self._cleanup = job, worker, cleanup
+        self._emit: Listener = worker.emit if worker.rank == 0 else lambda event: None
+        self._checkpoints = Checkpoints(
+            job.folder / "checkpoints", job.keep_checkpoints, self._emit
+        )
+        self._history: History = []
+        self._latest: Folder | None = None
+        self._downloads: dict[Folder, Path] = {}
+        self._datasets: dict[str, IndexedRows] = {}
+        self._storage_checked = False
+        self._next_forward = 0.0
+        self._emit(HistoryReplaced([]))
+
+    def report(self, metrics: Mapping[str, Any], checkpoint: Location | None = None) -> None:
+        plain = plain_metrics(metrics)
+        due = time.monotonic() > self._next_forward
+        votes = self._meet((checkpoint is not None, self._worker.stop_requested(), due))
+        saving, stopping, forwarding = map(any, zip(*votes, strict=True))
+        if saving:
+            self.check_storage()
+            source = None if checkpoint is None else Path(checkpoint)
+            self._latest = self._checkpoints.save(source, [*self._history, plain])
+        self._history.append(plain)
+        self._emit(Reported(plain, saving))
+        if saving or forwarding:
+            self._worker.report(plain, str(self._latest) if saving else None)
+            self._next_forward = time.monotonic() + _SECONDS_BETWEEN_FORWARDS
+        if saving and stopping:
+            raise StoppedError(f"Stopped after saving {self._latest}. Run it again to go on.")
+
+    def latest_checkpoint(self) -> Path | None:
+        stored = self._checkpoints.newest()
+        if stored is None:
+            return None
+        if self._latest is None:
+            self._latest, self._history = stored.folder, list(stored.history)
+            self._emit(HistoryReplaced(stored.history))
+            self._emit(Notice(f"Resuming from {stored.folder}."))
+        if stored.folder.local_path:
+            return stored.folder.local_path
+        if stored.folder not in self._downloads:
+            scratch = self._cleanup.enter_context(scratch_folder())
+            self._downloads[stored.folder] = stored.download(scratch)
+        return self._downloads[stored.folder]
+
+    def dataset(self, name: str) -> IndexedRows:
+        known = self._job.datasets
+        if name not in known:
+            raise InputError(
+                f"There is no dataset called {name!r}.{did_you_mean(str(name), known)} "
+                f"isotrain.launch was given {', '.join(map(repr, known)) or 'none'} in datasets=."
+            )
+        if name not in self._datasets:
+            self._datasets[name] = IndexedRows(known[name].local_path())
+        return self._datasets[name]
+
+    def check_storage(self) -> None:
+        if self._storage_checked:
+            return
+        folder = self._job.folder
+        try:
+            shared = folder.read(INVOCATION).decode() == self._job.invocation
+        except Exception:  # Each store's client has errors of its own, for credentials too.
+            shared = False
+        for rank, (node, sees) in enumerate(group.gather((socket.gethostname(), shared))):
+            if not sees:
+                raise InputError(
+                    f"Checkpoints go to {folder}, but worker {rank} on node {node} doesn't see "
+                    "what the driver wrote there. Give output_dir a folder that all nodes mount, "
+                    "or a URL such as s3://bucket/run with credentials on every node."
+                )
+        self._storage_checked = True
+
+    def finish(self, value: Any) -> LaunchResult:
+        self._meet(None)
+        return LaunchResult(
+            metrics=self._history[-1] if self._history else {},
+            history=self._history,
+            checkpoint=str(self._latest) if self._latest else None,
+            value=value,
+        )
+
+    def _meet(self, vote: tuple[bool, ...] | None) -> list[Any]:
+        """A worker that has returned votes None, so one that reports alone doesn't wait for it."""
+        votes = group.gather(vote)
+        returned = [rank for rank, other in enumerate(votes) if other is None]
+        if 0 < len(returned) < len(votes):
+            reporting = next(rank for rank, other in enumerate(votes) if other is not None)
+            raise InputError(
+                f"Worker {reporting} called report after worker {returned[0]} had returned. "
+                "Call report on every worker, the same number of times; only rank 0's metrics "
+                "are kept."
+            )
+        return votes

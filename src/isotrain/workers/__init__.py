@@ -1,0 +1,1 @@
+"""Start worker processes, and let them talk to each other."""

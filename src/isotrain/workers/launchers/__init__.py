@@ -1,0 +1,35 @@
+"""Start N copies of a function: in this process, as local processes, under torchrun or on Ray."""
+
+import os
+import pkgutil
+
+from isotrain.config.layout import Placement
+from isotrain.workers.launchers.base import Launcher
+
+LAUNCHERS = {
+    "in-process": "isotrain.workers.launchers.in_process:InProcessLauncher",
+    "local": "isotrain.workers.launchers.local:LocalLauncher",
+    "torchrun": "isotrain.workers.launchers.torchrun:TorchrunLauncher",
+    "ray": "isotrain.workers.launchers.ray.launcher:RayLauncher",
+}
+
+
+def open_launcher(placement: Placement, *, restartable: bool = False) -> Launcher:
+    """The launcher for `placement`, not yet entered.
+
+    A `restartable` job must be able to die without the driver, so even one worker gets a process.
+    """
+    if under_torchrun():
+        name = "torchrun"
+    elif placement.uses_ray:
+        name = "ray"
+    elif placement.worker_range == (1, 1) and not restartable:
+        name = "in-process"
+    else:
+        name = "local"
+    launcher: Launcher = pkgutil.resolve_name(LAUNCHERS[name])(placement)
+    return launcher
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"))

@@ -1,0 +1,32 @@
+"""How a worker's exception becomes the driver's."""
+
+import pickle
+
+import cloudpickle
+
+from isotrain.errors import InputError, IsotrainError, StoppedError
+
+# A failure is often met by every worker, and one may still be finishing a checkpoint.
+_GRACE_SECONDS = 2.0
+_GRACE_SECONDS_AFTER_STOP = 600.0
+
+
+def grace_seconds(failure: IsotrainError) -> float:
+    """How long the other workers get to end by themselves after `failure`."""
+    return _GRACE_SECONDS_AFTER_STOP if isinstance(failure, StoppedError) else _GRACE_SECONDS
+
+
+def first_cause(failures: list[IsotrainError]) -> IsotrainError:
+    """The earliest failure, where a stop counts only if nothing else went wrong."""
+    return next((f for f in failures if not isinstance(f, StoppedError)), failures[0])
+
+
+def pickled(work: object) -> bytes:
+    try:
+        payload: bytes = cloudpickle.dumps(work)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"The work can't be sent to the workers: {error}. "
+            "Create such objects inside the function that the workers run."
+        ) from error
+    return payload

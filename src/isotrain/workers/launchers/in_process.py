@@ -1,0 +1,66 @@
+"""One worker, in the driver's own process: the quickest start, and a debugger works."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from isotrain.events import Event
+from isotrain.system.failures import error_context
+from isotrain.workers.launchers.base import Hardware, Item, Launcher, Result, Supervision, Worker
+from isotrain.workers.launchers.machine import (
+    claim_device,
+    local_hardware,
+    threads_for,
+    torch_threads,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+
+class InProcessLauncher(Launcher):
+    name = "in-process"
+
+    def hardware(self) -> Hardware:
+        return local_hardware(self.placement.device, workers_here=1)
+
+    def run(self, job: Callable[[Worker], Result], supervision: Supervision) -> Result:
+        worker = DriverWorker(0, 1, self._device(), supervision)
+        with torch_threads(threads_for(self.placement, 1)), error_context("Worker 0"):
+            return job(worker)
+
+    def map(
+        self,
+        load: Callable[[torch.device], Callable[[Item], Result]],
+        items: Iterable[Item],
+        log_dir: Path,
+    ) -> Iterator[Result]:
+        device = self._device()
+        with torch_threads(threads_for(self.placement, 1)):
+            with error_context("Worker 0"):
+                function = load(device)
+            for item in items:
+                with error_context("Worker 0"):
+                    result = function(item)
+                yield result
+
+    def _device(self) -> torch.device:
+        return claim_device(self.hardware().device_type, 0)
+
+
+class DriverWorker(Worker):
+    """A worker that shares its process with a driver."""
+
+    def __init__(
+        self, rank: int, world_size: int, device: torch.device, supervision: Supervision
+    ) -> None:
+        self.rank, self.world_size, self.device = rank, world_size, device
+        self._supervision = supervision
+
+    def emit(self, event: Event) -> None:
+        self._supervision.on_event(event)
+
+    def stop_requested(self) -> bool:
+        return self._supervision.stop.is_set()

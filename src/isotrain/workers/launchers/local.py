@@ -1,0 +1,82 @@
+"""Workers as plain child processes on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from isotrain.config.layout import Placement
+from isotrain.errors import WorkerLostError
+from isotrain.events import Restarting
+from isotrain.workers.launchers.base import Hardware, Item, Launcher, Result, Supervision, Worker
+from isotrain.workers.launchers.machine import local_hardware, threads_for
+from isotrain.workers.launchers.worker_group import WorkerGroup
+
+if TYPE_CHECKING:
+    import torch
+
+
+class LocalLauncher(Launcher):
+    name = "local"
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self._groups = contextlib.ExitStack()
+        self._warm: list[WorkerGroup] = []
+
+    def __exit__(self, *exception: object) -> None:
+        self._groups.close()
+
+    @contextlib.contextmanager
+    def warming_up(self, modules: Sequence[str]) -> Iterator[None]:
+        with self.worker_group(self._size, self.hardware().device_type) as group:
+            group.warm_up(modules, self._threads)
+            self._warm = [group]
+            try:
+                yield
+            finally:
+                self._warm = []
+
+    def hardware(self) -> Hardware:
+        return local_hardware(self.placement.device, self._size)
+
+    def run(self, job: Callable[[Worker], Result], supervision: Supervision) -> Result:
+        failures = 0
+        while True:
+            try:
+                with self.worker_group(self._size, self.hardware().device_type) as group:
+                    return group.run(job, supervision, self._threads)
+            except WorkerLostError as lost:
+                failures += 1
+                if failures > supervision.max_failures or supervision.stop.is_set():
+                    raise
+                supervision.on_event(Restarting(str(lost)))
+
+    def map(
+        self,
+        load: Callable[[torch.device], Callable[[Item], Result]],
+        items: Iterable[Item],
+        log_dir: Path,
+    ) -> Iterator[Result]:
+        # The launcher ends the group too, in case the caller abandons this iterator.
+        with self._groups.enter_context(contextlib.ExitStack()) as stack:
+            group = stack.enter_context(self.worker_group(self._size, self.hardware().device_type))
+            yield from group.map(load, items, log_dir, self._threads)
+
+    def worker_group(
+        self, size: int, device_type: str
+    ) -> contextlib.AbstractContextManager[WorkerGroup]:
+        """The processes for one job."""
+        return contextlib.closing(
+            self._warm.pop() if self._warm else WorkerGroup(size, device_type)
+        )
+
+    @property
+    def _size(self) -> int:
+        return self.placement.worker_range[1]
+
+    @property
+    def _threads(self) -> int:
+        return threads_for(self.placement, self._size)

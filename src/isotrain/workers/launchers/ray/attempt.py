@@ -1,0 +1,153 @@
+"""The driver's side of one try at a job on Ray Train."""
+
+import contextlib
+import math
+import pickle
+import time
+from typing import Any
+
+import ray
+
+from isotrain.errors import IsotrainError, RunError, StoppedError, WorkerLostError
+from isotrain.workers.launchers.base import Supervision
+from isotrain.workers.launchers.failures import first_cause, grace_seconds
+from isotrain.workers.launchers.ray.capacity import Slots, any_left, live_nodes
+from isotrain.workers.launchers.ray.connection import fetch, on_node
+from isotrain.workers.launchers.ray.coordinator import AttemptSpec, Coordinator
+
+_POLL_SECONDS = 0.1
+_ROLL_CALL_SECONDS = 15.0
+_WIND_DOWN_SECONDS = 10.0
+# Nodes often join in a burst, and each resize costs a checkpoint and a start.
+_GROWTH_SETTLE_SECONDS = 5.0
+
+
+class Grown(Exception):
+    """The job wound up because the cluster has room for more workers."""
+
+
+class Attempt:
+    def __init__(self, plan: AttemptSpec, most_workers: int, supervision: Supervision) -> None:
+        self.reports: list[dict[str, Any]] = []
+        self._plan, self._most_workers, self._supervision = plan, most_workers, supervision
+        self._nodes_at_start = live_nodes()
+        self._nodes: dict[int, str] = {}
+        self._results: dict[int, Any] = {}
+        self._failures: dict[int, IsotrainError] = {}
+        self._last_heard: dict[int, float] = {}
+        self._pending: Any = None
+        self._deadline = math.inf
+        self._finished = self._growing = False
+        self._spare: Slots | None = None
+        self._spare_granted, self._spare_changed, self._next_look = 0, 0.0, 0.0
+
+    def run(self, job: bytes) -> Any:
+        with contextlib.ExitStack() as self._cleanup:
+            actor: Any = ray.remote(Coordinator)
+            self._coordinator = actor.options(**on_node()).remote(self._plan, job)
+            self._cleanup.callback(ray.kill, self._coordinator)
+            self._cleanup.callback(self._dismiss)
+            while not (self._finished or self._all_answered()):
+                if time.monotonic() > self._deadline:
+                    self._call_the_roll()
+                    break
+                self._exchange()
+                if self._supervision.stop.is_set() and not self._nodes:
+                    raise StoppedError("Stopped before the workers had started.")
+                self._watch_for_room()
+            if self._failures:
+                failure = first_cause(list(self._failures.values()))
+                ours = self._growing and not self._supervision.stop.is_set()
+                raise Grown if ours and isinstance(failure, StoppedError) else failure
+            # Let Ray Train record the run as finished. The result is safe whatever happens now.
+            deadline = time.monotonic() + _WIND_DOWN_SECONDS
+            with contextlib.suppress(WorkerLostError):
+                while not self._finished and time.monotonic() < deadline:
+                    self._exchange()
+        return self._results[0]
+
+    def lost_a_node(self) -> bool:
+        all_started = len(self._nodes) == self._plan.workers
+        return any_left(set(self._nodes.values()) if all_started else self._nodes_at_start)
+
+    def _dismiss(self) -> None:
+        """Let Ray Train end by itself. If killed, it keeps its CPUs from Ray Data for minutes."""
+        deadline = time.monotonic() + _WIND_DOWN_SECONDS
+        with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
+            while self._nodes and not self._finished and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                self._finished = fetch(self._coordinator.dismiss.remote(), _WIND_DOWN_SECONDS)
+
+    def _all_answered(self) -> bool:
+        return len(self._results) + len(self._failures) == self._plan.workers
+
+    def _exchange(self) -> None:
+        time.sleep(_POLL_SECONDS)
+        stop = self._growing or self._supervision.stop.is_set()
+        try:
+            if self._pending is None:
+                self._pending = self._coordinator.exchange.remote(stop).future()
+            messages = self._pending.result(timeout=1)
+        except TimeoutError:
+            return  # The actor may wait minutes for its runtime environment.
+        except ray.exceptions.RayError as error:
+            raise RunError(
+                "Ray could not run isotrain on the driver's node. Check --runtime-env, and that "
+                f"every node has isotrain installed. Ray says: {error}"
+            ) from error
+        self._pending = None
+        for rank, kind, content in messages:
+            match kind:
+                case "alive":
+                    self._last_heard[rank] = time.monotonic()
+                case "node":
+                    self._nodes[rank] = content
+                case "event":
+                    self._supervision.on_event(pickle.loads(content))
+                case "result":
+                    self._results[rank] = pickle.loads(content)
+                case "failure":
+                    self._failures[rank] = content
+                    self._deadline = min(self._deadline, time.monotonic() + grace_seconds(content))
+                case "finished":
+                    self._finished, self.reports = True, content
+                case "broken" if not self._all_answered():
+                    raise WorkerLostError(_lost(f"Ray says: {content}"))
+                case "broken":
+                    self._finished = True
+
+    def _call_the_roll(self) -> None:
+        """A failure is only the echo of a death unless every other worker is still alive.
+
+        Ray can take longer to miss a node than its peers take to meet a closed connection.
+        """
+        while silent := [
+            rank
+            for rank in self._nodes.keys() - self._results.keys() - self._failures.keys()
+            if self._last_heard.get(rank, 0) < self._deadline
+        ]:
+            if time.monotonic() > self._deadline + _ROLL_CALL_SECONDS:
+                failure = first_cause(list(self._failures.values()))
+                raise WorkerLostError(_lost(f"Worker {min(silent)} fell silent. Then: {failure}"))
+            self._exchange()
+
+    def _watch_for_room(self) -> None:
+        now = time.monotonic()
+        missing = self._most_workers - self._plan.workers
+        # Asking before this group is placed could take its resources.
+        if not missing or len(self._nodes) < self._plan.workers or now < self._next_look:
+            return
+        self._next_look = now + 1
+        if self._spare is None:
+            self._spare = self._cleanup.enter_context(Slots(self._plan.shape, missing))
+        if (granted := self._spare.granted()) != self._spare_granted:
+            self._spare_granted, self._spare_changed = granted, now
+        settled = now - self._spare_changed > _GROWTH_SETTLE_SECONDS
+        self._growing |= granted == missing or (granted > 0 and settled)
+
+
+def _lost(detail: str) -> str:
+    return (
+        "A worker was lost: its node went away, or it was killed, for which running out of "
+        f"memory is the usual cause. {detail}"
+    )

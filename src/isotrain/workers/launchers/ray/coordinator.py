@@ -1,0 +1,82 @@
+"""The actor on the driver's node that runs Ray Train and carries messages to and from workers.
+
+`fit()` blocks, can't be cancelled and takes over Ctrl-C, so it doesn't run in the driver. This
+actor owns all that Ray Train starts: killing it, or the driver, ends the workers.
+"""
+
+import json
+import os
+import threading
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from isotrain.workers.launchers.ray.capacity import WorkerShape
+
+
+@dataclass(frozen=True)
+class AttemptSpec:
+    """One try at a job, on a fixed number of workers."""
+
+    workers: int
+    shape: WorkerShape
+    storage: Path
+    """Ray Train's own records, on the driver's node. No other node needs to see them."""
+    environment: dict[str, str]
+
+
+class Coordinator:
+    def __init__(self, plan: AttemptSpec, job: bytes) -> None:
+        self._plan, self._job = plan, job
+        self._messages: list[tuple[int, str, Any]] = []
+        self._heard: set[int] = set()
+        self._stop = self._dismissed = False
+        self._pointers = 0
+        self._ending: tuple[str, Any] | None = None
+        os.environ.update(plan.environment)
+        myself = ray.get_runtime_context().current_actor
+        threading.Thread(target=self._train, args=(myself,), daemon=True).start()
+
+    def exchange(self, stop: bool) -> list[tuple[int, str, Any]]:
+        """For the driver: pass on `stop`, and take the messages since the last call."""
+        self._stop = stop
+        messages, self._messages = self._messages, []
+        messages += [(rank, "alive", None) for rank in self._heard]
+        self._heard = set()
+        return [*messages, (0, *self._ending)] if self._ending else messages
+
+    def check_in(self, rank: int, node: str) -> tuple[bytes, bool]:
+        self.post(rank, "node", node)
+        return self._job, self._stop
+
+    def post(self, rank: int, kind: str, content: Any) -> None:
+        self._messages.append((rank, kind, content))
+
+    def heartbeat(self, rank: int) -> tuple[bool, bool]:
+        self._heard.add(rank)
+        return self._stop, self._dismissed
+
+    def dismiss(self) -> bool:
+        """Tell the workers to give up, and say whether Ray Train has ended."""
+        self._dismissed = True
+        return self._ending is not None
+
+    def write_pointer(self, checkpoint: str) -> str:
+        """A folder naming a checkpoint, which Ray Train may keep or delete in its place."""
+        self._pointers += 1
+        folder = self._plan.storage / f"pointer-{self._pointers}"
+        folder.mkdir()
+        (folder / "pointer.json").write_text(json.dumps({"uri": checkpoint}))
+        return str(folder)
+
+    def _train(self, myself: Any) -> None:
+        try:
+            from isotrain.workers.launchers.ray.train import fit
+
+            self._ending = "finished", fit(self._plan, myself)
+        except BaseException as error:
+            traceback.print_exc()
+            self._ending = "broken", str(error) or repr(error)

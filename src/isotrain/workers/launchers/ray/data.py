@@ -1,0 +1,199 @@
+"""Ordered maps on Ray Data, over a stream from the driver."""
+
+import contextlib
+import functools
+import itertools
+import pickle
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import cloudpickle
+import pyarrow as pa
+import ray
+import ray.data
+from ray.data.block import BlockMetadata
+
+from isotrain.errors import IsotrainError, WorkerLostError
+from isotrain.system.failures import as_failure
+from isotrain.workers.launchers.failures import pickled
+from isotrain.workers.launchers.machine import claim_device
+from isotrain.workers.launchers.ray.capacity import WorkerShape
+from isotrain.workers.launchers.ray.connection import on_node
+from isotrain.workers.launchers.ray.mailbox import Mailbox
+
+_ITEMS_AHEAD_PER_WORKER = 4
+_MOST_LOSSES_IN_A_ROW = 3
+_WHO = "A Ray Data worker"
+
+Stream = Generator[Any, None, None]
+
+
+def stream_through_actors(
+    load: object, items: Iterable[Any], shape: WorkerShape, workers: int
+) -> Stream:
+    options = functools.partial(_actor_options, shape, workers, pickled(load))
+    return _stream(items, workers, _ItemActor, options)
+
+
+def stream_through_tasks(function: object, items: Iterable[Any], tasks: int) -> Stream:
+    payload = pickled(function)
+
+    def preprocess(batch: pa.Table) -> pa.Table:
+        return _apply(lambda item: _unpickled(payload)(item), batch)
+
+    return _stream(items, tasks, preprocess, lambda _: {"num_cpus": 1, "max_retries": 0})
+
+
+def _stream(
+    items: Iterable[Any], workers: int, function: Any, options: Callable[[Mailbox], dict[str, Any]]
+) -> Stream:
+    """Keep a few items in flight, and send them again if a worker or a node is lost.
+
+    Ray's own retries are off: they have no limit, and would read the feed a second time.
+    """
+    payloads = itertools.chain(map(pickled, items), [None])
+    in_flight = deque(itertools.islice(payloads, workers * _ITEMS_AHEAD_PER_WORKER))
+    losses = 0
+    while in_flight[0] is not None:
+        with (
+            Mailbox() as feed,
+            contextlib.closing(_outcomes(feed, function, options(feed))) as outcomes,
+        ):
+            feed.put("items", list(in_flight))
+            for result, failure in outcomes:
+                if isinstance(failure, ray.exceptions.RayError):
+                    if (losses := losses + 1) < _MOST_LOSSES_IN_A_ROW:
+                        break
+                    raise _lost(failure) from failure
+                if failure is not None:
+                    raise failure
+                losses = 0
+                in_flight.popleft()
+                following = list(itertools.islice(payloads, 1))
+                in_flight.extend(following)
+                feed.put("items", following)
+                yield result
+
+
+def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
+    """A (result, failure) for each pickled item in `feed`, read as one-row blocks."""
+    with _remote_arguments_allowed():
+        source = ray.data.read_datasource(
+            _Feed(feed), override_num_blocks=1, ray_remote_args=on_node() | {"max_retries": 0}
+        )
+    source.context.target_max_block_size = 1  # Pass each row on without waiting for more.
+    source.context.execution_no_progress_timeout_s = -1  # The driver may be the slow one.
+    # Ray counts the feed as one input, and warns from its own thread that actors will idle.
+    warnings.filterwarnings("ignore", r"The minimum number of .*MapBatches\(_ItemActor\)")
+    with _remote_arguments_allowed():
+        mapped = source.map_batches(function, batch_size=1, batch_format="pyarrow", **options)
+    batch: Any
+    try:
+        with _orderly(mapped.context):
+            for batch in mapped.iter_batches(
+                batch_size=None, batch_format="pyarrow", prefetch_batches=0
+            ):
+                yield from map(pickle.loads, batch["pickle"].to_pylist())
+    except ray.exceptions.RayError as error:
+        yield None, error
+
+
+def _remote_arguments_allowed() -> contextlib.AbstractContextManager[None]:
+    """Ray deprecates these arguments, but has no other way yet to limit retries."""
+    return warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+
+
+def _lost(error: Exception) -> WorkerLostError:
+    return WorkerLostError(
+        "A Ray Data worker was lost: its node went away, or it was killed, for which running "
+        f"out of memory is the usual cause. Ray says: {error}"
+    )
+
+
+@contextlib.contextmanager
+def _orderly(context: ray.data.DataContext) -> Iterator[None]:
+    """Keep order and draw no bars, then put back the settings, which may be the user's."""
+    options = context.execution_options
+    before = options.preserve_order, context.enable_progress_bars
+    options.preserve_order, context.enable_progress_bars = True, False
+    try:
+        yield
+    finally:
+        options.preserve_order, context.enable_progress_bars = before
+
+
+def _actor_options(
+    shape: WorkerShape, workers: int, load: bytes, mailbox: Mailbox
+) -> dict[str, Any]:
+    return {
+        "fn_constructor_args": (load, shape, mailbox),
+        "compute": ray.data.ActorPoolStrategy(size=workers),
+        "num_cpus": shape.cpus,
+        "num_gpus": shape.resources.get("GPU"),
+        "max_restarts": 0,
+        "max_task_retries": 0,
+    }
+
+
+class _Feed(ray.data.Datasource):
+    def __init__(self, mailbox: Mailbox) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._mailbox = mailbox
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        mailbox = self._mailbox
+
+        def read() -> Iterator[pa.Table]:
+            while (payload := mailbox.get("items")) is not None:
+                yield _block([payload])
+
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(read, unknown)]
+
+
+class _ItemActor:
+    """Loads once. A failure to load waits for the first call, as Ray would only retry it."""
+
+    def __init__(self, load: bytes, shape: WorkerShape, mailbox: Mailbox) -> None:
+        import torch
+
+        mailbox.enrol_this_actor()
+        self._failure: IsotrainError | None = None
+        try:
+            torch.set_num_threads(shape.threads)
+            self._function = pickle.loads(load)(claim_device(shape.device_type, 0))
+        except Exception as error:
+            self._failure = as_failure(error, _WHO)
+
+    def _call(self, argument: Any) -> Any:
+        if self._failure:
+            raise self._failure
+        return self._function(argument)
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        return _apply(self._call, batch)
+
+
+def _apply(function: Callable[[Any], Any], batch: pa.Table) -> pa.Table:
+    """A failure travels as a result, so the driver meets the first one in the items' order."""
+    outcomes = []
+    for payload in batch["pickle"].to_pylist():
+        try:
+            outcomes.append(cloudpickle.dumps((function(pickle.loads(payload)), None)))
+        except Exception as error:
+            outcomes.append(cloudpickle.dumps((None, as_failure(error, _WHO))))
+    return _block(outcomes)
+
+
+def _block(payloads: list[bytes]) -> pa.Table:
+    return pa.table({"pickle": pa.array(payloads, pa.large_binary())})
+
+
+@functools.lru_cache(maxsize=1)
+def _unpickled(payload: bytes) -> Any:
+    return pickle.loads(payload)

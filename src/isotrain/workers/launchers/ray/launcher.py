@@ -1,0 +1,206 @@
+"""The Ray launcher: on a cluster that it joins, or on a Ray that it starts for one run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import ray
+
+from isotrain.config.layout import Placement
+from isotrain.errors import InputError, WorkerLostError
+from isotrain.events import Restarting
+from isotrain.system.overrides import environment
+from isotrain.workers.launchers.base import (
+    Hardware,
+    Item,
+    Launcher,
+    Result,
+    SharedFolder,
+    Supervision,
+    Worker,
+)
+from isotrain.workers.launchers.failures import pickled
+from isotrain.workers.launchers.machine import local_hardware, threads_for, usable_cores
+from isotrain.workers.launchers.ray.attempt import Attempt, Grown
+from isotrain.workers.launchers.ray.capacity import WorkerShape, wait_for_workers
+from isotrain.workers.launchers.ray.connection import RayLog, check_address, connected, fetch
+from isotrain.workers.launchers.ray.coordinator import AttemptSpec
+from isotrain.workers.launchers.ray.private_node import PrivateNode
+from isotrain.workers.launchers.ray.shared_folder import ClusterFolder
+
+if TYPE_CHECKING:
+    import torch
+
+_MOST_PREPROCESS_TASKS = 32
+
+
+class RayLauncher(Launcher):
+    name = "ray"
+
+    def __init__(self, placement: Placement, spare_cpus: int = 0) -> None:
+        """A Ray started here has `spare_cpus` beyond the workers', however few cores there are."""
+        super().__init__(placement)
+        self._spare_cpus = spare_cpus
+        self.reports: list[dict[str, Any]] = []
+        """The metrics that Ray Train recorded with each checkpoint, in the last try at a job."""
+        self._cleanup = contextlib.ExitStack()
+        self._log = RayLog()
+        self._node: PrivateNode | None = None
+        self._hardware: Hardware | None = None
+
+    def __enter__(self) -> Self:
+        address = self.placement.address
+        if address in (None, "auto"):
+            address = os.environ.get("RAY_ADDRESS") or address
+        with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(self._log.capturing("ray"))
+            if ray.is_initialized():
+                if self.placement.runtime_env is not None:
+                    raise InputError(
+                        "Ray is already initialised in this process, so runtime_env comes too "
+                        "late. Pass it to your own ray.init() instead."
+                    )
+            elif address in (None, "local"):
+                fewest, most = self.placement.worker_range
+                self._hardware = local_hardware(self.placement.device, fewest)
+                self._node = PrivateNode(cpus=max(usable_cores(), most + self._spare_cpus))
+                cleanup.callback(self._node.close)
+            else:
+                assert address is not None
+                check_address(address, self.placement.cluster_timeout)
+                cleanup.enter_context(connected(address, self.placement.runtime_env))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def hardware(self) -> Hardware:
+        if self._hardware is None:
+            assert ray.is_initialized(), "a launcher is for use in a `with` block"
+            device = self.placement.device
+            cuda = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
+            fewest = self.placement.worker_range[0]
+            shape = self._shape_on("cuda" if cuda else "cpu")
+            wait_for_workers(shape, fewest, fewest, self.placement.cluster_timeout)
+            probe: Any = ray.remote(num_gpus=1, max_calls=1)(local_hardware)
+            self._hardware = fetch(probe.remote("cuda", 1)) if cuda else Hardware("cpu")
+        return self._hardware
+
+    def run(self, job: Callable[[Worker], Result], supervision: Supervision) -> Result:
+        payload = pickled(job)
+        fewest, most = self.placement.worker_range
+        failures = 0
+        while True:
+            shape, workers = self._workers(supervision.log_dir, supervision.stop)
+            scratch = self._node.scratch if self._node else None
+            with tempfile.TemporaryDirectory(
+                prefix="isotrain-", dir=scratch, ignore_cleanup_errors=True
+            ) as storage:
+                plan = AttemptSpec(workers, shape, Path(storage), self._train_environment())
+                attempt = Attempt(plan, most, supervision)
+                try:
+                    result: Result = attempt.run(payload)
+                except Grown:
+                    reason = "The cluster has room for more workers."
+                except WorkerLostError as lost:
+                    if supervision.stop.is_set():
+                        raise
+                    if fewest < most and attempt.lost_a_node():
+                        reason = "A node left the cluster."
+                    elif (failures := failures + 1) <= supervision.max_failures:
+                        reason = str(lost).partition(". ")[0] + "."
+                    else:
+                        raise
+                else:
+                    self.reports = attempt.reports
+                    return result
+            supervision.on_event(Restarting(reason))
+
+    def map(
+        self,
+        load: Callable[[torch.device], Callable[[Item], Result]],
+        items: Iterable[Item],
+        log_dir: Path,
+    ) -> Iterator[Result]:
+        from isotrain.workers.launchers.ray import data
+
+        shape, workers = self._workers(log_dir)
+        self._capture_data_log()
+        stream = data.stream_through_actors(load, items, shape, workers)
+        return self._cleanup.enter_context(contextlib.closing(stream))
+
+    def preprocess(
+        self, function: Callable[[Item], Result], items: Iterable[Item]
+    ) -> Iterator[Result]:
+        if self._node:
+            return super().preprocess(function, items)
+        from isotrain.workers.launchers.ray import data
+
+        # With no CPU to be had, Ray Data would wait for ever.
+        wait_for_workers(WorkerShape("cpu", 1, 1), 1, 1, self.placement.cluster_timeout)
+        tasks = min(_MOST_PREPROCESS_TASKS, int(ray.cluster_resources().get("CPU", 1)))
+        self._capture_data_log()
+        stream = data.stream_through_tasks(function, items, tasks)
+        return self._cleanup.enter_context(contextlib.closing(stream))
+
+    def share(self, folder: Path) -> SharedFolder:
+        return super().share(folder) if self._node else ClusterFolder.of(folder)
+
+    def connect(self) -> None:
+        """Be connected from now on, for the user's Ray Data and for launchers opened later."""
+        self._join_own_node()
+        self._cleanup.enter_context(environment(self._train_environment()))
+        import ray.data  # noqa: F401
+
+        self._capture_data_log()
+
+    def _join_own_node(self) -> None:
+        if self._node and not ray.is_initialized():
+            runtime_env = dict(self.placement.runtime_env or {})
+            asked_for = runtime_env.get("env_vars", {})
+            runtime_env["env_vars"] = self._node.worker_environment | asked_for
+            self._cleanup.enter_context(environment(self._node.credentials))
+            self._cleanup.enter_context(connected(self._node.wait_for_address(), runtime_env))
+
+    def _capture_data_log(self) -> None:
+        """Importing Ray Data gives its logger handlers of its own, so call this after that."""
+        self._cleanup.enter_context(self._log.capturing("ray.data"))
+
+    def _workers(
+        self, log_dir: Path, stop: threading.Event | None = None
+    ) -> tuple[WorkerShape, int]:
+        """What each worker needs, and how many the cluster has room for."""
+        self._log.write_to(log_dir)
+        self._join_own_node()
+        shape = self._shape_on(self.hardware().device_type)
+        fewest, most = self.placement.worker_range
+        return shape, wait_for_workers(shape, fewest, most, self.placement.cluster_timeout, stop)
+
+    def _shape_on(self, device_type: str) -> WorkerShape:
+        if self._node:
+            threads = threads_for(self.placement, self.placement.worker_range[1])
+            return WorkerShape(device_type, cpus=1, threads=threads)
+        threads = self.placement.threads_per_worker or 1
+        return WorkerShape(device_type, cpus=threads, threads=threads)
+
+    def _train_environment(self) -> dict[str, str]:
+        settings = {
+            "RAY_CHDIR_TO_TRIAL_DIR": "0",
+            # A report waits for the controller's next look at the workers.
+            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(max(self.placement.cluster_timeout, 30)),
+            "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+        }
+        if self._node:  # Nothing preempts this Ray or collects its metrics.
+            settings |= {
+                "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+                "RAY_TRAIN_METRICS_ENABLED": "0",
+            }
+        return {name: os.environ.get(name, value) for name, value in settings.items()}

@@ -1,0 +1,173 @@
+"""Ray Train's `TorchTrainer`, and what runs in each of its workers."""
+
+import ipaddress
+import os
+import pickle
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
+
+from isotrain.events import Event
+from isotrain.system.failures import as_failure
+from isotrain.workers.launchers.base import Worker
+from isotrain.workers.launchers.machine import (
+    BACKENDS,
+    LOOPBACK_COLLECTIVES,
+    accelerate_environment,
+    claim_device,
+)
+from isotrain.workers.launchers.ray.coordinator import AttemptSpec
+
+_HEARTBEAT_SECONDS = 0.2
+
+
+class _SharedGpus(Backend):
+    share_cuda_visible_devices = True  # NCCL must see its peers' GPUs.
+
+
+@dataclass
+class _OwnProcessGroup(BackendConfig):
+    """Ray's `TorchConfig` opens a port on every interface, and loads torch in the controller."""
+
+    backend: str
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _SharedGpus
+
+
+def fit(plan: AttemptSpec, coordinator: Any) -> list[dict[str, Any]]:
+    """Run the job once, and return the metrics that Ray Train recorded with each checkpoint."""
+    from ray.train.torch import TorchTrainer
+
+    trainer = TorchTrainer(
+        lambda: RayWorker(plan, coordinator).work(),
+        torch_config=_OwnProcessGroup(BACKENDS[plan.shape.device_type]),  # type: ignore[arg-type]
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=plan.workers,
+            use_gpu=plan.shape.device_type == "cuda",
+            resources_per_worker=plan.shape.resources,
+        ),
+        run_config=ray.train.RunConfig(
+            name=plan.storage.name,
+            storage_path=str(plan.storage.parent),
+            # The driver decides what is tried again: Ray Train would retry users' exceptions.
+            failure_config=ray.train.FailureConfig(  # type: ignore[call-arg]
+                max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+            ),
+        ),
+    )
+    return [metrics for _, metrics in trainer.fit().best_checkpoints or []]
+
+
+class RayWorker(Worker):
+    def __init__(self, plan: AttemptSpec, coordinator: Any) -> None:
+        context = ray.train.get_context()
+        self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
+        self._plan, self._coordinator = plan, coordinator
+        self._stop = self._failed = False
+        self._dismissed = threading.Event()
+
+    def emit(self, event: Event) -> None:
+        self._coordinator.post.remote(self.rank, "event", cloudpickle.dumps(event))
+
+    def stop_requested(self) -> bool:
+        return self._stop
+
+    def report(self, metrics: Mapping[str, Any], checkpoint: str | None = None) -> None:
+        pointer = None
+        if checkpoint is not None and self.rank == 0:
+            metrics = {**metrics, "checkpoint": checkpoint}
+            folder = ray.get(self._coordinator.write_pointer.remote(checkpoint))
+            pointer = ray.train.Checkpoint(folder)
+        mode = ray.train.CheckpointUploadMode.NO_UPLOAD
+        ray.train.report(dict(metrics), pointer, checkpoint_upload_mode=mode)
+
+    def work(self) -> None:
+        node = ray.get_runtime_context().get_node_id()
+        job, self._stop = ray.get(self._coordinator.check_in.remote(self.rank, node))
+        threading.Thread(target=self._beat, daemon=True).start()
+        try:
+            self._take_device()
+            if self.world_size > 1:
+                self._join_process_group()
+            result = pickle.loads(job)(self)
+            payload = cloudpickle.dumps(result if self.rank == 0 else None)
+        except BaseException as error:
+            traceback.print_exc()
+            failure = as_failure(error, f"Worker {self.rank}")
+            self._failed = True
+            self._coordinator.post.remote(self.rank, "failure", failure)
+            # Stay connected, so that no peer fails with a connection error instead.
+            self._dismissed.wait()
+            raise failure from None
+        ray.get(self._coordinator.post.remote(self.rank, "result", payload))
+
+    def _beat(self) -> None:
+        try:
+            while True:
+                self._stop, dismissed = ray.get(self._coordinator.heartbeat.remote(self.rank))
+                if dismissed:
+                    if not self._failed:
+                        break
+                    self._dismissed.set()
+                time.sleep(_HEARTBEAT_SECONDS)
+        finally:
+            os._exit(1)  # The driver has gone, or given up on this group: write nothing more.
+
+    def _take_device(self) -> None:
+        import torch
+
+        context, shape = ray.train.get_context(), self._plan.shape
+        os.environ.update(
+            accelerate_environment(shape.device_type),
+            RANK=str(self.rank),
+            WORLD_SIZE=str(self.world_size),
+            LOCAL_RANK=str(context.get_local_rank()),
+            LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
+            NODE_RANK=str(context.get_node_rank()),
+        )
+        torch.set_num_threads(shape.threads)
+        index = 0
+        if shape.device_type == "cuda":
+            from ray.train.torch import get_device
+
+            index = get_device().index
+        self.device = claim_device(shape.device_type, index)
+        os.environ["ACCELERATE_TORCH_DEVICE"] = str(self.device)
+
+    def _join_process_group(self) -> None:
+        import torch.distributed as dist
+        from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+
+        host = broadcast_from_rank_zero(ray.util.get_node_ip_address())
+        os.environ["MASTER_ADDR"] = host
+        store: Store
+        if _is_loopback(host):
+            # All nodes are on this machine. A TCP store would listen on every interface.
+            os.environ.update(LOOPBACK_COLLECTIVES)
+            store = FileStore(str(self._plan.storage / "store"), self.world_size)
+        elif self.rank == 0:
+            store = TCPStore(host, 0, self.world_size, is_master=True, wait_for_workers=False)
+            broadcast_from_rank_zero(store.port)
+        else:
+            store = TCPStore(host, broadcast_from_rank_zero(0), self.world_size)
+        dist.init_process_group(
+            BACKENDS[self.device.type], store=store, rank=self.rank, world_size=self.world_size
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,258 @@
+"""Under torchrun, where every process runs the driver's code and is one worker."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import itertools
+import os
+import pickle
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
+
+from isotrain.config.layout import Placement
+from isotrain.errors import InputError, IsotrainError, RunError
+from isotrain.system.failures import as_failure, error_context
+from isotrain.system.overrides import environment
+from isotrain.workers.launchers import machine
+from isotrain.workers.launchers.base import Hardware, Item, Launcher, Result, Supervision, Worker
+from isotrain.workers.launchers.failures import first_cause, grace_seconds
+from isotrain.workers.launchers.in_process import DriverWorker
+
+# The others wait for as long as the leader tokenises or exports.
+_PATIENCE = timedelta(days=7)
+_ITEMS_PER_ROUND_PER_WORKER = 4
+
+
+class TorchrunLauncher(Launcher):
+    name = "torchrun"
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._workers_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._who = f"Worker {self._rank}"
+        self._cleanup = contextlib.ExitStack()
+        self._open_map: Generator[Any, None, None] | None = None
+        self.leads = self._rank == 0
+        if placement.uses_ray:
+            raise InputError(
+                "torchrun has already started the workers, so Ray can't. Drop --launcher ray "
+                "and --address, or run the command without torchrun."
+            )
+        if placement.workers not in (None, self._size):
+            raise InputError(
+                f"--workers is {placement.workers}, but torchrun started {self._size}. "
+                "Drop --workers, or change torchrun's --nproc-per-node."
+            )
+
+    def __enter__(self) -> Self:
+        device_type = self.hardware().device_type
+        self._device = machine.claim_device(device_type, int(os.environ.get("LOCAL_RANK", 0)))
+        self._world = _world(device_type)
+        threads = machine.threads_for(self.placement, self._workers_here)
+        self._cleanup.enter_context(machine.torch_threads(threads))
+        accelerate = machine.accelerate_environment(device_type)
+        self._cleanup.enter_context(environment(accelerate))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._cleanup:
+            self._end_map()
+
+    def hardware(self) -> Hardware:
+        return machine.local_hardware(self.placement.device, self._workers_here)
+
+    def run(self, job: Callable[[Worker], Result], supervision: Supervision) -> Result:
+        self._end_map()
+        if self._world.broken:
+            raise self._world.broken
+        result: Any = None
+        failure = None
+        try:
+            with error_context(self._who):
+                result = job(DriverWorker(self._rank, self._size, self._device, supervision))
+        except IsotrainError as error:
+            failure = error
+        self._world.settle(failure)
+        return self.on_leader(lambda: result)  # type: ignore[no-any-return]
+
+    def on_leader(self, action: Callable[[], Result]) -> Result:
+        self._end_map()
+        if self._world.broken:  # The others are out of reach, but the leader may have to tidy up.
+            if self.leads:
+                return action()
+            raise self._world.broken
+        if not self.leads:
+            result, failure = pickle.loads(self._world.broadcast(None))
+            if failure is not None:
+                raise failure
+            return result  # type: ignore[no-any-return]
+        try:
+            own_result = action()
+            outcome = cloudpickle.dumps((own_result, None))
+        except BaseException as error:
+            self._world.broadcast(cloudpickle.dumps((None, _portable(error))))
+            raise
+        self._world.broadcast(outcome)
+        return own_result
+
+    def map(
+        self,
+        load: Callable[[torch.device], Callable[[Item], Result]],
+        items: Iterable[Item],
+        log_dir: Path,
+    ) -> Iterator[Result]:
+        self._end_map()
+        loaded = functools.cache(lambda: load(self._device))
+
+        def work(share: list[Item]) -> bytes:
+            try:
+                function = loaded()
+                return bytes(cloudpickle.dumps([function(item) for item in share]))
+            except Exception as error:
+                return bytes(cloudpickle.dumps(as_failure(error, self._who)))
+
+        self._open_map = self._deal(work, items) if self.leads else self._serve(work)
+        return self._open_map
+
+    def _deal(
+        self, work: Callable[[list[Item]], bytes], items: Iterable[Item]
+    ) -> Generator[Any, None, None]:
+        """The leader's side of `map`: deal out a round of items, and collect the results."""
+        ending: IsotrainError | None = RunError("Worker 0 did not ask for all the results.")
+        try:
+            source = iter(items)
+            while batch := list(itertools.islice(source, self._size * _ITEMS_PER_ROUND_PER_WORKER)):
+                shares = [batch[rank :: self._size] for rank in range(self._size)]
+                self._world.scatter([cloudpickle.dumps(share) for share in shares])
+                answers = [pickle.loads(answer) for answer in self._world.gather(work(shares[0]))]
+                for answer in answers:
+                    if isinstance(answer, IsotrainError):
+                        raise answer
+                for index in range(len(batch)):
+                    yield answers[index % self._size][index // self._size]
+            ending = None
+        except Exception as error:
+            ending = as_failure(error, self._who)
+            raise
+        finally:
+            self._world.scatter([cloudpickle.dumps(ending)] * self._size)
+
+    def _serve(self, work: Callable[[list[Item]], bytes]) -> Generator[Any, None, None]:
+        while isinstance(share := pickle.loads(self._world.scatter(None)), list):
+            self._world.gather(work(share))
+        if share is not None:
+            raise share
+        yield from ()
+
+    def _end_map(self) -> None:
+        """Release the others from a map that the leader left unfinished."""
+        stream, self._open_map = self._open_map, None
+        if stream is not None:
+            stream.close()
+
+
+class _World:
+    """The processes that torchrun started. Every launcher in a script shares one of these."""
+
+    def __init__(self, device_type: str) -> None:
+        self.broken: IsotrainError | None = None
+        self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._jobs = 0
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._store = PrefixStore(f"isotrain-{attempt}", self._open_store())
+        if not dist.is_initialized():
+            dist.init_process_group(
+                machine.BACKENDS[device_type],
+                store=PrefixStore("group", self._store),
+                rank=self._rank,
+                world_size=self._size,
+            )
+            atexit.register(self._close)
+        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def broadcast(self, payload: bytes | None) -> bytes:
+        box: list[Any] = [payload]
+        dist.broadcast_object_list(box, src=0, group=self._control)
+        return bytes(box[0])
+
+    def scatter(self, payloads: list[bytes] | None) -> bytes:
+        box: list[Any] = [None]
+        dist.scatter_object_list(box, payloads, src=0, group=self._control)
+        return bytes(box[0])
+
+    def gather(self, payload: bytes) -> list[bytes]:
+        box: list[Any] | None = [None] * self._size if self._rank == 0 else None
+        dist.gather_object(payload, box, dst=0, group=self._control)
+        return box or []
+
+    def settle(self, failure: IsotrainError | None) -> None:
+        """Wait for every worker to end the job, and raise the first failure if there was one.
+
+        This uses the store, since the peers of a failed worker may be stuck in a collective.
+        They come free when its process exits, and then find its failure here, ahead of their own.
+        """
+        self._jobs += 1
+        store = PrefixStore(f"job-{self._jobs}", self._store)
+        if failure is not None:
+            store.set(f"failure-{store.add('failures', 1)}", cloudpickle.dumps(failure))
+        store.set(f"ended-{self._rank}", "")
+        everyone = [f"ended-{rank}" for rank in range(self._size)]
+        noticed = None
+        while not (all_ended := store.check(everyone)):
+            if store.check(["failure-1"]):
+                noticed = noticed or time.monotonic()
+                first = pickle.loads(store.get("failure-1"))
+                if time.monotonic() - noticed > grace_seconds(first):
+                    store.set("abandoned", "")
+                    break
+            time.sleep(0.02)
+        count = store.add("failures", 0)
+        if count:
+            cause = first_cause([pickle.loads(store.get(f"failure-{n + 1}")) for n in range(count)])
+            if not all_ended or store.check(["abandoned"]):
+                self.broken = cause
+            raise failure if failure is not None and str(failure) == str(cause) else cause
+
+    def _open_store(self) -> Store:
+        # torchrun names a file in <a folder for this attempt on this node>/<local rank>/.
+        error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+        if os.environ.get("LOCAL_WORLD_SIZE") == str(self._size) and error_file.is_absolute():
+            for name, value in machine.LOOPBACK_COLLECTIVES.items():
+                os.environ.setdefault(name, value)
+            if error_file.parent.is_dir() and error_file.parent.name == str(self._rank):
+                return FileStore(str(error_file.parent.parent / "isotrain-store"))
+        store: Store = next(rendezvous("env://"))[0]
+        return store
+
+    def _close(self) -> None:
+        if dist.is_initialized() and not self.broken:
+            dist.destroy_process_group()
+
+
+_worlds: list[_World] = []
+
+
+def _world(device_type: str) -> _World:
+    if not _worlds:
+        _worlds.append(_World(device_type))
+    return _worlds[0]
+
+
+def _portable(error: BaseException) -> BaseException:
+    try:
+        copy: BaseException = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return as_failure(error, "Worker 0")
+    return copy

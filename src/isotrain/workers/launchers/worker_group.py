@@ -1,0 +1,236 @@
+"""The driver's side of a group of child processes, which can run one job after another."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import pickle
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.connection import Pipe
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from isotrain.errors import IsotrainError, WorkerError, WorkerLostError
+from isotrain.workers.launchers.base import Item, Result, Supervision, Worker
+from isotrain.workers.launchers.failures import first_cause, grace_seconds, pickled
+from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES, accelerate_environment
+from isotrain.workers.launchers.worker_process import Setting, command_line
+
+if TYPE_CHECKING:
+    import torch
+
+_POLL_SECONDS = 0.05
+_ITEMS_AHEAD_PER_WORKER = 4
+
+Message = tuple[int, str, Any]
+"""A worker's rank, the kind of message, and its content."""
+
+
+class WorkerGroup:
+    """Processes that start with the first job, and are ended by `close` or by a failure."""
+
+    def __init__(self, size: int, device_type: str) -> None:
+        self.size, self.device_type = size, device_type
+        self.closed = False
+        self._children: list[_Child] = []
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._scratch = Path(tempfile.mkdtemp(prefix="isotrain-"))
+
+    def warm_up(self, modules: Sequence[str], threads: int) -> None:
+        """Start the processes, and leave them importing."""
+        self._begin("import", modules, self._scratch, threads)
+
+    def run(
+        self, job: Callable[[Worker], Result], supervision: Supervision, threads: int
+    ) -> Result:
+        results: dict[int, Result] = {}
+        failures: list[IsotrainError] = []
+        deadline, stopping = math.inf, False
+        with self._closed_on_error():
+            self._begin("run", job, supervision.log_dir, threads, supervision.stop.is_set())
+            while len(results) + len(failures) < self.size and time.monotonic() < deadline:
+                if supervision.stop.is_set() and not stopping:
+                    stopping = True
+                    for child in self._children:
+                        child.send("stop")
+                match self._receive():
+                    case _, "event", event:
+                        supervision.on_event(pickle.loads(event))
+                    case rank, "result", result:
+                        results[rank] = pickle.loads(result)
+                    case _, "failure", failure:
+                        # A worker that raises stays connected, so a peer's connection error
+                        # can only follow a death, which `_receive` raises during the grace.
+                        failures.append(failure)
+                        deadline = min(deadline, time.monotonic() + grace_seconds(failure))
+        if not failures:
+            return results[0]
+        in_step = len(failures) == self.size and len(set(map(type, failures))) == 1
+        if not in_step or isinstance(failures[0], WorkerError):
+            self.close()
+        raise first_cause(failures)
+
+    def map(
+        self,
+        load: Callable[[torch.device], Callable[[Item], Result]],
+        items: Iterable[Item],
+        log_dir: Path,
+        threads: int,
+    ) -> Iterator[Result]:
+        source = iter(items)
+        # Each worker's first answer says that it has loaded, so a failed load is always seen.
+        owed: list[list[int | None]] = [[None] for _ in range(self.size)]
+        finished: dict[int | None, bytes] = {}
+        sent = yielded = 0
+        with self._closed_on_error():
+            self._begin("load", load, log_dir, threads)
+            while True:
+                room = self.size * _ITEMS_AHEAD_PER_WORKER - (sent - yielded)
+                for item in itertools.islice(source, room):
+                    idlest = min(range(self.size), key=lambda rank: len(owed[rank]))
+                    self._children[idlest].send("item", pickled(item))
+                    owed[idlest].append(sent)
+                    sent += 1
+                if yielded in finished:
+                    yield pickle.loads(finished.pop(yielded))
+                    yielded += 1
+                elif not any(owed):
+                    return
+                else:
+                    match self._receive():
+                        case rank, "result", result:
+                            finished[owed[rank].pop(0)] = result
+                        case _, "failure", failure:
+                            raise failure
+
+    def close(self) -> None:
+        self.closed = True
+        children, self._children = self._children, []
+        for child in children:
+            child.kill()
+        for child in children:
+            child.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _begin(
+        self, kind: str, work: object, log_dir: Path, threads: int, stopped: bool = False
+    ) -> None:
+        payload = pickled(work)
+        log_dir.mkdir(parents=True, exist_ok=True)
+        settings = [self._setting(rank, log_dir, threads, stopped) for rank in range(self.size)]
+        for setting in settings[len(self._children) :]:
+            self._children.append(_Child(setting, self._scratch, self._inbox))
+        for child, setting in zip(self._children, settings, strict=True):
+            child.log = setting.log
+            child.send(kind, payload, setting)
+
+    def _setting(self, rank: int, log_dir: Path, threads: int, stopped: bool) -> Setting:
+        environment = {
+            **os.environ,
+            **LOOPBACK_COLLECTIVES,
+            **accelerate_environment(self.device_type),
+            **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
+            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(self.size)),
+            "MASTER_ADDR": "127.0.0.1",
+            "OMP_NUM_THREADS": str(threads),
+        }
+        return Setting(
+            rank=rank,
+            world_size=self.size,
+            device_type=self.device_type,
+            threads=threads,
+            stopped=stopped,
+            log=log_dir.absolute() / f"worker-{rank}.log",
+            cwd=Path.cwd(),
+            environment=environment,
+            import_path=[str(entry) for entry in sys.path],
+        )
+
+    def _receive(self) -> Message | None:
+        """The next message if one comes soon. Raises once a dead worker's messages are read."""
+        for child in self._children:
+            if child.process.poll() is not None:
+                child.kill()  # Processes that it forked would hold its connection open.
+        try:
+            rank, kind, content = self._inbox.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return None
+        if kind == "gone":
+            raise WorkerLostError(f"Worker {rank} {self._children[rank].cause_of_death()}")
+        return rank, kind, content
+
+
+class _Child:
+    def __init__(self, setting: Setting, scratch: Path, inbox: queue.SimpleQueue[Message]) -> None:
+        self.log = setting.log
+        self._killed = False
+        self._connection, theirs = Pipe()
+        with theirs, self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                command_line(theirs.fileno(), scratch, setting.import_path),
+                env=setting.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is the driver's to handle.
+            )
+        self._reader = threading.Thread(target=self._read, args=(setting.rank, inbox), daemon=True)
+        self._reader.start()
+
+    def send(self, kind: str, payload: bytes = b"", setting: Setting | None = None) -> None:
+        with contextlib.suppress(ConnectionError):  # The reader reports a dead worker.
+            self._connection.send((kind, payload, setting))
+
+    def kill(self) -> None:
+        """End the worker and whatever it started."""
+        if not self._killed:
+            self._killed = True
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+    def wait(self) -> None:
+        self.process.wait()
+        self._reader.join(timeout=5)
+        self._connection.close()
+
+    def cause_of_death(self) -> str:
+        try:
+            status = self.process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            return f"closed its connection to the driver. Its output is in {self.log}."
+        if status == -signal.SIGKILL:
+            cause = "was killed by SIGKILL; running out of memory is the usual cause"
+        elif status < 0:
+            cause = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        else:
+            cause = f"exited with status {status}"
+        return f"{cause}. Its output is in {self.log}."
+
+    def _read(self, rank: int, inbox: queue.SimpleQueue[Message]) -> None:
+        try:
+            while True:
+                kind, content = self._connection.recv()
+                inbox.put((rank, kind, content))
+        except (EOFError, OSError):
+            pass
+        finally:
+            inbox.put((rank, "gone", None))

@@ -1,0 +1,169 @@
+"""The program that each process of a `WorkerGroup` runs."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import os
+import pickle
+import queue
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from isotrain.events import Event
+from isotrain.system.failures import as_failure
+from isotrain.workers.launchers.base import Worker
+from isotrain.workers.launchers.machine import BACKENDS, claim_device
+
+# SIGTERM is held back until there is a handler for it.
+_BOOTSTRAP = """\
+import sys; sys.path[:] = sys.argv[4:]
+import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+from isotrain.workers.launchers.worker_process import main; main()"""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how a worker runs its next job."""
+
+    rank: int
+    world_size: int
+    device_type: str
+    threads: int
+    stopped: bool
+    log: Path
+    cwd: Path
+    environment: dict[str, str]
+    import_path: list[str]
+
+
+def command_line(descriptor: int, scratch: Path, import_path: list[str]) -> list[str]:
+    arguments = [str(descriptor), str(os.getpid()), str(scratch), *import_path]
+    return [sys.executable, "-u", "-c", _BOOTSTRAP, *arguments]
+
+
+def main() -> None:
+    descriptor, driver, scratch = sys.argv[1:4]
+    del sys.argv[1:]
+    faulthandler.enable()
+    os.set_inheritable(int(descriptor), False)
+    ChildWorker(Connection(int(descriptor)), int(driver), Path(scratch)).serve()
+
+
+def _import_all(modules: list[str]) -> None:
+    for name in modules:
+        with suppress(Exception):  # A job that needs the module will meet the error again.
+            importlib.import_module(name)
+
+
+class ChildWorker(Worker):
+    def __init__(self, connection: Connection[Any, Any], driver: int, scratch: Path) -> None:
+        self._connection, self._driver, self._scratch = connection, driver, scratch
+        self._orders: queue.SimpleQueue[tuple[str, bytes, Setting | None]] = queue.SimpleQueue()
+        self._sending = threading.Lock()
+        self._stop = False
+        self._terminated = False
+        self._function: Callable[[Any], Any] | None = None
+
+    def emit(self, event: Event) -> None:
+        self._send("event", cloudpickle.dumps(event))
+
+    def stop_requested(self) -> bool:
+        return self._stop or self._terminated
+
+    def serve(self) -> None:
+        """Carry out orders until the driver kills this process, or dies."""
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        threading.Thread(target=self._listen, daemon=True).start()
+        while True:
+            kind, payload, setting = self._orders.get()
+            try:
+                if setting:
+                    self._adopt(setting)
+                if kind == "import":
+                    _import_all(pickle.loads(payload))
+                    continue
+                self._send("result", cloudpickle.dumps(self._carry_out(kind, payload)))
+            except BaseException as error:
+                traceback.print_exc()
+                self._send("failure", as_failure(error, f"Worker {self.rank}"))
+            self._terminated = False
+
+    def _carry_out(self, kind: str, payload: bytes) -> object:
+        if kind == "item" and self._function:
+            return self._function(pickle.loads(payload))
+        self._function = None
+        if kind == "load":
+            self._function = pickle.loads(payload)(self.device)
+        elif kind == "run":
+            self._join_process_group()
+            result = pickle.loads(payload)(self)
+            return result if self.rank == 0 else None
+        return None
+
+    def _adopt(self, setting: Setting) -> None:
+        self.rank, self.world_size = setting.rank, setting.world_size
+        with setting.log.open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        os.chdir(setting.cwd)
+        os.environ.clear()
+        os.environ.update(setting.environment)
+        sys.path[:] = setting.import_path
+        import torch
+
+        torch.set_num_threads(setting.threads)
+        self.device = claim_device(setting.device_type, setting.rank)
+
+    def _join_process_group(self) -> None:
+        import torch.distributed as dist
+        from torch.distributed import FileStore  # type: ignore[attr-defined]
+
+        if self.world_size > 1 and not dist.is_initialized():
+            # torch's default store listens on every interface; a file needs no port.
+            store = FileStore(str(self._scratch / "store"), self.world_size)
+            dist.init_process_group(
+                BACKENDS[self.device.type], store=store, rank=self.rank, world_size=self.world_size
+            )
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._terminated = True
+
+    def _send(self, kind: str, content: object) -> None:
+        try:
+            with self._sending:
+                self._connection.send((kind, content))
+        except ConnectionError:
+            self._follow_driver()
+
+    def _listen(self) -> None:
+        try:
+            # A process that the driver forked can keep the connection open after its death.
+            while os.getppid() == self._driver:
+                if self._connection.poll(0.5):
+                    kind, payload, setting = self._connection.recv()
+                    if kind == "stop":
+                        self._stop = True
+                        continue
+                    if setting:
+                        self._stop = setting.stopped
+                    self._orders.put((kind, payload, setting))
+        finally:
+            self._follow_driver()
+
+    def _follow_driver(self) -> None:
+        """The driver is dead: tidy up for it, and end this process with all that it started."""
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,67 @@
+"""Changes to the whole process that last only as long as a strategy does.
+
+A lone worker runs in the user's own process, which must be left as it was found.
+"""
+
+import ctypes
+import gc
+import platform
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from isotrain.system.overrides import environment, replaced
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Make sure of a default process group, which sharding libraries need even for one worker."""
+    if dist.is_initialized():
+        yield
+        return
+    # Even a group of one listens on a port, by default at the machine's public address.
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+    with (
+        environment({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}),
+        replaced(sys, "excepthook", sys.excepthook),  # torch installs its own
+    ):
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def prompt_release(device: torch.device) -> Iterator[None]:
+    """Make glibc give large blocks back to the system as soon as they are freed.
+
+    By default it keeps them in a heap, where each gathered layer leaves a hole that the next
+    can't use. The holes add up to more memory than sharding saves.
+    """
+    if device.type != "cpu" or dist.get_world_size() == 1 or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 256 * 2**10)
+    try:
+        yield
+    finally:
+        # The old values can't be read. These are the ones that glibc's own tuning tends to.
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
+def free_memory(device: torch.device) -> None:
+    """Free a sharded model that has been dropped. Its hooks hold it in reference cycles."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

@@ -1,0 +1,120 @@
+"""Hashes of a user's objects, as far as they can be hashed."""
+
+import functools
+import hashlib
+import re
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isotrain.data.indexed import FILES, IndexedRows
+from isotrain.events import Listener, Notice
+from isotrain.workloads.custom.dataset import SeededRows
+
+_SAMPLED_ROWS = 64
+_DEEPEST = 16
+_PLAIN = (str, bytes, int, float, complex, type(None))
+
+
+def content_hash(value: Any) -> str:
+    digest = hashlib.sha256()
+    for piece in _pieces(value, _DEEPEST):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def data_hash(rows: SeededRows, emit: Listener) -> str:
+    """Of every row where they are at hand, and otherwise of the length and of some rows."""
+    dataset = rows.dataset
+    if isinstance(dataset, IndexedRows):
+        with (dataset.folder / FILES[0]).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    if type(dataset) is torch.utils.data.TensorDataset:
+        return content_hash(dataset.tensors)
+    if type(dataset) in (list, tuple, Tensor, np.ndarray):
+        return content_hash(dataset)
+    sample = np.unique(np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)).tolist()
+    hashes = [content_hash(rows.row(row)) for row in sample]
+    for row, first in zip(sample, hashes, strict=True):
+        if content_hash(rows.row(row)) != first:
+            emit(
+                Notice(
+                    f"Row {row} of {rows.name} differs when read twice from the same seeds, so "
+                    "the result will depend on the layout. Draw from random, numpy.random or "
+                    "torch's global generator, not from one that the dataset keeps."
+                )
+            )
+            return content_hash(len(rows))
+    return content_hash([len(rows), hashes])
+
+
+def code_hash(function: Any) -> str:
+    """Of a function's own instructions and plain constants, and not of what it calls."""
+    return content_hash(_code_of(function))
+
+
+def without_addresses(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+
+
+def _code_of(function: Any) -> Any:
+    if isinstance(function, functools.partial):
+        return _code_of(function.func), _plain_only(*function.args, *function.keywords.values())
+    if isinstance(function, types.CodeType):
+        return function.co_code, function.co_names, [*map(_code_of, function.co_consts)]
+    if isinstance(function, types.MethodType):
+        return _code_of(function.__func__)
+    if isinstance(function, types.FunctionType):
+        code = function.__code__
+        cells = []
+        for cell in function.__closure__ or ():
+            if cell != types.CellType():  # An empty one can't be read.
+                cells.append(cell.cell_contents)
+        named = [
+            function.__globals__[name] for name in code.co_names if name in function.__globals__
+        ]
+        return _code_of(code), _plain_only(*cells, *named, *(function.__defaults__ or ()))
+    if callable(function):
+        kind = function if isinstance(function, type) else type(function)
+        methods = [value for value in vars(kind).values() if isinstance(value, types.FunctionType)]
+        return kind.__qualname__, [_code_of(method.__code__) for method in methods]
+    return _plain_only(function)
+
+
+def _plain_only(*values: Any) -> list[Any]:
+    return [value for value in values if isinstance(value, _PLAIN)]
+
+
+def _pieces(value: Any, depth: int) -> Iterator[bytes | memoryview]:
+    if isinstance(value, _PLAIN):
+        yield f"{value!r},".encode(errors="backslashreplace")
+    elif isinstance(value, Tensor):
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        if value.layout == torch.strided and value.numel():
+            flat = value.detach().cpu().contiguous().reshape(-1)
+            yield flat.view(torch.uint8).numpy().data
+    elif hasattr(value, "__array_interface__"):  # NumPy's arrays and numbers, and PIL's images.
+        array = np.asarray(value)
+        yield f"{array.dtype}{array.shape}".encode()
+        yield from (
+            _pieces(array.tolist(), depth - 1) if array.dtype.hasobject else [array.tobytes()]
+        )
+    elif depth <= 0:
+        return
+    elif isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: repr(item[0])), depth)
+    elif isinstance(value, list | tuple):
+        yield f"[{len(value)}".encode()
+        if all(type(item) in _PLAIN for item in value):
+            yield repr(list(value)).encode(errors="backslashreplace")
+        else:
+            for item in value:
+                yield from _pieces(item, depth - 1)
+    else:
+        yield type(value).__name__.encode()
+        if not callable(value):
+            yield from _pieces(getattr(value, "__dict__", None), depth - 1)

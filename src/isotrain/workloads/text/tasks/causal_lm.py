@@ -1,0 +1,79 @@
+"""Predict each next token of running text."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from isotrain.data.cache import Encoded
+from isotrain.data.table import Rows, Table
+from isotrain.data.values import as_text
+from isotrain.workloads.text.tasks.base import Defaults, Encoder, generates
+from isotrain.workloads.text.tasks.generative import GenerativeTask
+from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+
+
+class CausalLanguageModel(GenerativeTask):
+    name = "causal-lm"
+    defaults = Defaults(max_length=512, global_batch_size=8, epochs=1, min_steps=100)
+    default_new_tokens = 64
+
+    @classmethod
+    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+        has_text = len(guesser.table.columns) == 1 or guesser.find("text", TEXT_NAMES, "text")
+        return bool(has_text) and cls.supports(config)
+
+    @classmethod
+    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+        return cls.supports(config) and generates(config)
+
+    @classmethod
+    def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
+        settled = labelled or "text" in guesser.named
+        prompt = None if settled else guesser.by_name("prompt", ("prompt",))
+        return {"text": prompt or guesser.require("text", TEXT_NAMES, "text")}
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        return {"input_ids": "<i4"}
+
+    def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
+        return self._encode_documents
+
+    def _encode_documents(self, rows: Rows) -> Encoded:
+        encoded = Encoded()
+        for ids, place in zip(self.prompts(rows), rows.places, strict=True):
+            if len(ids) == len(self.wrapping[0]):
+                encoded.tally.add("skipped for having no text", place)
+            else:
+                encoded.add({"input_ids": [*ids, self.tokenizer.eos_token_id]}, 0)
+                encoded.rows_used += 1
+        return encoded
+
+    def regroup(self, batches: Iterable[Encoded]) -> Iterator[Encoded]:
+        """Join the documents and cut them into blocks. The last block may be short."""
+        size = self.settings.max_length
+        stream: list[Any] = []
+        for documents in batches:
+            blocks = Encoded(rows_used=documents.rows_used, tally=documents.tally)
+            for document in documents.examples:
+                stream += document["input_ids"]
+            whole = len(stream) - len(stream) % size
+            for start in range(0, whole, size):
+                blocks.add({"input_ids": stream[start : start + size]}, size - 1)
+            stream = stream[whole:]
+            yield blocks
+        # A single token left over is the last end token, with nothing before it in its block.
+        if len(stream) > 1:
+            yield Encoded([{"input_ids": stream}], [len(stream) - 1])
+
+    def prompts(self, rows: Rows) -> list[list[int]]:
+        pairs = zip(rows.columns["text"], rows.places, strict=True)
+        texts = [as_text(value, place, "text") for value, place in pairs]
+        tokenized = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return [self.wrapping[0] + ids for ids in tokenized["input_ids"]]
+
+    def decode(self, prompt: list[int], new: list[int]) -> str:
+        # Decoded alone, a continuation would lose the space that joins it to the prompt.
+        start, whole = super().decode([], prompt), super().decode([], prompt + new)
+        return whole.removeprefix(start) if whole.startswith(start) else super().decode([], new)

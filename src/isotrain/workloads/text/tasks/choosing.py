@@ -1,0 +1,140 @@
+"""Set a task up: for training from a recipe, or for a model that is already trained."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from isotrain.config.recipe import Encoding, Recipe
+from isotrain.errors import InputError
+from isotrain.models.source import Source, load_config, load_tokenizer
+from isotrain.workloads.text.tasks import TASKS, task_class
+from isotrain.workloads.text.tasks.base import SETTINGS_FILE, Task, TaskSettings, position_limit
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+
+
+def task_for_training(
+    recipe: Recipe, model: Source, tokenizer_source: Source, guesser: ColumnGuesser
+) -> Task:
+    config = load_config(model)
+    kind = task_class(recipe.task) if recipe.task else _infer_from_data(guesser, config)
+    _require_support(kind, config, model)
+    columns = kind.choose_columns(guesser, labelled=True)
+    guesser.refuse_unused(kind.name, columns)
+    if recipe.class_weights != "none" and kind.name != "classification":
+        raise InputError(f"--class-weights is for classification, and the task is {kind.name}.")
+
+    tokenizer = _tokenizer(kind, tokenizer_source, recipe)
+    settings = TaskSettings(
+        task=kind.name,
+        columns=columns,
+        max_length=_max_length(kind, config, recipe.max_length, model),
+        overlong=recipe.overlong or "truncate",
+    )
+    task = _checked(kind(settings, config, tokenizer))
+    if recipe.from_scratch and recipe.tokenizer:
+        _fit_to_tokenizer(config.get_text_config(), tokenizer)
+    return task
+
+
+def task_of_model(model: Source, options: Encoding, guesser: ColumnGuesser | None = None) -> Task:
+    """`guesser` tells chats from plain text, for a language model that isotrain didn't train."""
+    config, saved = load_config(model), read_settings(model.folder)
+    if options.task or saved:
+        kind = task_class(options.task or (saved.task if saved else ""))
+    else:
+        kind = _infer_from_model(model, config, guesser)
+    _require_support(kind, config, model)
+    elsewhere = saved is None
+    if saved is None or saved.task != kind.name:
+        saved = TaskSettings(task=kind.name, max_length=_max_length(kind, config, None, model))
+    settings = saved.model_copy(
+        update={
+            "max_length": _max_length(kind, config, options.max_length or saved.max_length, model),
+            "overlong": options.overlong or "truncate",
+        }
+    )
+    task = _checked(kind(settings, config, _tokenizer(kind, model, options)))
+    task.trained_elsewhere = elsewhere
+    return task
+
+
+def read_settings(folder: Path) -> TaskSettings | None:
+    path = folder / SETTINGS_FILE
+    try:
+        return TaskSettings.model_validate_json(path.read_bytes()) if path.is_file() else None
+    except ValidationError:
+        raise InputError(f"{path} is damaged. Remove it, and give --task.") from None
+
+
+def _infer_from_data(guesser: ColumnGuesser, config: Any) -> type[Task]:
+    for kind in map(task_class, TASKS):
+        if kind.recognises(guesser, config):
+            return kind
+    raise InputError(
+        f"Can't tell the task from the columns of {guesser.table.name} "
+        f"({', '.join(map(repr, guesser.table.columns))}) and a {config.model_type} model. Name "
+        f"the columns, as with --text-column and --label-column, or set --task to one of "
+        f"{', '.join(TASKS)}."
+    )
+
+
+def _infer_from_model(model: Source, config: Any, guesser: ColumnGuesser | None) -> type[Task]:
+    for kind in map(task_class, TASKS):
+        if kind.is_trained_in(config, guesser):
+            return kind
+    raise InputError(
+        f"{model.name} ({', '.join(config.architectures or [config.model_type])}) is not trained "
+        "for a task that isotrain knows. Train it first, or set --task."
+    )
+
+
+def _require_support(kind: type[Task], config: Any, model: Source) -> None:
+    if not kind.supports(config):
+        raise InputError(
+            f"{model.name} is a {config.model_type} model, which can't do {kind.name}. Choose "
+            "another model, or another --task."
+        )
+
+
+def _max_length(kind: type[Task], config: Any, asked: int | None, model: Source) -> int:
+    limit = position_limit(config)
+    if asked and limit and asked > limit:
+        raise InputError(f"--max-length is {asked}, and {model.name} takes {limit}. Lower it.")
+    return asked or min(kind.defaults.max_length, limit or kind.defaults.max_length)
+
+
+def _checked(task: Task) -> Task:
+    special = task.tokenizer.num_special_tokens_to_add(pair="text_pair" in task.settings.columns)
+    if task.settings.max_length <= special:
+        raise InputError(
+            f"--max-length {task.settings.max_length} leaves no room for text beside the "
+            f"tokenizer's {special} special tokens. Raise it."
+        )
+    return task
+
+
+def _tokenizer(kind: type[Task], source: Source, options: Encoding) -> Any:
+    tokenizer = load_tokenizer(source, **kind.tokenizer_settings)
+    if (template := options.chat_template) is None:
+        return tokenizer
+    if kind.name != "sft":
+        raise InputError(f"--chat-template is for sft, and the task is {kind.name}.")
+    if "{{" not in template and "{%" not in template:
+        try:
+            template = Path(template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError):
+            raise InputError(
+                f"--chat-template {template} is neither a Jinja template nor a readable file."
+            ) from None
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def _fit_to_tokenizer(config: Any, tokenizer: Any) -> None:
+    config.vocab_size = len(tokenizer)
+    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    if getattr(config, "pad_token_id", None) not in (None, tokenizer.pad_token_id):
+        # An embedding never trains its padding token, so that must not be the end token.
+        is_end = tokenizer.pad_token_id == tokenizer.eos_token_id
+        config.pad_token_id = None if is_end else tokenizer.pad_token_id

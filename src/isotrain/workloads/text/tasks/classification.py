@@ -1,0 +1,118 @@
+"""One class for each text or pair of texts."""
+
+from collections import Counter
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from isotrain.config.commands import Generation
+from isotrain.config.recipe import Recipe
+from isotrain.data.cache import Example
+from isotrain.data.table import Rows, Table
+from isotrain.data.values import is_blank
+from isotrain.data.views import BATCH_ROWS
+from isotrain.workloads.text.tasks import labels
+from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
+
+
+class Classification(SequenceTask):
+    name = "classification"
+    higher_is_better: ClassVar = {"loss": False, "accuracy": True, "macro_f1": True}
+    label_dtype = "<i4"
+
+    _counts: Counter[str] = Counter()  # noqa: RUF012  # Replaced by `scan_data`, never changed.
+    _balanced = False
+
+    @classmethod
+    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+        return label_column(guesser, config) is not None
+
+    @classmethod
+    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+        classifies = any("SequenceClassification" in a for a in config.architectures or [])
+        return classifies and config.problem_type != "multi_label_classification"
+
+    def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
+        counts: Counter[str] = Counter()
+        types: set[type] = set()
+        for rows in table.batches(BATCH_ROWS):
+            counts.update(filter(None, self.strata(rows)))
+            types.update(type(labels.whole(v)) for v in rows.columns["label"] if not is_blank(v))
+            labels.check_class_count(counts, table.name)
+        labels.set_labels(self.config, counts, table.name)
+        self.config.problem_type = "single_label_classification"
+        if len(counts) == self.config.num_labels:
+            self.settings.label_type = labels.label_type(types)
+        self._counts, self._balanced = counts, recipe.class_weights == "balanced"
+        return labels.label_notices(counts)
+
+    def strata(self, rows: Rows) -> list[str]:
+        pairs = zip(rows.columns["label"], rows.places, strict=True)
+        return [labels.label_name(value, place) for value, place in pairs]
+
+    def label_counts(self) -> dict[str, int]:
+        return dict(self._counts.most_common())
+
+    def encoding_key(self, *, training: bool) -> list[Any]:
+        weights = self._class_weights() if training else {}
+        return [*super().encoding_key(training=training), self.config.id2label, weights]
+
+    def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
+        numbers = labels.LabelNumbers(self.config, by_number=self.trained_elsewhere)
+        weights = self._class_weights() if training else {}
+
+        def read_label(value: Any, place: str) -> tuple[int, float]:
+            name = labels.label_name(value, place)
+            return numbers.of(name, place), weights.get(name, 1.0)
+
+        return partial(self.encode_labelled, read_label=read_label)
+
+    def _class_weights(self) -> dict[str, float]:
+        if not self._balanced:
+            return {}
+        even_share = self._counts.total() / len(self._counts)
+        return {name: even_share / count for name, count in self._counts.items()}
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        logits, targets = logits_of(model, batch), batch["labels"]
+        loss = (cross_entropy(logits, targets, reduction="none") * batch["weights"]).sum()
+        return loss, None if model.training else torch.stack([targets, logits.argmax(-1)], dim=1)
+
+    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
+        from sklearn.metrics import f1_score
+
+        truth, predicted = observations.T
+        return {
+            "accuracy": float(np.mean(truth == predicted)),
+            "majority_accuracy": float(np.bincount(truth).max() / len(truth)),
+            "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
+        }
+
+    def confusions(self, observations: NDArray[Any]) -> list[tuple[str, str, int]]:
+        return labels.count_pairs(self.config, observations[:, :2].tolist())
+
+    def describe_label(self, target: Any) -> str:
+        return str(self.config.id2label[target])
+
+    @property
+    def output_types(self) -> dict[str, pa.DataType]:
+        types = {"str": pa.string(), "int": pa.int64(), "bool": pa.bool_()}
+        return {"prediction": types[self.settings.label_type], "score": pa.float64()}
+
+    def infer(
+        self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
+    ) -> list[Any]:
+        scores, numbers = self.logits(model, examples).softmax(-1).max(-1)
+        names = [self.config.id2label[number] for number in numbers.tolist()]
+        return [
+            {"prediction": labels.typed_label(name, self.settings.label_type), "score": round(p, 6)}
+            for name, p in zip(names, scores.tolist(), strict=True)
+        ]

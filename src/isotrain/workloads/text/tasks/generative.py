@@ -1,0 +1,164 @@
+"""What language modelling and fine-tuning on answers share: next-token loss and generation."""
+
+import math
+from abc import abstractmethod
+from itertools import groupby
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from isotrain.config.commands import Generation
+from isotrain.data.cache import Example, Tally
+from isotrain.data.table import Rows
+from isotrain.errors import InputError
+from isotrain.models.fast import next_token_loss_of, packer_of
+from isotrain.workloads.text.tasks.base import (
+    IGNORED,
+    Batch,
+    Inputs,
+    Task,
+    TaskSettings,
+    logits_of,
+    pad,
+    position_limit,
+)
+
+
+class GenerativeTask(Task):
+    auto_class = "AutoModelForCausalLM"
+    higher_is_better: ClassVar = {"loss": False, "perplexity": False}
+    generated_columns = ("prediction",)
+    default_new_tokens: ClassVar[int]
+
+    def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
+        if tokenizer.eos_token is None:
+            tokenizer.eos_token = tokenizer.sep_token
+        if tokenizer.eos_token is None:
+            raise InputError("The tokenizer has no end token. Use another --tokenizer.")
+        super().__init__(settings, config, tokenizer)
+
+    @classmethod
+    def supports(cls, config: Any) -> bool:
+        from transformers.models.auto import modeling_auto
+
+        # BERT has a language-model class too, but there each token sees the one it must predict.
+        looks_ahead = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return (
+            config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+            and not config.is_encoder_decoder
+            and (not looks_ahead or getattr(config, "is_decoder", False))
+        )
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return [self.tokenizer.eos_token_id]
+
+    def collate(self, examples: list[dict[str, Any]]) -> Batch:
+        next_tokens = [np.append(self._labels(example)[1:], IGNORED) for example in examples]
+        padded, packed = pad(next_tokens, IGNORED).flatten(), np.concatenate(next_tokens)
+        supervised = (padded != IGNORED).nonzero()[:, 0]
+        return self.pad_inputs(examples) | {
+            "targets": padded[supervised],
+            "supervised": supervised,
+            "supervised_when_packed": torch.from_numpy(np.flatnonzero(packed != IGNORED)),
+        }
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        # Padding comes after a row's tokens, which never look ahead, so no mask is needed.
+        inputs = {"input_ids": batch["input_ids"]}
+        next_token_loss, packer = next_token_loss_of(model), packer_of(model)
+        if next_token_loss is None:
+            logits = logits_of(model, inputs).flatten(0, 1)
+            targets = batch["targets"].new_full((len(logits),), IGNORED)
+            targets[batch["supervised"]] = batch["targets"]
+            return cross_entropy(logits, targets, reduction="sum"), None
+        if packer is None:
+            states = next_token_loss.body(**inputs, use_cache=False).last_hidden_state
+            states = states.flatten(0, 1).index_select(0, batch["supervised"])
+        else:
+            states = packer.hidden_states(batch).index_select(0, batch["supervised_when_packed"])
+        return next_token_loss(states, batch["targets"]), None
+
+    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
+        return {"perplexity": math.exp(loss) if loss < 700 else math.inf, "tokens": round(weight)}
+
+    def describe_example(self, example: dict[str, Any]) -> str:
+        supervised = [False, *(self._labels(example)[1:] != IGNORED).tolist()]
+        marked = zip(example["input_ids"].tolist(), supervised, strict=True)
+        return "".join(
+            ("⟦{}⟧" if counts else "{}").format(self.tokenizer.decode([token for token, _ in run]))
+            for counts, run in groupby(marked, key=lambda pair: pair[1])
+        )
+
+    @staticmethod
+    def _labels(example: dict[str, Any]) -> NDArray[np.int32]:
+        labels: NDArray[np.int32] = example.get("labels", example["input_ids"])
+        return labels
+
+    def adjust_for_export(self, model: Any) -> None:
+        generation = model.generation_config
+        try:
+            generation.validate(strict=True)
+        except ValueError:  # transformers loads settings that contradict, but won't save them.
+            tokens = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id")}
+            generation = model.generation_config = type(generation)(**tokens)
+        known = np.atleast_1d(generation.eos_token_id or []).tolist()
+        generation.eos_token_id = list(dict.fromkeys([*self.stop_ids, *known]))
+        generation.pad_token_id = self.tokenizer.pad_token_id
+
+    @property
+    def output_types(self) -> dict[str, pa.DataType]:
+        return {"prediction": pa.string()}
+
+    def resolve_generation(self, generation: Generation) -> Generation:
+        limit = self._context
+        wanted = generation.max_new_tokens or min(self.default_new_tokens, limit // 2)
+        if wanted >= limit:
+            raise InputError(
+                f"--max-new-tokens {wanted} leaves no room for a prompt: the model takes {limit} "
+                "tokens in all. Lower it."
+            )
+        return generation.model_copy(update={"max_new_tokens": wanted})
+
+    @property
+    def _context(self) -> int:
+        return position_limit(self.config) or 1 << 30
+
+    @abstractmethod
+    def prompts(self, rows: Rows) -> list[list[int]]: ...
+
+    def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
+        room = self._context - (generation.max_new_tokens or 0)
+        inputs = Inputs([], list(range(len(rows))), Tally())
+        for ids, place in zip(self.prompts(rows), rows.places, strict=True):
+            if len(ids) > room and self.settings.overlong == "error":
+                raise InputError(
+                    f"{place}: the prompt has {len(ids):,} tokens, and the model has room for "
+                    f"{room}. Lower --max-new-tokens, or set --overlong truncate."
+                )
+            if len(ids) > room:
+                inputs.tally.add(f"cut to the last {room} tokens, to leave room to answer", place)
+            start = self.tokenizer.bos_token_id
+            empty = [self.tokenizer.eos_token_id if start is None else start]
+            inputs.examples.append({"input_ids": ids[-room:] or empty})
+        return inputs
+
+    def infer(
+        self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
+    ) -> list[Any]:
+        from isotrain.models.generation import generate
+
+        prompts: list[Any] = [example["input_ids"] for example in examples]
+        continuations = generate(model, prompts, seeds, self.stop_ids, generation)
+        return [
+            {"prediction": self.decode(prompt, new)}
+            for prompt, new in zip(prompts, continuations, strict=True)
+        ]
+
+    def decode(self, prompt: list[int], new: list[int]) -> str:
+        return str(self.tokenizer.decode(new, skip_special_tokens=True))

@@ -1,0 +1,125 @@
+"""One number for each text or pair of texts."""
+
+import re
+import statistics
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from isotrain.config.commands import Generation
+from isotrain.config.recipe import Recipe
+from isotrain.data.cache import Encoded, Example, TokenCache
+from isotrain.data.table import Rows, Table
+from isotrain.data.values import NumberReader, is_blank, looks_like_number
+from isotrain.data.views import BATCH_ROWS
+from isotrain.errors import InputError
+from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
+
+_FRACTION = re.compile(r"[.,]\d*[1-9]")
+_PLAINLY_CLASSES = 20
+_LARGE_TARGET = 100
+_ROWS_FOR_MEAN = 4096
+
+
+class Regression(SequenceTask):
+    name = "regression"
+    higher_is_better: ClassVar = {"loss": False, "rmse": False, "pearson": True, "spearman": True}
+    label_dtype = "<f4"
+
+    @classmethod
+    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+        column = label_column(guesser, config)
+        if column is None:
+            return False
+        # The whole column is read, since a file sorted by label starts with only one of them.
+        distinct: set[str] = set()
+        count = words = 0
+        for rows in guesser.table.batches(BATCH_ROWS):
+            values = [value for value in rows.columns[column] if not is_blank(value)]
+            numbers = [str(value) for value in values if looks_like_number(value)]
+            count, words = count + len(values), words + len(values) - len(numbers)
+            if words > count / 10:
+                return False
+            if any(map(_FRACTION.search, numbers)):
+                return True
+            distinct.update(numbers if len(distinct) < 10_000 else ())
+        if len(distinct) > max(_PLAINLY_CLASSES, min(count / 5, 5_000)):
+            raise InputError(
+                f"{column!r} in {guesser.table.name} holds many different whole numbers, which "
+                "could be classes or amounts. Set --task to classification or regression."
+            )
+        return False
+
+    @classmethod
+    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+        classifies = any("SequenceClassification" in a for a in config.architectures or [])
+        return classifies and config.num_labels == 1
+
+    def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
+        self.config.id2label, self.config.label2id = {0: "value"}, {"value": 0}
+        self.config.problem_type = "regression"
+        return []
+
+    def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
+        numbers = NumberReader(decimal)
+        for rows in table.batches(BATCH_ROWS):
+            for value in rows.columns["label"]:
+                if not is_blank(value):
+                    numbers.observe(value)
+        return partial(self._encode, numbers=numbers)
+
+    def _encode(self, rows: Rows, numbers: NumberReader) -> Encoded:
+        large: list[str] = []
+
+        def read_label(value: Any, place: str) -> tuple[float, float]:
+            target = numbers.read(value, place, "label")
+            if abs(target) > _LARGE_TARGET:
+                large.append(place)
+            return target, 1.0
+
+        encoded = self.encode_labelled(rows, read_label)
+        if large:
+            what = f"with a label beyond ±{_LARGE_TARGET}, which is learnt slowly unless rescaled"
+            encoded.tally.add(what, large[0], len(large))
+        return encoded
+
+    def mean_target(self, examples: TokenCache) -> float:
+        rows = np.linspace(0, len(examples) - 1, min(len(examples), _ROWS_FOR_MEAN)).round()
+        sample = examples.read(rows.astype(np.int64))
+        return statistics.fmean(float(example["label"][0]) for example in sample)
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        predicted, targets = logits_of(model, batch).squeeze(-1), batch["labels"]
+        loss = (predicted - targets).square().sum()
+        return loss, None if model.training else torch.stack([targets, predicted], dim=1)
+
+    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
+        from scipy.stats import pearsonr, spearmanr
+
+        truth, predicted = observations.astype(np.float64).T
+        varies = np.ptp(truth) > 0 and np.ptp(predicted) > 0
+        return {
+            "rmse": float(np.sqrt(loss)),
+            "pearson": float(pearsonr(truth, predicted).statistic) if varies else np.nan,
+            "spearman": float(spearmanr(truth, predicted).statistic) if varies else np.nan,
+        }
+
+    def describe_label(self, target: Any) -> str:
+        return f"{target:g}"
+
+    @property
+    def output_types(self) -> dict[str, pa.DataType]:
+        return {"prediction": pa.float64()}
+
+    def infer(
+        self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
+    ) -> list[Any]:
+        values = self.logits(model, examples).squeeze(-1).tolist()
+        return [{"prediction": float(f"{value:.7g}")} for value in values]

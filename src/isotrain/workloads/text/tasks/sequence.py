@@ -1,0 +1,175 @@
+"""What classification and regression share: a text or a pair in, and one answer out."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.config.commands import Generation
+from isotrain.data.cache import Encoded, Example, Tally
+from isotrain.data.columns import find_column
+from isotrain.data.table import Rows
+from isotrain.data.values import as_text, is_blank
+from isotrain.workloads.text.tasks.base import (
+    Batch,
+    Defaults,
+    Inputs,
+    Task,
+    TaskSettings,
+    generates,
+    logits_of,
+)
+from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
+
+_PAIR_NAMES = (
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("sentence_a", "sentence_b"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+)
+
+
+class SequenceTask(Task):
+    auto_class = "AutoModelForSequenceClassification"
+    defaults = Defaults(max_length=512, global_batch_size=32, epochs=3, min_steps=200)
+    label_dtype: str
+
+    def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
+        super().__init__(settings, config, tokenizer)
+        # A decoder reads its last token, which it finds by the padding's id.
+        config.get_text_config().pad_token_id = tokenizer.pad_token_id
+
+    @classmethod
+    def supports(cls, config: Any) -> bool:
+        from transformers.models.auto import modeling_auto
+
+        return config.model_type in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+    @classmethod
+    def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
+        label = guesser.by_name("label", LABEL_NAMES)
+        columns = _text_columns(guesser, [label] if label else [])
+        if labelled:
+            taken = list(columns.values())
+            columns["label"] = guesser.require("label", LABEL_NAMES, "category", taken)
+        return columns
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        segments = {"token_type_ids": "<i1"} if self._has_segments else {}
+        return {"input_ids": "<i4", "label": self.label_dtype} | segments
+
+    @property
+    def _has_segments(self) -> bool:
+        pairs = "text_pair" in self.settings.columns
+        return pairs and "token_type_ids" in self.tokenizer.model_input_names
+
+    def encode_labelled(
+        self, rows: Rows, read_label: Callable[[Any, str], tuple[Any, float]]
+    ) -> Encoded:
+        """`read_label` gives a value's target and its weight in the loss."""
+        encoded = Encoded()
+        examples, lengths = self._tokenize(rows)
+        for example, length, value, place in zip(
+            examples, lengths, rows.columns["label"], rows.places, strict=True
+        ):
+            if is_blank(value):
+                encoded.tally.add("skipped for having no label", place)
+            elif length <= self.settings.max_length or self.keeps_overlong(
+                length, place, encoded.tally
+            ):
+                target, weight = read_label(value, place)
+                encoded.add(example | {"label": [target]}, weight)
+                encoded.rows_used += 1
+        return encoded
+
+    def collate(self, examples: list[dict[str, Any]]) -> Batch:
+        return self.pad_inputs(examples) | {
+            "labels": torch.tensor([example["label"][0].item() for example in examples]),
+            "weights": torch.tensor([float(example["weight"]) for example in examples]),
+        }
+
+    def describe_example(self, example: dict[str, Any]) -> str:
+        text = self.tokenizer.decode(example["input_ids"].tolist())
+        return f"{text} -> ⟦{self.describe_label(example['label'][0].item())}⟧"
+
+    @abstractmethod
+    def describe_label(self, target: Any) -> str: ...
+
+    def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
+        examples, lengths = self._tokenize(rows)
+        tally = Tally()
+        for length, place in zip(lengths, rows.places, strict=True):
+            if length > self.settings.max_length:
+                self.keeps_overlong(length, place, tally)
+        return Inputs(examples, list(range(len(rows))), tally)
+
+    def logits(self, model: Any, examples: list[Example]) -> Tensor:
+        return logits_of(model, self.pad_inputs(examples), model.device).cpu()
+
+    def _tokenize(self, rows: Rows) -> tuple[list[Example], list[int]]:
+        """The examples, cut to fit, and their lengths before that."""
+        sides = [
+            [as_text(v, p, role) for v, p in zip(rows.columns[role], rows.places, strict=True)]
+            for role in ("text", "text_pair")
+            if role in rows.columns
+        ]
+
+        def tokenize(texts: list[list[str]], **cutting: Any) -> list[Example]:
+            encoded = self.tokenizer(
+                *texts,
+                return_attention_mask=False,
+                return_token_type_ids=self._has_segments,
+                verbose=False,
+                **cutting,
+            )
+            return [
+                dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)
+            ]
+
+        examples = tokenize(sides)
+        lengths = [len(example["input_ids"]) for example in examples]
+        if overlong := [i for i, length in enumerate(lengths) if length > self.settings.max_length]:
+            texts = [[side[i] for i in overlong] for side in sides]
+            shortened = tokenize(texts, truncation=True, max_length=self.settings.max_length)
+            for position, example in zip(overlong, shortened, strict=True):
+                examples[position] = example
+        # A tokenizer that adds no special tokens makes nothing of an empty text.
+        stand_in: Example = {"input_ids": [self.tokenizer.pad_token_id], "token_type_ids": [0]}
+        return [e if e["input_ids"] else {k: stand_in[k] for k in e} for e in examples], lengths
+
+
+def _text_columns(guesser: ColumnGuesser, taken: list[str]) -> dict[str, str]:
+    """One text or a pair. A trained model must get as many as it was trained on."""
+    trained, named = guesser.remembered, guesser.named
+    wants_pair = "text_pair" in named or "text_pair" in trained
+    may_be_pair = wants_pair or not (trained or "text" in named)
+    if may_be_pair and not named.keys() & {"text", "text_pair"}:
+        as_trained = [(trained["text"], trained["text_pair"])] if "text_pair" in trained else []
+        for names in (*as_trained, *_PAIR_NAMES):
+            first, second = (find_column(guesser.table, name) for name in names)
+            if first and second:
+                return {"text": first, "text_pair": second}
+        texts = guesser.of_kind("text", taken)
+        if len(texts) == 2 and (wants_pair or not guesser.by_name("text", TEXT_NAMES)):
+            return {"text": texts[0], "text_pair": texts[1]}
+    columns = {"text": guesser.require("text", TEXT_NAMES, "text", taken)}
+    if wants_pair:
+        columns["text_pair"] = guesser.require("text_pair", (), "text", [*taken, columns["text"]])
+    return columns
+
+
+def label_column(guesser: ColumnGuesser, config: Any) -> str | None:
+    """The column of labels, if the data plainly has one."""
+    if named := guesser.by_name("label", LABEL_NAMES):
+        return named
+    # Beside text for a language model, a column of short values is as likely to be metadata.
+    if generates(config):
+        return None
+    text = guesser.by_name("text", TEXT_NAMES)
+    return guesser.find("label", (), "category", [text] if text else [])

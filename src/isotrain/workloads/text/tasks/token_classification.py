@@ -1,0 +1,227 @@
+"""One tag for each word, read from the word's first token."""
+
+from collections import Counter
+from functools import partial
+from itertools import chain
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from isotrain.config.commands import Generation
+from isotrain.config.recipe import Recipe
+from isotrain.data.cache import Encoded, Example, Tally
+from isotrain.data.table import Rows, Table
+from isotrain.data.views import BATCH_ROWS
+from isotrain.errors import InputError
+from isotrain.workloads.text.tasks import labels
+from isotrain.workloads.text.tasks.base import (
+    IGNORED,
+    Batch,
+    Defaults,
+    Encoder,
+    Inputs,
+    Task,
+    logits_of,
+    pad,
+)
+from isotrain.workloads.text.tasks.entities import find_entities
+from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.words import running_words_of, tags_of, words_of
+
+_WORD_NAMES = ("tokens", "words", *TEXT_NAMES)
+_TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos")
+_SPLIT = "split into parts of up to"
+
+
+class TokenClassification(Task):
+    name = "token-classification"
+    auto_class = "AutoModelForTokenClassification"
+    labels_escape_strata = True
+    defaults = Defaults(max_length=512, global_batch_size=16, epochs=3, min_steps=300)
+    higher_is_better: ClassVar = dict.fromkeys(
+        ("accuracy", "entity_f1", "entity_precision", "entity_recall"), True
+    ) | {"loss": False}
+    # A byte-level tokenizer would otherwise see words that run together.
+    tokenizer_settings: ClassVar = {"add_prefix_space": True}
+
+    _counts: Counter[str] = Counter()  # noqa: RUF012  # Replaced by `scan_data`, never changed.
+
+    @classmethod
+    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+        columns = [guesser.by_name("text", _WORD_NAMES), guesser.by_name("label", _TAG_NAMES)]
+        return all(column and guesser.kinds[column] == "list" for column in columns)
+
+    @classmethod
+    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+        return any("TokenClassification" in name for name in config.architectures or [])
+
+    @classmethod
+    def supports(cls, config: Any) -> bool:
+        from transformers.models.auto import modeling_auto
+
+        return config.model_type in modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+
+    @classmethod
+    def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
+        tags = guesser.by_name("label", _TAG_NAMES)
+        columns = {"text": guesser.require("text", _WORD_NAMES, "list", [tags] if tags else [])}
+        if labelled:
+            columns["label"] = guesser.require("label", _TAG_NAMES, "list", [columns["text"]])
+        return columns
+
+    def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
+        counts: Counter[str] = Counter()
+        for rows in table.batches(BATCH_ROWS):
+            for value, place in zip(rows.columns["label"], rows.places, strict=True):
+                counts.update(tag for tag in tags_of(value, place) if tag)
+            labels.check_class_count(counts, table.name)
+        labels.set_labels(self.config, counts, table.name)
+        self._counts = counts
+        if all(tag.isdigit() for tag in counts):
+            return ["The tags are numbers. Entity scores need names such as B-PER and O."]
+        return []
+
+    def label_counts(self) -> dict[str, int]:
+        return dict(self._counts.most_common())
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        return {"input_ids": "<i4", "labels": "<i4"}
+
+    def encoding_key(self, *, training: bool) -> list[Any]:
+        return [*super().encoding_key(training=training), self.config.id2label]
+
+    def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
+        numbers = labels.LabelNumbers(self.config, by_number=self.trained_elsewhere)
+        return partial(self._encode, numbers=numbers)
+
+    def _encode(self, rows: Rows, numbers: labels.LabelNumbers) -> Encoded:
+        encoded = Encoded()
+        for text, value, place in zip(
+            rows.columns["text"], rows.columns["label"], rows.places, strict=True
+        ):
+            words, tags = words_of(text, place), tags_of(value, place)
+            if not any(tags):
+                encoded.tally.add("skipped for having no tags", place)
+                continue
+            if len(words) != len(tags):
+                raise InputError(
+                    f"{place}: {len(words)} words have {len(tags)} tags. Give one tag a word."
+                )
+            targets = iter([numbers.of(tag, place) if tag else IGNORED for tag in tags])
+            windows = self._windows(words, place, encoded.tally)
+            encoded.rows_used += bool(windows)
+            for window in windows:
+                marks = [next(targets) if starts else IGNORED for starts in window["starts"]]
+                if count := len(marks) - marks.count(IGNORED):
+                    encoded.add({"input_ids": window["input_ids"], "labels": marks}, count)
+        return encoded
+
+    def _windows(self, words: list[str], place: str, tally: Tally) -> list[Example]:
+        """The sentence in parts that fit, so that every word gets a tag. Empty if it's dropped."""
+        if not words:
+            return []
+        before, after = self.wrapping
+        room = self.settings.max_length - len(before) - len(after)
+        tokenized = self.tokenizer(
+            [[word] for word in words], is_split_into_words=True, add_special_tokens=False
+        )
+        stand_in = self.tokenizer.unk_token_id or self.tokenizer.pad_token_id
+        pieces = [ids[:room] or [stand_in] for ids in tokenized["input_ids"]]
+        length = sum(map(len, pieces))
+        if length > room and not self.keeps_overlong(length, place, tally, _SPLIT):
+            return []
+        groups: list[list[list[int]]] = [[]]
+        used = 0
+        for piece in pieces:
+            if used + len(piece) > room:
+                groups.append([])
+                used = 0
+            groups[-1].append(piece)
+            used += len(piece)
+        return [
+            {
+                "input_ids": [*before, *chain(*group), *after],
+                "starts": [0] * len(before)
+                + [int(i == 0) for piece in group for i in range(len(piece))]
+                + [0] * len(after),
+            }
+            for group in groups
+        ]
+
+    def collate(self, examples: list[dict[str, Any]]) -> Batch:
+        return self.pad_inputs(examples) | {"labels": pad([e["labels"] for e in examples], IGNORED)}
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        logits, targets = logits_of(model, batch), batch["labels"]
+        loss = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+        if model.training:
+            return loss, None
+        tagged = targets != IGNORED
+        starts_sentence = tagged.cumsum(dim=1) == 1
+        return loss, torch.stack([targets, logits.argmax(-1), starts_sentence], dim=-1)[tagged]
+
+    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
+        true_count = found_count = correct = 0
+        for sentence in np.split(observations, np.flatnonzero(observations[:, 2])[1:]):
+            true, found = (
+                set(find_entities([self.config.id2label[n] for n in numbers]))
+                for numbers in sentence.T[:2].tolist()
+            )
+            true_count, found_count = true_count + len(true), found_count + len(found)
+            correct += len(true & found)
+        return {
+            "entity_f1": 2 * correct / max(true_count + found_count, 1),
+            "entity_precision": correct / max(found_count, 1),
+            "entity_recall": correct / max(true_count, 1),
+            "accuracy": float(np.mean(observations[:, 0] == observations[:, 1])),
+        }
+
+    def confusions(self, observations: NDArray[Any]) -> list[tuple[str, str, int]]:
+        return labels.count_pairs(self.config, observations[:, :2].tolist())
+
+    def describe_example(self, example: dict[str, Any]) -> str:
+        tokens = self.tokenizer.convert_ids_to_tokens(example["input_ids"].tolist())
+        return " ".join(
+            token if number == IGNORED else f"{token}⟦{self.config.id2label[number]}⟧"
+            for token, number in zip(tokens, example["labels"].tolist(), strict=True)
+        )
+
+    @property
+    def output_types(self) -> dict[str, pa.DataType]:
+        entity = pa.struct({"type": pa.string(), "text": pa.string()})
+        texts = pa.list_(pa.string())
+        return {"prediction": texts, "tagged_words": texts, "entities": pa.list_(entity)}
+
+    def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
+        inputs = Inputs([], [], Tally())
+        for row, (text, place) in enumerate(zip(rows.columns["text"], rows.places, strict=True)):
+            windows = self._windows(running_words_of(text, place), place, inputs.tally)
+            inputs.examples.extend(windows)
+            inputs.rows.extend([row] * len(windows))
+        return inputs
+
+    def infer(
+        self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
+    ) -> list[Any]:
+        best = logits_of(model, self.pad_inputs(examples), model.device).argmax(-1).tolist()
+        return [
+            [self.config.id2label[row[i]] for i, starts in enumerate(example["starts"]) if starts]
+            for row, example in zip(best, examples, strict=True)
+        ]
+
+    def answers(self, rows: Rows, results: list[list[Any]]) -> list[dict[str, Any]]:
+        answers = []
+        for text, place, parts in zip(rows.columns["text"], rows.places, results, strict=True):
+            words, tags = running_words_of(text, place), list(chain(*parts))
+            entities = [
+                {"type": entity.type, "text": " ".join(words[entity.start : entity.stop])}
+                for entity in find_entities(tags)
+            ]
+            answers.append({"prediction": tags, "tagged_words": words, "entities": entities})
+        return answers
