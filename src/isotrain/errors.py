@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class IsotrainError(Exception):
-    """Base class of every error below."""
+    """The base class of isotrain's errors. `exit_status` is what the command line exits with."""
 
     exit_status = 1
 
@@ -37,7 +37,7 @@ class StoppedError(RunError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message about a misspelt name, or nothing if none is close."""
+    """Return " Did you mean 'x'?" if a known name is close to `name`, or else ""."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

@@ -1,1 +1,1 @@
-"""Help with this process and its files: signals, logs, memory and scratch folders."""
+"""Helpers for this process and its files: signals, logs, memory and scratch folders."""

@@ -11,7 +11,7 @@ from isotrain.errors import IsotrainError, WorkerError
 
 
 def as_failure(error: BaseException, who: str) -> IsotrainError:
-    """`error` in a form that can be sent to another process."""
+    """Return `error` if it is a picklable IsotrainError, or a WorkerError with its traceback."""
     if isinstance(error, IsotrainError):
         with contextlib.suppress(Exception):
             copy: IsotrainError = pickle.loads(cloudpickle.dumps(error))
@@ -21,7 +21,7 @@ def as_failure(error: BaseException, who: str) -> IsotrainError:
 
 @contextlib.contextmanager
 def error_context(who: str) -> Iterator[None]:
-    """Raise any exception from the block as a WorkerError that names `who`, with its traceback."""
+    """Re-raise any exception but an IsotrainError as a WorkerError that names `who`."""
     try:
         yield
     except IsotrainError:

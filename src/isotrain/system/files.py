@@ -1,4 +1,4 @@
-"""Reads and writes that fail with a clear message, whichever library made them."""
+"""Turn any library's failed read or write into an error that names the path and the reason."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ from isotrain.errors import IsotrainError, RunError
 def reading(target: object) -> Iterator[None]:
     """Raise FileNotFoundError only for a missing file, and RunError for any other failure.
 
-    Callers delete or rewrite what they find missing or damaged, so the two must stay apart.
+    Callers delete or rewrite a file that is missing, so a network error must never look like one.
     """
     try:
         yield
@@ -28,7 +28,7 @@ def reading(target: object) -> Iterator[None]:
 
 @contextmanager
 def writing(target: object) -> Iterator[None]:
-    """Report a failed write with its path and reason, whichever library's error it was."""
+    """Re-raise any failure to write `target` as a RunError."""
     try:
         yield
     except IsotrainError:
@@ -39,7 +39,7 @@ def writing(target: object) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
-    """Have a file's content, or a folder's list of names, survive a power cut."""
+    """Flush a file, or a folder's entries, to disk so that they survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -4,15 +4,18 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from logging.handlers import MemoryHandler
 from pathlib import Path
+
+from isotrain.system.overrides import replaced
 
 # Each of these adds a handler of its own that writes to the terminal.
 _LOUD_LIBRARIES = ("transformers", "huggingface_hub", "datasets", "matplotlib", "py.warnings")
 
 
 class LibraryLogs:
-    """Holds messages back until there is a folder to write them to."""
+    """Buffers log messages until `write_to` names the folder for driver.log."""
 
     def __init__(self) -> None:
         self.handler = MemoryHandler(capacity=1)
@@ -33,37 +36,39 @@ class LibraryLogs:
 
 @contextmanager
 def captured() -> Iterator[LibraryLogs]:
-    from huggingface_hub import utils as hub
+    """Capture logs and warnings during the block, and restore the user's settings after it."""
     from transformers.utils import logging as transformers_logging
 
+    hub_bars = import_module("huggingface_hub.utils.tqdm")  # As an attribute, a class hides it.
     logs = LibraryLogs()
     with ExitStack() as restore:
         restore.callback(logs.close)
         for name in (*_LOUD_LIBRARIES, "isotrain"):
             logger = logging.getLogger(name)
-            restore.callback(setattr, logger, "handlers", logger.handlers)
-            restore.callback(setattr, logger, "propagate", logger.propagate)
-            logger.handlers, logger.propagate = [logs.handler], False
-        # Whatever no handler takes, Python would print.
-        restore.callback(setattr, logging, "lastResort", logging.lastResort)
-        logging.lastResort = logs.handler
-        restore.enter_context(_warnings_logged())
-        hub_is_quiet = hub.are_progress_bars_disabled()  # type: ignore[attr-defined]
-        if transformers_logging.is_progress_bar_enabled() and not hub_is_quiet:
+            restore.callback(_restore_handlers, logger, logger.handlers, logs.handler)
+            restore.enter_context(replaced(logger, "propagate", False))
+            logger.handlers = [logs.handler]
+        # Python prints a message that has no handler through `lastResort`.
+        restore.enter_context(replaced(logging, "lastResort", logs.handler))
+        restore.enter_context(warnings.catch_warnings())
+        warnings.showwarning = _log_warning  # type: ignore[assignment]
+        if (
+            transformers_logging.is_progress_bar_enabled()
+            and not hub_bars.are_progress_bars_disabled()
+        ):
+            # Switching the bars off or on would erase the user's settings for named groups of bars.
+            restore.enter_context(replaced(hub_bars, "progress_bar_states", {}))
             transformers_logging.disable_progress_bar()
             restore.callback(transformers_logging.enable_progress_bar)
         yield logs
 
 
-@contextmanager
-def _warnings_logged() -> Iterator[None]:
-    def show(
-        message: Warning | str, category: type[Warning], file: str, line: int, *_: object
-    ) -> None:
-        logging.getLogger("py.warnings").warning(
-            "%s:%s: %s: %s", file, line, category.__name__, message
-        )
+def _restore_handlers(logger: logging.Logger, before: list[logging.Handler], ours: object) -> None:
+    """A library that was first imported during the block keeps the handler that it added."""
+    logger.handlers = before + [handler for handler in logger.handlers if handler is not ours]
 
-    with warnings.catch_warnings():
-        warnings.showwarning = show  # type: ignore[assignment]
-        yield
+
+def _log_warning(message: object, category: type, file: str, line: int, *_: object) -> None:
+    logging.getLogger("py.warnings").warning(
+        "%s:%s: %s: %s", file, line, category.__name__, message
+    )

@@ -1,4 +1,4 @@
-"""Where isotrain keeps what it can rebuild."""
+"""The cache folder. It holds only files that isotrain can rebuild."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Turn running out of memory into advice."""
+"""Turn an out-of-memory error into a message that says which options to change."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ TRAINING_ADVICE = (
 INFERENCE_ADVICE = (
     "To use less memory, lower --micro-batch-tokens or --workers, or add --precision bf16."
 )
-# torch has a class for this on CUDA only. On the CPU it raises a plain RuntimeError.
+# torch raises OutOfMemoryError only on CUDA. On the CPU it raises a plain RuntimeError.
 _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
 
 

@@ -1,4 +1,4 @@
-"""Changes to the whole process that are undone afterwards, since it may be the user's own."""
+"""Temporary changes to global state. isotrain may run in the user's process, so each is undone."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
-    """Set environment variables, or with None unset them."""
+    """Set environment variables during the block. A value of None unsets the variable."""
     before = {name: os.environ.get(name) for name in variables}
     _set_variables(variables)
     try:
@@ -18,7 +18,7 @@ def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Replace an attribute, which must exist."""
+    """Replace an existing attribute of `owner` during the block."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:

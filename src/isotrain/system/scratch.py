@@ -1,4 +1,4 @@
-"""Short-lived folders. They are in the cache, as a temp disk is often too small for a model."""
+"""Temporary folders. They are in the cache folder because /tmp is often too small for a model."""
 
 import shutil
 import tempfile
@@ -31,7 +31,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _remove_abandoned(root: Path) -> None:
-    """A killed process can't clean up after itself, but it does let go of its lock."""
+    """Remove the folders that killed processes left behind. Nobody holds their locks."""
     for folder in root.iterdir():
         with suppress(OSError):
             if time.time() - folder.stat().st_mtime > 60:

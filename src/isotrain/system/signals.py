@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM in the driver."""
+"""Handle SIGINT and SIGTERM in the driver, the process that starts the workers."""
 
 import signal
 import threading
@@ -9,16 +9,15 @@ from isotrain.errors import StoppedError
 
 
 @contextmanager
-def stopping_on_signals(advice: str, wind_up: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """A signal ends the block with StoppedError, unless `wind_up` says that it will end itself."""
+def stopping_on_signals(advice: str, defer: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Raise StoppedError on a signal, unless `defer()` returns True: the block will stop itself."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def handle(_number: int, _frame: object) -> None:
-        if not wind_up():
-            # No library swallows this one in an `except Exception`.
-            raise KeyboardInterrupt
+        if not defer():
+            raise KeyboardInterrupt  # A library's `except Exception` can't swallow this.
 
     previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
