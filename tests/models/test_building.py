@@ -45,3 +45,11 @@ def test_saving_does_not_import_deepspeed(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("accelerate.utils.other.is_deepspeed_available", lambda: True)
     save_pretrained(architecture_of(tiny.model("gpt2")).fresh(), tmp_path)
     assert (tmp_path / "model.safetensors").is_file()
+
+
+def test_saving_leaves_transformers_as_it_was(tiny, tmp_path):
+    from transformers import modeling_utils
+
+    unwrap = modeling_utils.unwrap_model
+    save_pretrained(architecture_of(tiny.model("gpt2")).fresh(), tmp_path)
+    assert modeling_utils.unwrap_model is unwrap

@@ -1,8 +1,6 @@
-"""Build a model the same way for every strategy, without taking memory for stored weights."""
+"""Build a model the same way for every strategy. Stored weights are memory-mapped, not copied."""
 
 import copy
-import json
-from collections import Counter
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,10 +8,12 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import nn
 
 from isotrain.errors import InputError, did_you_mean
 from isotrain.models.source import Source, first_line
+from isotrain.system.overrides import replaced
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -21,16 +21,16 @@ _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 @dataclass(frozen=True)
 class Architecture:
     auto_class: str
-    """Such as "AutoModelForCausalLM"."""
+    """The name of a transformers class, such as "AutoModelForCausalLM"."""
     config: Any
 
     def fresh(self) -> Any:
-        """With new weights, drawn from torch's global generator."""
+        """Build the model with random weights, drawn from torch's global generator."""
         auto_class = getattr(transformers, self.auto_class)
         return auto_class.from_config(copy.deepcopy(self.config), dtype=torch.float32)
 
     def skeleton(self) -> Any:
-        """With real buffers, and parameters that have a shape and no memory."""
+        """Build the model with real buffers, but with its parameters on the meta device."""
         from accelerate import init_empty_weights
 
         with init_empty_weights(include_buffers=False):
@@ -39,9 +39,9 @@ class Architecture:
         return model
 
     def pretrained(self, folder: Path) -> "Loaded":
-        """Weights stay memory-mapped in their stored type. Those not stored are drawn anew."""
-        dtype = _stored_dtype(folder)
+        """Memory-map the weights in their stored dtype, and initialise missing ones at random."""
         try:
+            dtype = _stored_dtype(folder)
             model, report = getattr(transformers, self.auto_class).from_pretrained(
                 folder,
                 config=self.config,
@@ -53,7 +53,10 @@ class Architecture:
         except MemoryError:
             raise
         except Exception as error:  # safetensors and torch each have errors of their own.
-            raise _unreadable(folder, error) from error
+            raise InputError(
+                f"Can't load the weights in {folder}: {first_line(error)}. If they are damaged, "
+                "fetch or save them again."
+            ) from error
         if dtype != torch.float32:
             _restore_computed_buffers(model, self.skeleton())
         return Loaded(
@@ -65,29 +68,19 @@ class Architecture:
 class Loaded:
     model: Any
     new_weights: list[str] = field(default_factory=list)
-
-
-def _unreadable(folder: Path, error: Exception) -> InputError:
-    return InputError(
-        f"Can't load the weights in {folder}: {first_line(error)}. If they are damaged, fetch or "
-        "save them again."
-    )
+    """The names of the weights that were initialised at random, such as a new head's."""
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:
-    """The half type that all weights are stored in, or fp32. A config's word may be wrong."""
-    types: Counter[str] = Counter()
+    """Return bf16 or fp16 if all weights are stored in it, else fp32. The config can be wrong."""
+    types: set[str] = set()
     for path in Source("", folder, None).weight_files():
         if path.suffix != ".safetensors":
             return torch.float32
-        try:
-            with path.open("rb") as file:
-                size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
-                header = json.loads(file.read(size))
-        except ValueError as error:
-            raise _unreadable(folder, error) from error
-        types.update(t["dtype"] for t in header.values() if "F" in t.get("dtype", ""))
-    return _HALF_TYPES.get(next(iter(types)), torch.float32) if len(types) == 1 else torch.float32
+        with safe_open(path, "numpy") as file:
+            types.update(file.get_slice(name).get_dtype() for name in file.keys())  # noqa: SIM118
+    floats = [name for name in types if "F" in name]
+    return _HALF_TYPES.get(floats[0], torch.float32) if len(floats) == 1 else torch.float32
 
 
 def _restore_computed_buffers(model: nn.Module, skeleton: nn.Module) -> None:
@@ -99,7 +92,7 @@ def _restore_computed_buffers(model: nn.Module, skeleton: nn.Module) -> None:
 
 
 def freeze(model: nn.Module, patterns: list[str]) -> None:
-    """A pattern matches a weight's name, or any run of its dot-separated parts."""
+    """Freeze matching weights. `layer.0` matches `bert.layer.0.bias`, but not `layer.01.bias`."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         matches = [
@@ -124,11 +117,11 @@ def enable_gradient_checkpointing(model: Any) -> None:
 
 
 def save_pretrained(model: Any, folder: Path) -> None:
-    from unittest import mock
+    from transformers import modeling_utils
 
-    # To unwrap a model that isn't wrapped, transformers would import DeepSpeed wherever that is
-    # installed, which takes seconds and prints to stdout.
-    with mock.patch("transformers.modeling_utils.unwrap_model", lambda model: model):
+    # transformers' `unwrap_model` imports DeepSpeed if it is installed, which takes seconds and
+    # prints to stdout. This model is not wrapped, so skip the call.
+    with replaced(modeling_utils, "unwrap_model", lambda model: model):
         model.save_pretrained(folder, max_shard_size="5GB")
 
 

@@ -1,4 +1,4 @@
-"""Generate for a batch of prompts, each as if it were alone."""
+"""Generate text for a batch of prompts. A prompt's output doesn't depend on the other prompts."""
 
 import random
 from collections.abc import Sequence
@@ -19,11 +19,11 @@ def generate(
     stop_ids: list[int],
     settings: Generation,
 ) -> list[list[int]]:
-    """Each prompt's new tokens, up to but without the first stop token."""
+    """Return each prompt's new tokens, ending just before the first stop token."""
     width = max(map(len, prompts))
     input_ids = torch.tensor([[stop_ids[0]] * (width - len(p)) + list(p) for p in prompts])
     mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts])
-    # A model's own settings may sample, or penalise repeats of tokens that are only padding.
+    # Ignore the model's own settings. They may sample, or count padding in a repetition penalty.
     model.generation_config = GenerationConfig(
         max_new_tokens=settings.max_new_tokens,
         do_sample=False,
@@ -41,7 +41,7 @@ def generate(
 
 
 class _RowSampler(LogitsProcessor):
-    """Samples with a generator for each row, and leaves greedy search only that token to take."""
+    """Samples each row's token with that row's own generator, then masks out all other tokens."""
 
     def __init__(self, seeds: Sequence[int], settings: Generation) -> None:
         self._generators = [random.Random(seed) for seed in seeds]

@@ -12,7 +12,7 @@ from isotrain.models.building import Loaded
 
 
 def add_adapters(loaded: Loaded, choice: ModelChoice) -> Any:
-    """Freeze the model but for its adapters, a classifier's head and any other new weights."""
+    """Add LoRA adapters. Only they, a classifier's head and other new weights are trained."""
     model = loaded.model
     output_layer = model.get_output_embeddings()
     whole = {name.rpartition(".")[0] for name in loaded.new_weights}

@@ -1,4 +1,4 @@
-"""From a model's name to a local folder. All that follows reads folders and needs no network."""
+"""Resolve a model's name to a local folder, downloading it if needed. Later steps run offline."""
 
 import hashlib
 import re
@@ -16,10 +16,10 @@ _WEIGHT_FILES = [["model.safetensors", "model*-of-*.safetensors"], ["pytorch_mod
 @dataclass(frozen=True)
 class Source:
     name: str
-    """The hub's name, or the folder's absolute path."""
+    """The model's name on the hub, or the absolute path of a local folder."""
     folder: Path
     revision: str | None
-    """The hub's commit; None for a folder."""
+    """The commit on the hub, or None for a local folder."""
 
     def weight_files(self) -> list[Path]:
         for patterns in _WEIGHT_FILES:
@@ -38,7 +38,7 @@ class Source:
 
 
 def fetch(name: str, revision: str | None = None, *, weights: bool, option: str) -> Source:
-    """`option` is what messages call the setting that `name` came from."""
+    """Find or download `name`. `option` is the flag to name in errors, such as "--model"."""
     path = Path(name).expanduser()
     if path.is_file() and path.name == "config.json":
         path = path.parent
@@ -67,7 +67,7 @@ def _download(name: str, revision: str | None, patterns: list[str], option: str)
             name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
     except errors.IncompleteSnapshotError as error:
-        # Offline, and cached by `from_pretrained`, which fetches fewer files. Loading will tell.
+        # We are offline and the cache lacks some files. It may still hold all that loading needs.
         downloaded = error.snapshot_path
     except errors.GatedRepoError:
         raise InputError(
@@ -102,17 +102,17 @@ def load_config(source: Source) -> Any:
     except Exception as error:  # Each config class validates in its own way.
         raise InputError(
             f"Can't read the config of {source.name}: {first_line(error)}. isotrain runs the "
-            "model types that the installed transformers knows, and no code from a model."
+            "model types that the installed transformers knows, and never a model's own code."
         ) from None
     if getattr(config, "quantization_config", None):
-        raise InputError(f"{source.name} is quantised. Use the model that it was made from.")
+        raise InputError(f"{source.name} is quantised. Use the original, unquantised model.")
     return config
 
 
 def load_tokenizer(source: Source, **settings: Any) -> Any:
     from transformers import AutoTokenizer
 
-    remedy = "Name one that fits the model with --tokenizer."
+    remedy = "Use --tokenizer to name a tokenizer that fits the model."
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             source.folder, trust_remote_code=False, **settings
@@ -120,7 +120,7 @@ def load_tokenizer(source: Source, **settings: Any) -> Any:
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         reason = first_line(error)
         raise InputError(f"Can't load a tokenizer from {source.name}: {reason}. {remedy}") from None
-    # Given only a config, transformers makes a tokenizer that knows no word, and says nothing.
+    # Given only a config, transformers silently builds a tokenizer with an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{source.name} has no tokenizer files. {remedy}")
     return tokenizer

@@ -1,4 +1,4 @@
-"""Faster ways to compute the same function as a stock model, for the families that are known."""
+"""Faster ways to compute what a transformers model computes, for the families in `families.py`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,8 @@ _PACKER, _LOSS = "isotrain_packer", "isotrain_next_token_loss"
 
 
 def speed_up(model: Any, device_type: str) -> None:
-    """Install whichever fast paths suit `model`. It can then no longer be called directly."""
-    from isotrain.models.fast.packer import Packer  # Seconds of imports that a driver can skip.
+    """Patch this instance. Afterwards, call it through `packer_of` or `next_token_loss_of`."""
+    from isotrain.models.fast.packer import Packer  # Slow to import, and only workers need it.
 
     stock = model.get_base_model() if hasattr(model, "get_base_model") else model
     family = family_of(stock)
@@ -22,10 +22,9 @@ def speed_up(model: Any, device_type: str) -> None:
         return
     if family.decoder:
         setattr(model, _LOSS, NextTokenLoss(stock))
-    # A GPU has fused kernels for padded attention and for dropout.
-    if device_type == "cpu" and Packer.suits(stock):
-        setattr(model, _PACKER, Packer(stock, family))
-    if device_type == "cpu":
+    if device_type == "cpu":  # A GPU already has fused kernels for padded attention and dropout.
+        if Packer.suits(stock):
+            setattr(model, _PACKER, Packer(stock, family))
         reroute_linear_layers(stock)
 
 

@@ -1,4 +1,4 @@
-"""Attention over packed rows, which stays inside each row."""
+"""Attention over packed rows. A token attends only to tokens of its own row."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from isotrain.models.fast.dropout import dropout_factors
-from isotrain.models.fast.pack import Pack, Piece
+from isotrain.models.fast.pack import Pack, Segment
 
 
 def packed_attention(
@@ -21,12 +21,12 @@ def packed_attention(
     dropout: float,
     place: Sequence[int],
 ) -> Tensor:
-    """From queries, keys and values of (1, heads, tokens, size) to (1, tokens, heads, size)."""
+    """Take query, key and value as (1, heads, tokens, size). Return (1, tokens, heads, size)."""
     parts = [pack.split(state.squeeze(0).transpose(0, 1)) for state in states]
     outputs = []
-    for piece, *own in zip(pack.pieces, *parts, strict=True):
+    for segment, *own in zip(pack.segments, *parts, strict=True):
         query, key, value = (state.transpose(1, 2) for state in own)
-        narrow = window if window is not None and window < piece.width else None
+        narrow = window if window is not None and window < segment.width else None
         if dropout or softcap is not None:
             groups = query.shape[1] // key.shape[1]
             if groups > 1:
@@ -34,16 +34,16 @@ def packed_attention(
             scores = (query * scaling) @ key.transpose(2, 3)
             if softcap is not None:
                 scores = (scores / softcap).tanh() * softcap
-            if (visible := _visible(piece, causal, narrow)) is not None:
+            if (visible := _visible(segment, causal, narrow)) is not None:
                 scores = scores.add_(torch.where(visible, 0.0, -torch.inf))
             weights = scores.softmax(-1, dtype=torch.float32)
             if dropout:
                 size = weights.numel()
-                weights = weights * dropout_factors(dropout, place, [piece.seed], [size], weights)
+                weights = weights * dropout_factors(dropout, place, [segment.seed], [size], weights)
             output = weights.to(value.dtype) @ value
         else:
             only_causal = causal and narrow is None
-            visible = None if only_causal else _visible(piece, causal, narrow)
+            visible = None if only_causal else _visible(segment, causal, narrow)
             output = scaled_dot_product_attention(
                 query, key, value, visible, is_causal=only_causal, scale=scaling, enable_gqa=True
             )
@@ -51,15 +51,15 @@ def packed_attention(
     return pack.join(outputs)[None]
 
 
-def _visible(piece: Piece, causal: bool, window: int | None) -> Tensor | None:
-    """Which keys each query sees, or None for all. Padding is last, so looking back avoids it."""
-    real = None if piece.real is None else piece.real[:, None, None, :]
+def _visible(segment: Segment, causal: bool, window: int | None) -> Tensor | None:
+    """Return the mask of the keys that each query may attend to, or None if it sees them all."""
+    real = None if segment.real is None else segment.real[:, None, None, :]
     if not causal and window is None:
         return real
-    positions = torch.arange(piece.width)
+    positions = torch.arange(segment.width)
     behind = positions[:, None] - positions
-    near = behind.abs() < (window or piece.width)
-    if causal:
+    near = behind.abs() < (window or segment.width)
+    if causal:  # Padding comes last, so a causal mask already hides it.
         return near & (behind >= 0)
-    # A padding token sees itself, as a softmax over nothing would put NaN into the gradient.
+    # Let a padding token attend to itself. A softmax over no keys would make the gradient NaN.
     return near if real is None else near & (real | (behind == 0))

@@ -1,7 +1,7 @@
-"""Dropout masks that depend only on a micro-batch's seed and on the place in the model.
+"""Dropout masks that depend only on a micro-batch's seed and on the module's place in the model.
 
-So a micro-batch gets the same masks alone, joined with others, and when it is recomputed. They
-also take a fraction of the time of torch's `bernoulli_` on a CPU.
+A micro-batch gets the same masks whether it runs alone, with others, or again for gradient
+checkpointing. On a CPU, they are also much faster to draw than with torch's `bernoulli_`.
 """
 
 import math
@@ -17,7 +17,7 @@ _LEVELS = 2**16
 def dropout_factors(
     rate: float, place: Sequence[int], seeds: Sequence[int], sizes: Sequence[int], like: Tensor
 ) -> Tensor:
-    """What to multiply `like` by. Each seed draws for its number of consecutive elements."""
+    """Return a scaled mask shaped like `like`. `seeds[i]` draws the next `sizes[i]` elements."""
     dropped_levels = round(rate * _LEVELS)
     keep, start = np.empty(like.numel(), np.bool_), 0
     for seed, size in zip(seeds, sizes, strict=True):

@@ -1,4 +1,4 @@
-"""The models whose forward pass the fast paths have been checked against."""
+"""The model families that have fast paths. Each is tested against the unpatched model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,12 @@ import transformers
 @dataclass(frozen=True)
 class Family:
     prefix: str
-    """Of its classes' names."""
+    """The start of its class names, such as "Bert" in BertForTokenClassification."""
     decoder: bool = False
     first_token_from: str | None = None
-    """The module of the last layer from which on a classifier needs only each row's first token."""
+    """From this module of the last layer on, a classifier needs only each row's first token."""
     padded_after: str | None = None
-    """Or the module whose output a classifier pools as a padded batch."""
+    """For a classifier that pools all tokens, the module whose output must be padded again."""
     positions_skip_padding: bool = False
 
 
@@ -46,7 +46,7 @@ _UNCHECKED_SETTINGS = (
 
 
 def family_of(model: Any) -> Family | None:
-    """None for any other class, a subclass included, and for settings that change the wiring."""
+    """Return None for unlisted classes, subclasses and settings that change the forward pass."""
     family, name = FAMILIES.get(model.config.model_type), type(model).__name__
     if family is None or any(getattr(model.config, key, None) for key in _UNCHECKED_SETTINGS):
         return None

@@ -1,4 +1,4 @@
-"""A language model's output layer and cross-entropy in chunks, so that full logits never exist."""
+"""Compute a language model's logits and cross-entropy in chunks, so the full logits never exist."""
 
 from functools import partial
 from typing import Any
@@ -22,11 +22,11 @@ class NextTokenLoss:
         cap = None
         if model.config.model_type in ("gemma2", "gemma3_text"):
             cap = model.config.final_logit_softcapping
-        # As the layer's own forward pass, since that is when sharding strategies gather its weight.
+        # Replace the layer's forward, because FSDP and ZeRO-3 gather its weight only for that call.
         self._head.forward = partial(_summed_loss, self._head, cap)
 
     def __call__(self, states: Tensor, targets: Tensor) -> Tensor:
-        """The summed loss, from the hidden states (targets, size) that come before `targets`."""
+        """Return the summed loss. `states[i]` is the hidden state that predicts `targets[i]`."""
         loss: Tensor = self._head(states, targets)
         return loss
 
@@ -43,7 +43,7 @@ def _summed_loss(layer: nn.Linear, cap: float | None, states: Tensor, targets: T
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits are at hand, and scales them later."""
+    """Computes each chunk's gradients in the forward pass. The backward pass only scales them."""
 
     @staticmethod
     def forward(
@@ -67,20 +67,19 @@ class _ChunkedLoss(torch.autograd.Function):
             loss -= logits.gather(1, wanted[:, None]).sum()
             if not (for_states or for_weight):
                 continue
-            slopes = logits.exp_().scatter_add_(
-                1, wanted[:, None], logits.new_full((len(rows), 1), -1)
-            )
+            minus_one = logits.new_full((len(rows), 1), -1)
+            grad_logits = logits.exp_().scatter_add_(1, wanted[:, None], minus_one)
             if capped is not None:
-                slopes *= capped.square_().neg_().add_(1)
-            slopes = slopes.to(dtype)
+                grad_logits *= capped.square_().neg_().add_(1)
+            grad_logits = grad_logits.to(dtype)
             if for_states:
-                state_gradients.append(product(slopes, matrix.T))
+                state_gradients.append(product(grad_logits, matrix.T))
             if for_weight and weight_gradient is None:
-                weight_gradient = (slopes.T @ rows).to(weight.dtype)
+                weight_gradient = (grad_logits.T @ rows).to(weight.dtype)
             elif for_weight and weight_gradient is not None and dtype == weight.dtype:
-                weight_gradient.addmm_(slopes.T, rows)
+                weight_gradient.addmm_(grad_logits.T, rows)
             elif for_weight and weight_gradient is not None:
-                weight_gradient += slopes.T @ rows
+                weight_gradient += grad_logits.T @ rows
         state_gradient = torch.cat(state_gradients).to(states.dtype) if for_states else None
         context.gradients = state_gradient, weight_gradient
         return loss
@@ -88,6 +87,6 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        # Taken off the context, or autograd would have to copy them before adding to them.
+        # Drop the context's reference, or autograd would copy the gradients before accumulating.
         gradients, context.gradients = context.gradients, None
         return *(None if g is None else g.mul_(scale) for g in gradients), None, None, None, None

@@ -1,4 +1,4 @@
-"""Run a stock model on rows laid end to end, so that no arithmetic is spent on padding."""
+"""Run a transformers model on rows joined end to end, so that no time is spent on padding."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -19,10 +19,10 @@ _IMPLEMENTATION = "isotrain_packed"
 
 
 class Packer:
-    """Changes a model in place. Its weights and their names stay as they were."""
+    """Patches one model instance to run on packed rows. Weights and their names don't change."""
 
     _pack: Pack
-    """Of the latest forward pass, which gradient checkpointing repeats during the backward."""
+    """The latest forward pass's layout. Gradient checkpointing needs it again in the backward."""
 
     @staticmethod
     def suits(model: Any) -> bool:
@@ -42,7 +42,7 @@ class Packer:
             elif type(module) is NewGELUActivation:
                 # The same formula as one kernel, where transformers spells it out in eight.
                 module.forward = nn.GELU("tanh").forward  # type: ignore[method-assign]
-        # The public setter refuses a name that has no mask function, and none is wanted.
+        # The public setter refuses an implementation without a mask function, and ours needs none.
         model.config._attn_implementation = _IMPLEMENTATION
 
         if not self._per_token and family.first_token_from:
@@ -52,20 +52,20 @@ class Packer:
             model.base_model.get_submodule(family.padded_after).register_forward_hook(self._padded)
 
     def logits(self, batch: Mapping[str, Any]) -> Tensor:
-        """An encoder's, in the shape that the stock model gives them."""
+        """Return an encoder's logits, in the shape that the unpatched model returns."""
         logits: Tensor = self._run(
             self._model, batch, attention_mask=batch["attention_mask"]
         ).logits
         return self._pack.padded(logits) if self._per_token else logits
 
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor:
-        """A decoder's last, as (tokens, size)."""
+        """Return a decoder's last hidden states, as (tokens, size)."""
         states: Tensor = self._run(self._model.base_model, batch, use_cache=False).last_hidden_state
         return states.squeeze(0)
 
     def _run(self, forward: Callable[..., Any], batch: Mapping[str, Any], **inputs: Any) -> Any:
         ids = batch["input_ids"]
-        # Training names its micro-batches and their seeds. Nothing else draws dropout.
+        # Only training uses dropout, so only its batches carry the micro-batches' seeds.
         micro_batches = batch["micro_batches"] if self._model.training else [(len(ids), 0)]
         self._pack = Pack(batch["attention_mask"], micro_batches)
         positions = torch.arange(ids.shape[1]).expand_as(ids)
@@ -82,7 +82,10 @@ class Packer:
             self._calls = None
 
     def _place(self, module: nn.Module) -> tuple[int, int]:
-        """A head may call one module twice. The layers, which alone are recomputed, don't."""
+        """Return the key of a dropout mask: the module's index, and which call of it this is.
+
+        Only a head calls a module twice, and gradient checkpointing never recomputes a head.
+        """
         place = self._places[module]
         if self._calls is None:
             return place, 1
@@ -95,8 +98,10 @@ class Packer:
         pack, width = self._pack, values.shape[-1]
         per_token = values.numel() == pack.tokens * width
         assert per_token or values.numel() == pack.rows * width, values.shape
-        sizes = [(piece.tokens if per_token else piece.rows) * width for piece in pack.pieces]
-        seeds = [piece.seed for piece in pack.pieces]
+        sizes = [
+            (segment.tokens if per_token else segment.rows) * width for segment in pack.segments
+        ]
+        seeds = [segment.seed for segment in pack.segments]
         factors = dropout_factors(module.p, self._place(module), seeds, sizes, values)
         return (values * factors).to(values.dtype)
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 _SMALLEST_MATRIX = 2**15
-"""Below this many weights, preparing a kernel for each new shape costs more than it saves."""
+"""For a smaller weight matrix, preparing a kernel for each new shape costs more than it saves."""
 
 
 @cache
 def prefers_onednn() -> bool:
-    """MKL leaves an AMD processor's AVX-512 unused, and so runs at half its rate."""
+    """True on AMD processors with AVX-512. MKL doesn't use it there, and runs at half speed."""
     with suppress(OSError):
         return (
             torch.backends.mkldnn.is_available()
@@ -67,22 +67,24 @@ class _Linear(torch.autograd.Function):
     def forward(
         context: Any, values: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
     ) -> Tensor:
-        # The weight itself and no view of it, since ZeRO-3 swaps its data between the passes.
+        # Save the weight, not a view of it: ZeRO-3 swaps its data between forward and backward.
         context.save_for_backward(values if context.needs_input_grad[1] else None, weight)
         context.transposed = transposed
         return product(values, weight.T if transposed else weight, bias)
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         values, weight = context.saved_tensors
         for_values, for_weight, for_bias, _ = context.needs_input_grad
-        flat, weight_gradient = slopes.reshape(-1, slopes.shape[-1]), None
+        flat, weight_gradient = grad_output.reshape(-1, grad_output.shape[-1]), None
         if for_weight:
             pair = flat.T, values.reshape(len(flat), -1).contiguous().T
             weight_gradient = product(*(pair[::-1] if context.transposed else pair))
         return (
-            product(slopes, weight if context.transposed else weight.T) if for_values else None,
+            product(grad_output, weight if context.transposed else weight.T)
+            if for_values
+            else None,
             weight_gradient,
             flat.sum(0) if for_bias else None,
             None,
