@@ -1,1 +1,1 @@
-"""Proof of the promise: compare, verify and audit."""
+"""Check that the layout of the workers doesn't change the model: compare, verify and audit."""

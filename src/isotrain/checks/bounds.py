@@ -1,23 +1,23 @@
-"""How far rounding may take two runs of one recipe apart."""
+"""How much two runs of one recipe may differ and still count as equal within rounding."""
 
 from dataclasses import dataclass, replace
 
-_PROMISED_STEPS = 20
+_FLAT_STEPS = 20
 
 
 @dataclass(frozen=True)
 class Bounds:
     loss: float
     grad_norm: float
-    """Relative."""
+    """A relative difference. `loss` and `weights` are absolute."""
     weights: float
-    most_growth: float
-    share_of_rates: float
-    """Of the summed learning rates: how far Adam may take any one weight apart."""
+    max_growth: float
+    rate_fraction: float
+    """Under Adam, a single weight may differ by this fraction of the summed learning rates."""
 
     def at(self, step: int) -> "Bounds":
-        """Rounding differences grow, so past the promised steps the bounds grow with them."""
-        factor = min(max(1, step / _PROMISED_STEPS), self.most_growth)
+        """Rounding errors accumulate, so after `_FLAT_STEPS` the bounds grow in step with them."""
+        factor = min(max(1, step / _FLAT_STEPS), self.max_growth)
         return replace(
             self,
             loss=self.loss * factor,
@@ -26,13 +26,13 @@ class Bounds:
         )
 
     def largest_weight_difference(self, optimizer: str, summed_rates: float) -> float:
-        """Adam divides a gradient by its own size, which makes a real step of one that is noise."""
+        """Adam normalises gradients, so even one that is only rounding error moves its weight."""
         if optimizer.lower() == "sgd":
             return self.weights
-        return max(self.weights, self.share_of_rates * summed_rates)
+        return max(self.weights, self.rate_fraction * summed_rates)
 
 
 BOUNDS = {
-    "fp32": Bounds(1e-4, 1e-3, 1e-5, most_growth=50, share_of_rates=0.1),
-    "bf16": Bounds(1e-2, 5e-2, 1e-3, most_growth=4, share_of_rates=1.0),
+    "fp32": Bounds(1e-4, 1e-3, 1e-5, max_growth=50, rate_fraction=0.1),
+    "bf16": Bounds(1e-2, 5e-2, 1e-3, max_growth=4, rate_fraction=1.0),
 }

@@ -1,4 +1,4 @@
-"""`isotrain compare`: whether two runs are the same run, and if not, where and why they part."""
+"""`isotrain compare`: say whether two runs are equal, or at which step they differ and why."""
 
 import math
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ Line = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Parting:
+class Difference:
     step: int
     cause: Literal["setting", "data", "loss", "gradient", "weights"]
     detail: str
@@ -28,16 +28,16 @@ class Parting:
 class Comparison:
     verdict: Verdict = "equal within rounding"
     steps: int = 0
-    """How many were compared."""
-    first_difference: Parting | None = None
+    """The number of steps that were compared."""
+    first_difference: Difference | None = None
     settings: dict[str, str] = field(default_factory=dict)
-    """What the recipes differ in, whether or not it made a difference."""
+    """The settings that differ between the two recipes, whether or not that changed the result."""
     loss: float = 0.0
-    """The largest difference, as are the next two. That of `grad_norm` is relative."""
+    """`loss`, `grad_norm` (relative) and `weights` each hold the largest difference found."""
     grad_norm: float = 0.0
     weights: float | None = None
     sha256: dict[str, str] = field(default_factory=dict)
-    """Of the files of weights, if they are identical."""
+    """The hash of each weights file, if the two runs' files are identical."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -74,7 +74,7 @@ def compare(first: Folder, second: Folder) -> Comparison:
     )
     found.steps = min(len(run.lines) for run in runs)
     bounds = BOUNDS["bf16" if all(r.record.recipe["precision"] == "bf16" for r in runs) else "fp32"]
-    partings = [
+    differences = [
         _compare_step(one, other, bounds.at(one["step"]), found)
         for one, other in zip(runs[0].lines, runs[1].lines, strict=False)
     ]
@@ -82,25 +82,28 @@ def compare(first: Folder, second: Folder) -> Comparison:
     lengths = [(finished and run.record.final_step) or run.record.total_steps for run in runs]
     if lengths[0] != lengths[1]:
         detail = f"A has {lengths[0]:,} steps and B has {lengths[1]:,}"
-        partings.append(Parting(min(lengths) + 1, "setting", detail))
+        differences.append(Difference(min(lengths) + 1, "setting", detail))
     steps = [run.record.exported_step or 0 for run in runs]
     if finished and steps[0] != steps[1]:
         detail = f"A's model is from step {steps[0]:,} and B's from step {steps[1]:,}"
-        partings.append(Parting(min(steps) + 1, "weights", detail))
-    partings.append(_compare_weights(runs, bounds, found))
-    if parting := next(filter(None, partings), None):
-        found.verdict, found.first_difference = "different", _blame(parting, found.settings)
-        if parting.step > 20 and not found.settings and parting.cause in ("loss", "gradient"):
+        differences.append(Difference(min(steps) + 1, "weights", detail))
+    differences.append(_compare_weights(runs, bounds, found))
+    if difference := next(filter(None, differences), None):
+        found.verdict, found.first_difference = (
+            "different",
+            _attribute_to_settings(difference, found.settings),
+        )
+        if difference.step > 20 and not found.settings and difference.cause in ("loss", "gradient"):
             found.notes.append(
-                "The recipes are the same. An unstable run can magnify rounding this much; "
-                "--exact removes it."
+                "The recipes are the same. An unstable run can magnify rounding errors this much. "
+                "Train with --exact to rule them out."
             )
     elif found.sha256:
         found.verdict = "identical"
     return found
 
 
-def _compare_step(one: Line, other: Line, bounds: Bounds, found: Comparison) -> Parting | None:
+def _compare_step(one: Line, other: Line, bounds: Bounds, found: Comparison) -> Difference | None:
     loss = abs(one["loss"] - other["loss"])
     larger_norm = max(one["grad_norm"], other["grad_norm"])
     norm = abs(one["grad_norm"] - other["grad_norm"]) / (larger_norm or 1)
@@ -110,26 +113,28 @@ def _compare_step(one: Line, other: Line, bounds: Bounds, found: Comparison) -> 
         return f"{what} {one[name]:.7g} in A and {other[name]:.7g} in B"
 
     if one["tokens"] != other["tokens"]:
-        return Parting(one["step"], "data", both("tokens", "the count of tokens is"))
+        return Difference(one["step"], "data", both("tokens", "the token count is"))
     # A float has a fixed number of digits, so a large loss rounds more coarsely.
     if loss > bounds.loss * max(1, abs(one["loss"]) / 10):
-        return Parting(one["step"], "loss", both("loss", "the loss is"))
+        return Difference(one["step"], "loss", both("loss", "the loss is"))
     if norm > bounds.grad_norm:
-        return Parting(one["step"], "gradient", both("grad_norm", "the gradient norm is"))
+        return Difference(one["step"], "gradient", both("grad_norm", "the gradient norm is"))
     if not math.isclose(one["learning_rate"], other["learning_rate"]):
-        return Parting(one["step"], "setting", both("learning_rate", "the learning rate is"))
+        return Difference(one["step"], "setting", both("learning_rate", "the learning rate is"))
     return None
 
 
-def _compare_weights(runs: tuple[_Run, _Run], bounds: Bounds, found: Comparison) -> Parting | None:
-    """The exported ones or, of unfinished runs, those of the latest checkpoint that both have."""
+def _compare_weights(
+    runs: tuple[_Run, _Run], bounds: Bounds, found: Comparison
+) -> Difference | None:
+    """Compare the exported models or, if a run has none, the latest checkpoint that both have."""
     exported = all(run.exported for run in runs)
     if exported and (hashes := weight_hashes(runs[0].folder)) == weight_hashes(runs[1].folder):
         found.sha256 = hashes
         if hashes:
             found.weights = 0.0
             return None
-    from isotrain.checks import weights  # Only now, since it imports torch.
+    from isotrain.checks import weights  # Imported late, because it imports torch.
 
     with ExitStack() as cleanup:
         if exported:
@@ -154,19 +159,19 @@ def _compare_weights(runs: tuple[_Run, _Run], bounds: Bounds, found: Comparison)
     summed_rates = sum(line["learning_rate"] for line in runs[0].lines[:step])
     most = bounds.largest_weight_difference(optimizer, summed_rates)
     if math.isinf(distance.largest):
-        return Parting(
-            step, "weights", f"{distance.where} is missing, reshaped or not finite in one"
-        )
+        detail = f"{distance.where} is missing, reshaped or not finite in one of the runs"
+        return Difference(step, "weights", detail)
     if distance.largest > most or distance.root_mean_square > bounds.weights:
-        return Parting(step, "weights", f"{distance.where} differs by {distance.largest:.2g}")
+        return Difference(step, "weights", f"{distance.where} differs by {distance.largest:.2g}")
     return None
 
 
-def _blame(parting: Parting, settings: dict[str, str]) -> Parting:
-    """What was seen, put down to what the recipes differ in, if that could have done it."""
+def _attribute_to_settings(difference: Difference, settings: dict[str, str]) -> Difference:
+    """If the recipes differ in a setting that affects training, name it as the cause."""
     suspects = {name: line for name, line in settings.items() if name not in ("exact", "eval_data")}
     if not suspects:
-        return parting
-    # The fingerprint of the data covers its encoding, which settings change too.
+        return difference
+    # Settings also change the data's fingerprint, so name the data only if nothing else differs.
     cause: Any = "data" if suspects.keys() == {"train_data"} else "setting"
-    return Parting(parting.step, cause, f"{parting.detail}, as {'; '.join(suspects.values())}")
+    detail = f"{difference.detail}, because {'; '.join(suspects.values())}"
+    return Difference(difference.step, cause, detail)

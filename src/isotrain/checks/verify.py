@@ -1,15 +1,15 @@
-"""`isotrain verify`: a few steps of a recipe on several layouts, and through an interruption."""
+"""`isotrain verify`: train a few steps on several layouts and with a resume, and compare them."""
 
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 
 from isotrain.checks.compare import Comparison, compare
 from isotrain.config.commands import VerifyOptions
-from isotrain.errors import InputError, IsotrainError, RunError, StoppedError
+from isotrain.errors import InputError, IsotrainError, RunError, StoppedError, counted
 from isotrain.events import Activity, Event, Listener, Notice, StepFinished, TrainingStarted
 from isotrain.runs.checkpoints import MANIFEST
 from isotrain.runs.record import require_record
@@ -18,17 +18,17 @@ from isotrain.system.scratch import scratch_folder
 from isotrain.workers.launchers import under_torchrun
 
 _LONGEST_SAVE_SECONDS = 1800
-_NOT_TRIED = ["eval_data", "eval_fraction", "eval_split", "eval_steps", "best_metric"]
-_NOT_TRIED += ["early_stopping", "epochs", "warmup_steps", "report_to"]
+_UNSET_OPTIONS = ["eval_data", "eval_fraction", "eval_split", "eval_steps", "best_metric"]
+_UNSET_OPTIONS += ["early_stopping", "epochs", "warmup_steps", "report_to"]
 
 
 @dataclass(frozen=True)
-class Shape:
+class _Layout:
     workers: int
     strategy: str
 
     def __str__(self) -> str:
-        return f"{self.workers} worker{'s' * (self.workers > 1)}, {self.strategy}"
+        return f"{counted(self.workers, 'worker')}, {self.strategy}"
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class Trial:
     layout: str
     comparison: Comparison | None = None
     error: str | None = None
-    """Why it could not be run."""
+    """Why the trial failed or could not start."""
     tried: bool = True
-    """False if it was refused before it began, as for want of GPUs."""
+    """False if the layout was refused before training began, for example for lack of GPUs."""
 
 
 @dataclass(frozen=True)
@@ -62,16 +62,16 @@ class _InterruptedError(StoppedError):
 def verify(options: VerifyOptions, emit: Listener) -> Verification:
     if under_torchrun():
         raise InputError("verify starts its own workers. Run it without torchrun.")
-    own = Shape(options.worker_range[0], options.strategy)
-    others = list(_other_shapes(own, exact=options.exact))
+    given = _Layout(options.worker_range[0], options.strategy)
+    others = list(_other_layouts(given, exact=options.exact))
     with ExitStack() as cleanup:
         trainer = _Trainer(options, _workspace(options, cleanup), emit)
-        reference = trainer.run("reference", own, notices=True)
+        reference = trainer.run("reference", given, notices=True)
         trials = []
-        for shape in [*others, None]:
-            name = str(shape or f"interrupted, then {others[0]}")
+        for layout in [*others, None]:
+            name = str(layout or f"interrupted, then {others[0]}")
             try:
-                run = trainer.run("trial", shape) if shape else trainer.resume(own, others[0])
+                run = trainer.run("trial", layout) if layout else trainer.resume(given, others[0])
                 trials.append(Trial(name, compare(reference, run)))
             except StoppedError:
                 raise
@@ -79,23 +79,24 @@ def verify(options: VerifyOptions, emit: Listener) -> Verification:
                 began = bool((trainer.workspace / "trial").names())
                 trials.append(Trial(name, error=str(error), tried=began))
             trainer.workspace.remove("trial")
-    return Verification(str(own), options.steps, options.exact, trials)
+    return Verification(str(given), options.steps, options.exact, trials)
 
 
-def _other_shapes(own: Shape, *, exact: bool) -> Iterator[Shape]:
-    """Another worker count, then another strategy. A sharded model may not fit on one worker."""
-    fewer = 1 if own.strategy == "ddp" else own.workers - 1
-    yield replace(own, workers=fewer if own.workers > 1 else 2)
+def _other_layouts(given: _Layout, *, exact: bool) -> Iterator[_Layout]:
+    """Yield another worker count, then another strategy or, with `exact`, a third count."""
+    # A sharded model may not fit on one worker.
+    fewer = 1 if given.strategy == "ddp" else given.workers - 1
+    yield replace(given, workers=fewer if given.workers > 1 else 2)
     if exact:
-        yield replace(own, workers=3 if own.workers < 3 else own.workers - 1)
-    elif own.strategy == "fsdp":
-        yield Shape(max(own.workers, 2), "zero3" if find_spec("deepspeed") else "ddp")
+        yield replace(given, workers=3 if given.workers < 3 else given.workers - 1)
+    elif given.strategy == "fsdp":
+        yield _Layout(max(given.workers, 2), "zero3" if find_spec("deepspeed") else "ddp")
     else:
-        yield Shape(max(own.workers, 2), "fsdp")
+        yield _Layout(max(given.workers, 2), "fsdp")
 
 
 def _workspace(options: VerifyOptions, cleanup: ExitStack) -> Folder:
-    """Beside --output-dir if there is one, as that is where a cluster's nodes can all write."""
+    """A folder for the trials. It is next to --output-dir, if given, where every node can write."""
     if options.output_dir is None:
         return Folder.at(cleanup.enter_context(scratch_folder()))
     output = Folder.at(options.output_dir)
@@ -110,19 +111,21 @@ class _Trainer:
     workspace: Folder
     emit: Listener
 
-    def run(self, name: str, shape: Shape, *, notices: bool = False, stop: bool = False) -> Folder:
+    def run(
+        self, name: str, layout: _Layout, *, notices: bool = False, stop: bool = False
+    ) -> Folder:
         from isotrain.commands.train import train
 
         folder, halfway = self.workspace / name, self.options.steps // 2
-        changes = {"output_dir": str(folder), "workers": shape.workers, "strategy": shape.strategy}
+        changes = dict.fromkeys(_UNSET_OPTIONS) | asdict(layout) | {"output_dir": str(folder)}
         changes |= {"max_steps": self.options.steps, "save_steps": halfway if stop else None}
-        changes |= {"keep_checkpoints": 3, "max_failures": 0} | dict.fromkeys(_NOT_TRIED)
+        changes |= {"keep_checkpoints": 3, "max_failures": 0}
 
         def listen(event: Event) -> None:
             if isinstance(event, Activity) or (notices and isinstance(event, Notice)):
                 self.emit(event)
             elif isinstance(event, TrainingStarted):
-                self.emit(Notice(f"Trying {shape}, from step {event.completed_steps + 1}."))
+                self.emit(Notice(f"Trying {layout}, from step {event.completed_steps + 1}."))
             elif stop and isinstance(event, StepFinished) and event.record["step"] > halfway:
                 _wait_for(folder / "checkpoints" / f"step-{halfway}")
                 raise _InterruptedError("The workers are ended without a chance to save.")
@@ -130,10 +133,10 @@ class _Trainer:
         train(self.options.model_copy(update=changes), listen)
         return folder
 
-    def resume(self, before: Shape, after: Shape) -> Folder:
+    def resume(self, before: _Layout, after: _Layout) -> Folder:
         with suppress(_InterruptedError):
             self.run("trial", before, stop=True)
-        # Quick workers may have saved the last step before they were ended.
+        # Fast workers may have saved a later checkpoint before they were stopped.
         (self.workspace / "trial" / "checkpoints").remove(f"step-{self.options.steps // 2 * 2}")
         (self.workspace / "trial" / "checkpoints").remove(f"step-{self.options.steps}")
         folder = self.run("trial", after)

@@ -24,7 +24,7 @@ _KEY_BIAS = re.compile(r"(key|k_proj|k_lin|c_attn|qkv|qkv_proj|key_value|in_proj
 @dataclass(frozen=True)
 class Distance:
     largest: float
-    """Infinite where one run lacks a tensor, has it in another shape, or has a NaN in it."""
+    """Infinite if a tensor is missing from one run, has another shape or holds a NaN."""
     where: str
     root_mean_square: float
 
@@ -38,7 +38,7 @@ def exported(model: Folder, cleanup: ExitStack) -> Weights:
         except SafetensorError as error:
             raise InputError(
                 f"{model / path.name} is damaged: {error}. Remove {model} and run the training "
-                "command again to have it written anew."
+                "command again to export the model again."
             ) from None
         weights |= {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
     return weights
@@ -54,7 +54,10 @@ def saved(checkpoint: Checkpoint) -> Weights:
 
 
 def distance(first: Weights, second: Weights, *, key_biases: bool) -> Distance:
-    """Softmax cancels a bias on attention's keys. Its gradient is rounding, which Adam follows."""
+    """Compare two sets of weights. Attention's key biases count only if `key_biases` is true.
+
+    Softmax cancels a key bias, so its gradient is pure rounding error, which Adam magnifies.
+    """
     if unpaired := sorted(first.keys() ^ second.keys()):
         return Distance(math.inf, unpaired[0], math.inf)
     largest, where, squares, count = 0.0, "", 0.0, 0

@@ -1,1 +1,1 @@
-"""Commands and terminal output."""
+"""The command line: parse the flags, call the library and print the result."""

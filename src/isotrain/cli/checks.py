@@ -1,54 +1,52 @@
-"""compare, verify and report."""
+"""The compare, verify and report commands."""
 
-import json
-import math
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from isotrain.cli.flags import command
+from isotrain.cli.flags import command, json_flag
 from isotrain.config.commands import VerifyOptions
 from isotrain.config.loading import load_options
 from isotrain.errors import InputError
 from isotrain.progress import watching
-from isotrain.progress.wording import printable
+from isotrain.progress.formatting import printable, strict_json
 
 if TYPE_CHECKING:
     from isotrain.checks.compare import Comparison
     from isotrain.checks.verify import Verification
 
-_json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-
 
 @click.command()
 @click.argument("first", metavar="RUN_A")
 @click.argument("second", metavar="RUN_B")
-@_json_flag
+@json_flag
 def compare(first: str, second: str, as_json: bool) -> None:
     """Say whether two runs are identical, equal within rounding, or different (exit status 1)."""
     from isotrain.checks.compare import compare as compare_runs
     from isotrain.runs.storage import Folder
 
     found = compare_runs(Folder.at(first), Folder.at(second))
-    print(_as_json(found) if as_json else printable(_describe_comparison(found)))
+    print(strict_json(asdict(found)) if as_json else printable(_describe_comparison(found)))
     raise SystemExit(int(found.verdict == "different"))
 
 
 @command(VerifyOptions)
 @click.argument("config", required=False, metavar="[CONFIG.yaml]")
-@_json_flag
+@json_flag
 def verify(config: str | None, as_json: bool, **options: Any) -> None:
-    """Train a few steps on several layouts and through an interruption, and compare the results.
+    """Check that the worker count, the strategy and an interruption don't change the model.
 
-    Takes train's options. Nothing is kept, and --output-dir is left as it is.
+    Takes train's options, and trains a few steps each way. The trial runs are deleted, and
+    --output-dir is not changed.
     """
     settings = load_options(VerifyOptions, config, options)
     with watching(quiet=settings.quiet) as emit:
         from isotrain.checks.verify import verify as verify_recipe
 
         found = verify_recipe(settings, emit)
-    print(_as_json(found, passed=found.passed) if as_json else printable(_tabulate(found)))
+    record = {"passed": found.passed} | asdict(found)
+    print(strict_json(record) if as_json else printable(_tabulate(found)))
     raise SystemExit(int(not found.passed))
 
 
@@ -64,7 +62,7 @@ def report(runs: tuple[str, ...], output: str | None) -> None:
 
     folders = [Folder.at(run) for run in runs]
     if output is not None and not output.endswith((".html", ".htm")):
-        raise InputError(f"--output {output} would be overwritten by a page. Name an .html file.")
+        raise InputError(f"--output {output} would be overwritten with HTML. Name an .html file.")
     page = folders[0] / REPORT if output is None and len(runs) == 1 else Folder.at(output or REPORT)
     write_report(folders, page)
     print(printable(f"The report is in {page}"))
@@ -72,8 +70,10 @@ def report(runs: tuple[str, ...], output: str | None) -> None:
 
 def _describe_comparison(found: "Comparison") -> str:
     lines = [f"{found.verdict.capitalize()}, over {found.steps:,} steps."]
-    if parting := found.first_difference:
-        lines = [f"Different from step {parting.step:,} ({parting.cause}): {parting.detail}."]
+    if difference := found.first_difference:
+        lines = [
+            f"Different from step {difference.step:,} ({difference.cause}): {difference.detail}."
+        ]
     else:
         lines += [f"This made no difference: {line}." for line in found.settings.values()]
     lines += [f"SHA-256 of {name} in both: {digest}" for name, digest in found.sha256.items()]
@@ -91,8 +91,8 @@ def _tabulate(found: "Verification") -> str:
             remarks.append(f"{trial.layout}: {trial.error}")
             continue
         rows.append((trial.layout, *_gaps(trial.comparison), trial.comparison.verdict))
-        if parting := trial.comparison.first_difference:
-            remarks.append(f"{trial.layout}: at step {parting.step}, {parting.detail}.")
+        if difference := trial.comparison.first_difference:
+            remarks.append(f"{trial.layout}: at step {difference.step}, {difference.detail}.")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     heading = f"Largest differences from {found.reference}, over {found.steps} steps:"
@@ -109,10 +109,3 @@ def _gaps(found: "Comparison") -> tuple[str, str, str]:
         return "not compared" if gap is None else f"{gap:.1e}" if gap else "0"
 
     return show(found.loss), show(found.grad_norm), show(found.weights)
-
-
-def _as_json(found: "Comparison | Verification", **more: object) -> str:
-    def strict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: None if value == math.inf else value for name, value in pairs}
-
-    return json.dumps(more | asdict(found, dict_factory=strict))

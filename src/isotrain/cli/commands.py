@@ -1,4 +1,4 @@
-"""train, evaluate, predict and export: call the function of that name, and print its result."""
+"""The train, evaluate, predict and export commands. Each calls its function in `isotrain.api`."""
 
 import json
 import shlex
@@ -8,12 +8,12 @@ from typing import Any
 import click
 
 from isotrain import api
-from isotrain.cli.flags import command
+from isotrain.cli.flags import command, json_flag
 from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
 from isotrain.config.loading import read_config
 from isotrain.errors import counted
-from isotrain.progress import is_leading
-from isotrain.progress.wording import describe_metrics, printable
+from isotrain.progress import is_main_process
+from isotrain.progress.formatting import describe_metrics, printable, strict_json
 from isotrain.results import TrainResult
 
 _config_flag = click.option("--config", metavar="FILE", help="A YAML file of these options.")
@@ -21,11 +21,11 @@ _config_flag = click.option("--config", metavar="FILE", help="A YAML file of the
 
 @command(TrainOptions)
 @click.argument("config", required=False, metavar="[CONFIG.yaml]")
-@click.option("--dry-run", is_flag=True, help="Show what would be trained on, and train nothing.")
+@click.option("--dry-run", is_flag=True, help="Show the data and settings, without training.")
 def train(config: str | None, dry_run: bool, **options: Any) -> None:
     """Train a model. Run the same command again to resume.
 
-    Flags win over the config file, whose keys are the flags' names.
+    The keys of the config file are the flags' names. A flag overrides the file.
     """
     if dry_run:
         _print(api.dry_run(config, **options))
@@ -35,22 +35,21 @@ def train(config: str | None, dry_run: bool, **options: Any) -> None:
 
 @command(EvaluateOptions, positional=["model"])
 @click.argument("model", required=False, metavar="RUN_OR_MODEL")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@json_flag
 @_config_flag
 def evaluate(as_json: bool, **options: Any) -> None:
     """Score a run, a checkpoint or a model on labelled rows."""
     metrics = api.evaluate(**options)
-    from isotrain.runs.metrics import as_strict_json
-
-    _print(json.dumps(as_strict_json(metrics)) if as_json else describe_metrics(metrics))
+    _print(strict_json(metrics) if as_json else describe_metrics(metrics))
 
 
 @command(PredictOptions, positional=["model"])
 @click.argument("model", required=False, metavar="RUN_OR_MODEL")
 @_config_flag
 def predict(**options: Any) -> None:
-    """Write every input row, in order, with the model's answer added."""
-    given = read_config(options["config"], PredictOptions) | _given(options)
+    """Write every input row, in order, with the model's prediction added."""
+    given = read_config(options["config"], PredictOptions)
+    given |= {name: value for name, value in options.items() if value is not None}
     if "output" in given:
         api.predict(**options)
     elif "text" not in given:
@@ -65,12 +64,8 @@ def predict(**options: Any) -> None:
 @command(ExportOptions, positional=["checkpoint"])
 @click.argument("checkpoint", metavar="CHECKPOINT_OR_RUN")
 def export(**options: Any) -> None:
-    """Write a checkpoint, or a run's newest, as a plain Hugging Face folder."""
+    """Write a checkpoint as a plain Hugging Face model folder. Given a run, use its newest."""
     _print(f"The model is in {api.export(**options)}")
-
-
-def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def _last_message(result: TrainResult) -> str:
@@ -79,7 +74,7 @@ def _last_message(result: TrainResult) -> str:
     if not result.trained:
         lines = [f"This run had already finished, after {steps}. Nothing was trained."]
     if result.exported_step != result.steps:
-        lines.append(f"The best was step {result.exported_step:,}, which is the one exported.")
+        lines.append(f"The best was step {result.exported_step:,}, so its weights were exported.")
     lines += [f"SHA-256 of {name}: {digest}" for name, digest in result.sha256.items()]
     run = shlex.quote(result.output_dir)
     return "\n".join(
@@ -94,5 +89,5 @@ def _last_message(result: TrainResult) -> str:
 
 
 def _print(text: str) -> None:
-    if is_leading():
+    if is_main_process():
         print(printable(text) if sys.stdout.isatty() else text)

@@ -1,4 +1,4 @@
-"""Commands whose flags come from an option group, so that each option is defined only once."""
+"""Build a command's flags from its options class, so that each option is defined only once."""
 
 from collections.abc import Callable, Collection
 from typing import Any, Literal, get_args, get_origin
@@ -8,11 +8,13 @@ from pydantic.fields import FieldInfo
 
 from isotrain.config.options import Options, flag
 
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
 
 def command(
     group: type[Options], positional: Collection[str] = ()
 ) -> Callable[[Callable[..., None]], click.Command]:
-    """Values stay text, or None if not given. The option group parses and checks them."""
+    """Add a flag for each field of `group`. Values stay text or None until `group` parses them."""
 
     def decorate(function: Callable[..., None]) -> click.Command:
         made: click.Command = click.command(cls=_SectionedCommand)(function)
@@ -38,7 +40,7 @@ class _Flag(click.Option):
         )
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
-        # The --no- form is only for overriding a config file.
+        # Leave the --no- form out of the help. It is only needed to override a config file.
         record = super().get_help_record(ctx)
         return record and (record[0].partition(" / ")[0], record[1])
 

@@ -1,4 +1,4 @@
-"""The `isotrain` program: which commands there are, and what each exit status means."""
+"""The `isotrain` program: its list of commands, and how an error becomes an exit status."""
 
 import os
 import sys
@@ -12,12 +12,12 @@ from isotrain.errors import IsotrainError
 COMMANDS = {
     "train": ("isotrain.cli.commands:train", "Train a model, or resume its training."),
     "evaluate": ("isotrain.cli.commands:evaluate", "Score a model on labelled rows."),
-    "predict": ("isotrain.cli.commands:predict", "Add a model's answer to every row."),
+    "predict": ("isotrain.cli.commands:predict", "Add a model's prediction to every row."),
     "export": ("isotrain.cli.commands:export", "Write a checkpoint as a Hugging Face model."),
     "compare": ("isotrain.cli.checks:compare", "Say whether two runs gave the same model."),
-    "verify": ("isotrain.cli.checks:verify", "Check a recipe on several layouts, briefly."),
+    "verify": ("isotrain.cli.checks:verify", "Check that the layout doesn't change the model."),
     "audit": ("isotrain.cli.audit:audit", "Find distributed bugs in any training script."),
-    "report": ("isotrain.cli.checks:report", "Draw one or more runs on an HTML page."),
+    "report": ("isotrain.cli.checks:report", "Chart one or more runs on an HTML page."),
 }
 
 
@@ -36,11 +36,11 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except IsotrainError as error:
-            from isotrain.progress import is_leading
-            from isotrain.progress.wording import printable
+            from isotrain.progress import is_main_process
+            from isotrain.progress.formatting import printable
 
-            # Under torchrun all processes meet the same error, unless it is one node's own.
-            if is_leading() or os.environ.get("LOCAL_RANK") == "0":
+            # Under torchrun, print once per node, since an error may occur on only one node.
+            if is_main_process() or os.environ.get("LOCAL_RANK") == "0":
                 print(f"Error: {printable(str(error))}", file=sys.stderr)
             ctx.exit(error.exit_status)
 

@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from isotrain.events import Listener
+from isotrain.progress.lines import Lines
 
 
-def is_leading() -> bool:
-    """False in all but one of the processes that torchrun starts."""
+def is_main_process() -> bool:
+    """Whether this process should print. Under torchrun, only rank 0 does."""
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 @contextmanager
 def watching(*, quiet: bool, bar: bool = True) -> Iterator[Listener]:
-    if quiet or not is_leading():
+    if quiet or not is_main_process():
         yield lambda event: None
     elif bar and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-        from isotrain.progress.bar import Bar
+        from isotrain.progress.bar import Bar  # Only a terminal needs rich, which is slow to load.
 
-        with Bar() as live:
-            yield live.show
+        display = Bar()
+        with display.progress:
+            yield display.show
     else:
-        from isotrain.progress.lines import Lines
-
         yield Lines().show

@@ -3,37 +3,47 @@
 import sys
 import time
 
+from isotrain.errors import counted
 from isotrain.events import Activity, Evaluated, Event, Notice, StepFinished, TrainingStarted
-from isotrain.progress.wording import Pace, describe_evaluation, describe_start, printable
+from isotrain.progress.formatting import StepAverages, describe_metrics, printable
 
 _LINES_PER_RUN = 10
-_LONGEST_STEP_SILENCE = 600
-_LONGEST_ACTIVITY_SILENCE = 30
+_MAX_SECONDS_BETWEEN_STEP_LINES = 600
+_SECONDS_BETWEEN_ACTIVITY_LINES = 30
 
 
 class Lines:
     def __init__(self) -> None:
-        self._pace = Pace(1)
+        self._averages = StepAverages(1)
         self._printed_at = time.monotonic()
 
     def show(self, event: Event) -> None:
-        silence = time.monotonic() - self._printed_at
         match event:
             case Notice(text):
                 self._print(text)
-            case Activity(text, done) if silence > _LONGEST_ACTIVITY_SILENCE and done:
-                self._print(f"{text}: {done:,} rows")
+            case Activity(text, done):
+                self._show_activity(text, f"{done:,} rows" if done else "")
             case TrainingStarted():
-                self._pace = Pace(event.total_steps)
-                self._print(describe_start(event))
+                self._show_start(event)
             case StepFinished(record):
-                self._pace.add(record)
-                step, total = record["step"], self._pace.total_steps
-                new_tenth = step * _LINES_PER_RUN // total > (step - 1) * _LINES_PER_RUN // total
-                if new_tenth or silence > _LONGEST_STEP_SILENCE:
-                    self._print(f"Step {step}/{total}: {self._pace.describe()}")
+                self._averages.add(record)
+                self._show_step(record["step"], self._averages.total_steps)
             case Evaluated():
-                self._print(describe_evaluation(event))
+                self._print(f"Evaluation at step {event.step}: {describe_metrics(event.metrics)}")
+
+    def _show_activity(self, text: str, rows: str) -> None:
+        if rows and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_ACTIVITY_LINES:
+            self._print(f"{text}: {rows}")
+
+    def _show_start(self, event: TrainingStarted) -> None:
+        self._averages = StepAverages(event.total_steps)
+        threads = counted(event.threads_per_worker, "thread") + " each" * (event.workers > 1)
+        self._print(f"Training on {counted(event.workers, 'worker')} with {threads}.")
+
+    def _show_step(self, step: int, total: int) -> None:
+        new_tenth = step * _LINES_PER_RUN // total > (step - 1) * _LINES_PER_RUN // total
+        if new_tenth or time.monotonic() - self._printed_at > _MAX_SECONDS_BETWEEN_STEP_LINES:
+            self._print(f"Step {step}/{total}: {self._averages.describe()}")
 
     def _print(self, text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)

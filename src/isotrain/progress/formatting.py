@@ -1,18 +1,17 @@
-"""Figures as people read them."""
+"""Format metrics, speed and users' text for output."""
 
+import json
 import re
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
-
-from isotrain.events import Evaluated, TrainingStarted
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RECENT_STEPS = 50
 
 
 def printable(text: str) -> str:
-    """Users' text can hold escape codes, which a terminal would obey."""
+    """Escape the control codes in `text`. It may come from a data file, and terminals obey them."""
     return _CONTROL_CODES.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -23,17 +22,12 @@ def describe_metrics(metrics: Mapping[str, float | None]) -> str:
     return ", ".join(parts.values())
 
 
-def describe_evaluation(event: Evaluated) -> str:
-    return f"Evaluation at step {event.step}: {describe_metrics(event.metrics)}"
+def strict_json(value: object) -> str:
+    """Return `value` as JSON, with null for NaN and infinity, which JSON does not allow."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
 
 
-def describe_start(event: TrainingStarted) -> str:
-    workers, threads = event.workers, event.threads_per_worker
-    each = f"{threads} thread{'s' * (threads > 1)}{' each' * (workers > 1)}"
-    return f"Training on {workers} worker{'s' * (workers > 1)} with {each}."
-
-
-class Pace:
+class StepAverages:
     """Loss, speed and time left, averaged over recent steps."""
 
     def __init__(self, total_steps: int) -> None:
