@@ -7,7 +7,7 @@ DEMO := $(BIN)/isotrain train --model sentence-transformers/all-MiniLM-L6-v2 --e
 	--train-data examples/data/tickets.csv --eval-fraction 0.25 --eval-steps 12 \
 	--epochs 6 --global-batch-size 16
 
-.PHONY: setup demo test test-full lint bench
+.PHONY: setup demo test test-slow test-full lint bench
 
 setup: $(INSTALLED)
 
@@ -24,7 +24,10 @@ demo: setup
 	$(BIN)/isotrain compare runs/demo runs/demo-alone
 
 test: setup
-	$(BIN)/pytest $(TWO_AT_ONCE)
+	$(BIN)/pytest $(TWO_AT_ONCE) -m "not slow and not full"
+
+test-slow: setup
+	$(BIN)/pytest $(TWO_AT_ONCE) -m "slow and not full"
 
 test-full: setup
 	$(BIN)/pytest $(TWO_AT_ONCE) -m "full or not full" --timeout 1800

@@ -1,7 +1,10 @@
+import gc
 import os
 
 import pytest
 
+from tests.support import tiers
+from tests.support.heap import freeze_new_imports
 from tests.support.pool import WorkerPool
 
 
@@ -26,6 +29,27 @@ def pytest_configure():
     # Read once, when the libraries are imported.
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the libraries creates many objects and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
+def pytest_collection_modifyitems(items):
+    for item in filter(tiers.has_slow_layout, items):
+        item.add_marker(pytest.mark.slow)
+    items.sort(key=tiers.start_position)
+
+
+def pytest_runtest_logstart():
+    freeze_new_imports()
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -59,3 +83,19 @@ def train(tiny, tmp_path, pooled_workers):
     from tests.support.runs import Trainer
 
     return Trainer(tiny, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def running_cluster():
+    """Ends with the file: its token is in the environment, and other tests start their own Ray."""
+    from tests.support.ray_cluster import RayCluster
+
+    with RayCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    """A Ray cluster on loopback: a head without CPUs, and two nodes with one CPU each."""
+    running_cluster.resize(2)
+    return running_cluster

@@ -27,6 +27,8 @@ from tests.support.runs import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def still_running(processes):
     alive = psutil.wait_procs(processes, timeout=15)[1]

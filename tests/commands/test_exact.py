@@ -47,6 +47,7 @@ def test_it_trains_the_same_model_as_without(train, task):
     assert_same_run(train(task, **options, exact=True, workers=2), train(task, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [pytest.param("classification", marks=pytest.mark.full), "sft"])
 def test_a_kill_and_a_resume_on_another_count_change_no_byte(
     train, monkeypatch, tmp_path, capsys, task
@@ -94,6 +95,7 @@ def test_this_process_gets_its_kernels_back(train):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [pytest.param("classification", marks=pytest.mark.full), "sft"])
 def test_torchrun_gives_the_same_bytes(train, tmp_path, task):
     options = train.options(task, **RECIPE)

@@ -191,6 +191,7 @@ def test_the_schedule_advances_once_a_step(train):
     assert run.column("learning_rate") == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"from_scratch": True}, {"lora_rank": 2}])
 def test_new_weights_come_from_the_seed_alone(train, changes):
     def exported(**layout):

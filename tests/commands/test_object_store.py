@@ -14,6 +14,8 @@ from isotrain.runs.storage import Folder
 from tests.support import s3
 from tests.support.runs import flags, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def bucket():

@@ -8,7 +8,6 @@ import pytest
 
 import isotrain
 from tests.support.network import NetworkGuard, beyond_loopback, listening_sockets, process_tree
-from tests.support.ray_cluster import RayCluster
 from tests.support.runs import (
     Run,
     assert_same_run,
@@ -21,17 +20,7 @@ from tests.support.runs import (
 )
 from tests.support.tiny import make_rows
 
-
-@pytest.fixture(scope="module")
-def running_cluster():
-    with RayCluster() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(running_cluster):
-    running_cluster.resize(2)
-    return running_cluster
+pytestmark = pytest.mark.slow
 
 
 def layouts(run):

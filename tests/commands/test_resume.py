@@ -72,6 +72,7 @@ def test_resuming_from_every_step_gives_identical_bytes(options, workers, strate
         assert (run.model_bytes, without_times(run)) == expected, step
 
 
+@pytest.mark.slow
 def test_one_run_passes_through_zero3_ddp_and_fsdp(options, tmp_path, monkeypatch):
     options |= {"save_steps": None, "eval_data": None}
     unbroken = run_with(options, output_dir=tmp_path / "unbroken")
@@ -324,6 +325,7 @@ def test_an_export_that_would_not_fit_in_memory_is_the_same(options, tmp_path, m
     assert (tmp_path / "spilled" / "model.safetensors").read_bytes() == run.model_bytes
 
 
+@pytest.mark.slow
 def test_a_run_folder_holds_no_pickle(options):
     run = run_with(options, workers=2, strategy="zero2")
     kinds = {path.suffix for path in run.folder.rglob("*") if path.is_file()}

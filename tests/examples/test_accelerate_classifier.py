@@ -7,6 +7,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support.network import NetworkGuard, loopback_torchrun
 
+pytestmark = pytest.mark.slow
+
 
 def run(smoke_test, workers, launcher="local"):
     flags = "--workers", workers, "--launcher", launcher, "--output-dir", "run"

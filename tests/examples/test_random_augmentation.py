@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.network import NetworkGuard, loopback_torchrun
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "random_augmentation.py"
 
 

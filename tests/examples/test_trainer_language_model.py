@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("launcher", ["local", pytest.param("ray", marks=pytest.mark.full)])
 def test_it_evaluates_and_saves_each_epoch_then_generates_as_one_worker_does(smoke_test, launcher):

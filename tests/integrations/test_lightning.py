@@ -13,7 +13,7 @@ from isotrain.integrations.lightning import strategy
 from tests.integrations import cases
 from tests.integrations.cases import Job, assert_same, launch, plain_pytorch
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 
 STRATEGIES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -1,10 +1,13 @@
 """The adapters inside a `TorchTrainer` that the user starts, with no `isotrain.launch`."""
 
+import pytest
 import torch
 
 import isotrain
 from tests.integrations import cases, test_accelerate, test_lightning, test_transformers
 from tests.integrations.cases import Job, assert_same, plain_pytorch
+
+pytestmark = pytest.mark.slow
 
 
 def with_tensors(rows):

@@ -84,6 +84,7 @@ def test_one_workers_non_finite_gradient_shows_in_every_workers_norm(pool, strat
 LAYOUTS = [("zero3", 2), ("ddp", 1), ("fsdp", 3), ("zero1", 2), ("zero2", 3), ("fsdp", 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shift"),
     grid([("odd-adamw", 0), ("odd-adamw", 3)], ["odd-adamw", "odd-sgd", "lora"], range(6)),
@@ -98,6 +99,7 @@ def test_a_run_that_changes_layout_at_every_step_equals_an_unbroken_one(pool, na
     assert_matches(outcome, case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_resuming_on_the_same_layout_gives_identical_bytes(pool, strategy):
     run = partial(train, strategy, CASES["odd-adamw"])

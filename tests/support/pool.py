@@ -1,6 +1,8 @@
 """Real worker processes that tests share, because each takes seconds to import its libraries."""
 
 import contextlib
+import functools
+import os
 import tempfile
 from pathlib import Path
 
@@ -9,6 +11,16 @@ from isotrain.workers.launchers.base import Supervision
 from isotrain.workers.launchers.local import LocalLauncher
 from isotrain.workers.launchers.machine import usable_cores
 from isotrain.workers.launchers.worker_group import WorkerGroup
+from tests.support.forking import ForkServer, forked_from
+from tests.support.heap import freeze_new_imports
+
+# DeepSpeed is left out, because it must first be imported with the settings that isotrain gives it.
+_IMPORTS = """
+import torch._dynamo, torch.distributed.fsdp
+import accelerate, peft
+from transformers import BertModel, GPT2Model, LlamaModel
+import isotrain.api, isotrain.commands.train
+"""
 
 
 class WorkerPool:
@@ -16,6 +28,8 @@ class WorkerPool:
 
     def __init__(self):
         self._groups = {}
+        self._servers = []
+        self._environment = dict(os.environ)  # Before any test changes it.
         self._logs = tempfile.TemporaryDirectory(prefix="pool-logs-")
 
     def run(self, workers, job, *, threads=None):
@@ -26,8 +40,19 @@ class WorkerPool:
     def group(self, workers, device_type="cpu"):
         key = workers, device_type
         if key not in self._groups or self._groups[key].closed:
-            self._groups[key] = WorkerGroup(workers, device_type)
+            self._groups[key] = self._start(workers, device_type)
         return self._groups[key]
+
+    def _start(self, workers, device_type):
+        group = _PooledGroup(workers, device_type)
+        if device_type == "cpu":
+            # Forks of one server hash strings alike. With two servers, workers still disagree on
+            # the order of a set, as fresh processes do.
+            while len(self._servers) < min(workers, 2):
+                self._servers.append(ForkServer(_IMPORTS, self._environment))
+            with forked_from(*self._servers):
+                group.warm_up([], threads=1)
+        return group
 
     def install(self, monkeypatch):
         """Make the local launcher that `open_launcher` returns use this pool's groups."""
@@ -37,7 +62,19 @@ class WorkerPool:
     def close(self):
         while self._groups:
             self._groups.popitem()[1].close()
+        for server in self._servers:
+            server.close()
         self._logs.cleanup()
+
+
+class _PooledGroup(WorkerGroup):
+    def run(self, job, *arguments):
+        return super().run(functools.partial(_with_frozen_imports, job), *arguments)
+
+
+def _with_frozen_imports(job, worker):
+    freeze_new_imports()
+    return job(worker)
 
 
 class PooledLauncher(LocalLauncher):

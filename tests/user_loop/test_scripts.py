@@ -11,6 +11,8 @@ import pytest
 from tests.support.network import NetworkGuard, loopback_torchrun
 from tests.user_loop import programs
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 PREAMBLE = """\
 import json, os, pathlib

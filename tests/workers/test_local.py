@@ -89,6 +89,7 @@ def test_isotrains_own_errors_come_back_as_themselves(pooled, tmp_path):
         launcher.run(jobs.refuse, Supervision(tmp_path))
 
 
+@pytest.mark.slow
 def test_an_exception_ends_the_run_with_that_workers_traceback(leaves_nothing, tmp_path):
     events = []
     with local() as launcher, pytest.raises(WorkerError) as raised:
@@ -99,12 +100,14 @@ def test_an_exception_ends_the_run_with_that_workers_traceback(leaves_nothing, t
     assert events == []
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_named_and_its_peers_are_not_blamed(leaves_nothing, tmp_path):
     job = functools.partial(jobs.last_worker_dies_once, tmp_path / "died")
     with local() as launcher, pytest.raises(WorkerLostError, match=r"Worker 1 .*SIGKILL.*memory"):
         launcher.run(job, Supervision(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_lost_worker_is_restarted_up_to_the_limit(leaves_nothing, tmp_path):
     events = []
     supervision = Supervision(tmp_path, events.append, max_failures=1)
@@ -116,6 +119,7 @@ def test_a_lost_worker_is_restarted_up_to_the_limit(leaves_nothing, tmp_path):
     assert [type(event) for event in events] == [Restarting, Restarting]
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_the_workers_and_what_they_started(leaves_nothing, tmp_path):
     helpers = []
 
@@ -149,6 +153,7 @@ def test_a_map_streams_in_order_and_loads_once_a_worker(pooled, tmp_path):
         assert list(launcher.map(lambda device: bytes, large, tmp_path)) == large
 
 
+@pytest.mark.slow
 def test_a_failed_or_abandoned_map_leaves_no_worker(leaves_nothing, tmp_path):
     with local(1) as launcher:
         with pytest.raises(InputError, match=r"^line 9 is bad$"):
@@ -177,6 +182,7 @@ with open_launcher(Placement(workers=2, device="cpu")) as launcher:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["starting", "in a collective"])
 def test_workers_stay_on_loopback_and_die_with_a_killed_driver(tmp_path, moment):
     guard = NetworkGuard(tmp_path)
@@ -204,6 +210,7 @@ def test_workers_stay_on_loopback_and_die_with_a_killed_driver(tmp_path, moment)
     assert guard.attempts() == []
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_do_not_meet(tmp_path):
     both_running = threading.Barrier(2, timeout=120)
 

@@ -24,6 +24,7 @@ def seen(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_rank_0_leads_and_every_process_gets_its_results(seen):
     assert [process["leads"] for process in seen] == [True, False]
     for process in seen:
@@ -32,12 +33,14 @@ def test_rank_0_leads_and_every_process_gets_its_results(seen):
     assert seen[0]["events"] == 3
 
 
+@pytest.mark.slow
 def test_a_map_is_shared_out_and_yields_on_the_leader_only(seen):
     assert seen[0]["map"] == [[item * item for item in range(11)], 2]
     assert seen[1]["map"] == [[], 0]
     assert [process["after an unfinished map"] for process in seen] == ["in step"] * 2
 
 
+@pytest.mark.slow
 def test_every_process_gets_the_same_error(seen):
     for process in seen:
         assert process["leader raises"] == "KeyError: 'absent'"

@@ -1,16 +1,24 @@
+import os
 from pathlib import Path
 
 import pytest
 
-from isotrain.checks.audit import run
-from tests.checks.audit.forking import ForkServer
+from isotrain.checks.audit import passes, run
+from tests.support.forking import ForkServer, forked_from
 
 SCRIPTS = Path(__file__).parent / "scripts"
+IMPORTS = """
+import isotrain.checks.audit.observing.process
+import torch._dynamo, torch.distributed.tensor
+import accelerate, lightning
+from transformers import BertForSequenceClassification, LlamaForCausalLM, Trainer
+"""
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def fork_server(private_environment):
-    server = ForkServer()
+    """Not the pool's server, because torch reads some of the audit's variables on import."""
+    server = ForkServer(IMPORTS, os.environ | passes.ENVIRONMENT)
     yield server
     server.close()
 
@@ -22,10 +30,14 @@ def audit(fork_server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
+    def start(*arguments):
+        with forked_from(fork_server):
+            return passes.fresh_process(*arguments)
+
     def audit(script, *arguments, **options):
         options = {
             "timeout_seconds": 240,
-            "start": fork_server.start,
+            "start": start,
             "on_progress": print,
         } | options
         return run.audit(SCRIPTS / script, list(map(str, arguments)), **options)

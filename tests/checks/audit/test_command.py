@@ -27,6 +27,7 @@ def isotrain_audit(folder, *arguments):
     return finished
 
 
+@pytest.mark.slow
 def test_a_fault_exits_with_1_and_only_json_is_on_stdout(tmp_path):
     finished = isotrain_audit(tmp_path, "--json", SCRIPTS / "gradient_factor.py", "--workers", 9)
     assert finished.returncode == 1, finished.stderr

@@ -28,6 +28,8 @@ FAULTS = {
     "trainer_classifier.py": "gradient-factor",
     "trainer_language_model.py": "gradient-weighting",
 }
+QUICK = ["same_rows.py", "gradient_factor.py", "mean_of_means.py"]
+COMMANDS = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAULTS]
 OUT_OF_SIGHT = {"loop_shares_draws.py": ["gradient"], "mean_of_means.py": ["evaluation rows"]}
 
 
@@ -36,7 +38,7 @@ def not_passed(report):
 
 
 @pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.full)])
-@pytest.mark.parametrize("command", FAULTS)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_the_fault_is_named_and_its_twin_is_clean(audit, command, workers):
     faulty = audit(*command.split(), workers=workers)
     assert faulty.faults == [FAULTS[command]], as_text(faulty)
@@ -49,6 +51,7 @@ def test_the_fault_is_named_and_its_twin_is_clean(audit, command, workers):
     assert not_passed(twin) == OUT_OF_SIGHT.get(command, []), as_text(twin)
 
 
+@pytest.mark.slow
 def test_a_placeholder_holds_the_global_batch_fixed(audit):
     growing = audit("batch_grows.py", "12")
     assert not_passed(growing) == ["global batch"], as_text(growing)
@@ -57,6 +60,7 @@ def test_a_placeholder_holds_the_global_batch_fixed(audit):
     assert not_passed(audit("batch_grows.py", "{24/workers}")) == []
 
 
+@pytest.mark.slow
 def test_uneven_weights_are_those_of_the_token_counts(audit, written):
     script = written("""
 import torch

@@ -4,6 +4,8 @@ import pytest
 
 from isotrain.checks.audit.wording import as_text
 
+pytestmark = pytest.mark.slow
+
 
 def reasons(report, verdict):
     assert report.faults == [], as_text(report)

@@ -8,6 +8,8 @@ import pytest
 from isotrain.errors import InputError, RunError
 from tests.support.network import loopback_torchrun
 
+pytestmark = pytest.mark.slow
+
 SPAWNING = """
 import os, torch
 

@@ -15,20 +15,9 @@ from isotrain.events import Restarting
 from isotrain.workers.launchers import open_launcher
 from isotrain.workers.launchers.base import Supervision
 from tests.support.network import beyond_loopback, listening_sockets
-from tests.support.ray_cluster import RayCluster
 from tests.workers import jobs
 
-
-@pytest.fixture(scope="module")
-def running_cluster():
-    with RayCluster() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(running_cluster):
-    running_cluster.resize(2)
-    return running_cluster
+pytestmark = pytest.mark.slow
 
 
 def join(cluster, workers=2, **options):
