@@ -1,9 +1,10 @@
-"""How the memory and time of preparing data grow with the number of rows. Linux only.
+"""Measure how the memory and time of data preparation grow with the number of rows. Linux only.
 
     python benchmarks/data_scale.py [ROWS ...]
 
-For each count, `isotrain train --max-steps 1` reads a CSV of generated rows, splits it, tokenises
-it and trains one step. Memory is the peak of RssAnon, which leaves out the mapped cache.
+For each number of rows, `isotrain train --max-steps 1` reads a CSV of generated rows, splits it,
+tokenises it and trains one step. Memory is the peak of RssAnon, which excludes the memory-mapped
+token cache.
 """
 
 import os
@@ -21,7 +22,7 @@ WORDS = ["card", "payment", "is", "late", "why", "my", "account", "was", "closed
 
 
 def measure(rows: int, folder: Path) -> tuple[float, float, float]:
-    """Peak MiB, seconds, and seconds of CPU time."""
+    """Return the peak memory in MiB, the elapsed seconds and the CPU seconds."""
     generator = random.Random(0)
     with (folder / "rows.csv").open("w") as file:
         file.write("text,label\n")

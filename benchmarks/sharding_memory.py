@@ -1,11 +1,12 @@
-"""Peak memory per CPU worker under each strategy, through the real command line. Linux only.
+"""Measure a CPU worker's peak memory under each strategy, using `isotrain train`. Linux only.
 
     python benchmarks/sharding_memory.py [--workers 4] [--model NAME] [STRATEGY ...]
 
-Each strategy loads the model, trains with AdamW in fp32 and saves after every step. It is stopped
-by SIGTERM, and then run again, so that it resumes, trains and exports. The figure is the kernel's
-high-water mark of resident memory (VmHWM) of the largest worker, less that of an idle process
-which has imported what a worker does. Resident pages of mapped files count in full.
+For each strategy, a run loads the model, trains with AdamW in fp32 and saves after every step. The
+benchmark stops it with SIGTERM and starts it again, so that it also resumes and exports.
+
+The figure is the largest worker's peak resident memory (VmHWM), minus that of an idle process that
+has imported the same modules. Resident pages of memory-mapped files count in full.
 """
 
 import argparse
@@ -39,7 +40,7 @@ def peak_mib(status: str) -> float:
 
 
 def watch(command: list[str], log: Path, stop_when: Callable[[], bool]) -> float:
-    """Run `command`, and return the highest peak among the processes that it starts."""
+    """Run `command`, and return the highest peak memory of its child processes, in MiB."""
     peak, stopping = 0.0, False
     with log.open("w") as output:
         driver = psutil.Popen(command, stdout=output, stderr=output)
@@ -66,7 +67,7 @@ def logged_steps(run: Path) -> list[dict[str, float]]:
 
 
 def measure(strategy: str, model: str, workers: int) -> tuple[float, float, dict[str, float]]:
-    """The peaks of the first and of the resumed run, and the last step's metrics."""
+    """Return the peak memory before and after resuming, and the last step's metrics."""
     with tempfile.TemporaryDirectory() as scratch:
         data, run, log = (Path(scratch, name) for name in ("data.jsonl", "run", "log"))
         generator = random.Random(0)
@@ -94,7 +95,7 @@ def measure(strategy: str, model: str, workers: int) -> tuple[float, float, dict
 
         first = watch(command, log, stop_when=lambda: "Training on" in log.read_text())
         if not 0 < len(logged_steps(run)) < STEPS:
-            sys.exit(f"The run was not stopped part way:\n{log.read_text()}")
+            sys.exit(f"SIGTERM did not stop the run part way through:\n{log.read_text()}")
         resumed = watch(command, log, stop_when=lambda: False)
         return first, resumed, logged_steps(run)[STEPS - 1]
 
@@ -106,7 +107,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=4)
     arguments = parser.parse_args()
     if arguments.workers < 2:
-        parser.error("--workers must be 2 or more: a lone worker shards nothing.")
+        parser.error("--workers must be 2 or more: a single worker can't shard anything.")
 
     idle = peak_mib(subprocess.check_output([sys.executable, "-c", IDLE], text=True))
     print(f"{arguments.model} on {arguments.workers} workers; MiB above an idle {idle:.0f} MiB\n")

@@ -1,1 +1,1 @@
-"""isotrain's speed beside its peers'. Run it with `make bench DATA=FOLDER`."""
+"""Compare isotrain's speed with other trainers'. Run it with `make bench DATA=FOLDER`."""

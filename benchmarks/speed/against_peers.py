@@ -1,4 +1,4 @@
-"""Training and prediction beside the peers, as they come and as well tuned as a sweep finds."""
+"""Compare isotrain with its peers (Trainer, SFTTrainer and pipeline), both default and tuned."""
 
 import json
 import statistics
@@ -42,16 +42,17 @@ def training(bench: Bench, name: str) -> None:
     print(f"\n### {work.title}, batch {work.batch}\n")
     processes, tuned = _sweep(bench, work)
     request = bench.request(work)
+    print(f"\nEach round times {request['max_steps'] - 1} step(s), after one that warms up.")
     contenders = {
         "isotrain": partial(run, "ours", request, [{}]),
-        "Trainer": partial(run, "peers", request, [{}]),
-        "Tuned peer": partial(run, "peers", request, [tuned], processes=processes),
+        "Default Trainer": partial(run, "peers", request, [{}]),
+        "Tuned Trainer": partial(run, "peers", request, [tuned], processes=processes),
     }
     if work.task == "sft":
         contenders["SFTTrainer"] = partial(run, "peers", request, [{"trl": {}}])
     results = alternate(contenders, bench.rounds)
     totals = {sum(step["tokens"] for step in m.steps[:-1]) for own in results.values() for m in own}
-    assert max(totals) <= 1.01 * min(totals), f"they trained on different tokens: {totals}"
+    assert max(totals) <= 1.01 * min(totals), f"the trainers' token counts differ: {totals}"
     _print_table(results, 3 * _forward_flops(work, request), bench.device)
 
 
@@ -75,11 +76,11 @@ def prediction(bench: Bench) -> None:
     request["tokens"] = sum(map(len, tokenizer([row["text"] for row in rows])["input_ids"]))
     trials = [{"batch_size": size} for size in _BATCH_SIZES]
     swept = dict(zip(_BATCH_SIZES, (m.rate for m in run("peers", request, trials)), strict=True))
-    print("Sweep, tokens a second:", ", ".join(f"batch {n}: {r:,.0f}" for n, r in swept.items()))
+    print("Sweep, tokens per second:", ", ".join(f"batch {n}: {r:,.0f}" for n, r in swept.items()))
     best = {"batch_size": max(swept, key=swept.__getitem__)}
     contenders = {
         "isotrain": partial(run, "ours", request, [{}]),
-        "pipeline": partial(run, "peers", request, [{}]),
+        "Default pipeline": partial(run, "peers", request, [{}]),
         "pipeline, sorted": partial(run, "peers", request, [best]),
     }
     results = alternate(contenders, bench.rounds)
@@ -87,7 +88,11 @@ def prediction(bench: Bench) -> None:
 
 
 def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
-    """Every setting in one process. Then the best two in two, and for SFT the best under TRL."""
+    """Return the number of processes and the settings with which Trainer is fastest.
+
+    Try every setting in one process, and then the best two in two processes. For SFT, also try
+    the best setting with TRL's SFTTrainer.
+    """
     request, rates = bench.request(work, work.sweep_steps), []
 
     def measure(processes: int, trials: list[dict[str, Any]]) -> None:
@@ -102,14 +107,17 @@ def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
     if work.task == "sft":
         _, processes, best = rates[0]
         measure(processes, [best | {"trl": {"activation_checkpointing": False}}])
-    print("Sweep, best first, with the forward passes of a step over all processes:")
+    print("Sweep, fastest first. `passes` is the forward passes in a step, over all processes:")
     for rate, processes, trial in rates:
-        print(f"- {rate:,.0f} tokens a second: {processes} process(es), {json.dumps(trial)}")
+        print(f"- {rate:,.0f} tokens per second: {processes} process(es), {json.dumps(trial)}")
     return rates[0][1:]
 
 
 def _print_table(results: dict[str, list[Measured]], flops_per_token: float, device: str) -> None:
-    print("\n| | Tokens a second | isotrain's lead | Process, s | Peak MiB | Of matmul rate |")
+    print(
+        "\n| Program | Tokens per second | isotrain's lead | Total seconds | Peak MiB "
+        "| Share of matmul rate |"
+    )
     print("|---|---|---|---|---|---|")
     for name, own in results.items():
         rates = [measured.rate for measured in own]
@@ -125,7 +133,7 @@ def _print_table(results: dict[str, list[Measured]], flops_per_token: float, dev
 
 
 def _forward_flops(work: Work, request: dict[str, Any]) -> float:
-    """For a real token: the layers' matrices, and the output layer if it has a target."""
+    """FLOPs per real token: the layers' matrices, plus the output layer for tokens with a loss."""
     import torch
     import transformers
 
@@ -147,7 +155,7 @@ def _forward_flops(work: Work, request: dict[str, Any]) -> float:
 
 @cache
 def matmul_rate(device: str) -> float:
-    """Operations a second in the best of many products of large square matrices."""
+    """The machine's FLOP/s in the fastest of 20 products of large square matrices."""
     import torch
 
     from isotrain.models.fast.products import product

@@ -1,4 +1,4 @@
-"""isotrain beside itself: start-up, scaling, saving, Ray, --exact, and each optimisation."""
+"""Measure isotrain's start-up, scaling, saving, Ray overhead, --exact and optimisations."""
 
 import statistics
 import subprocess
@@ -62,13 +62,13 @@ def ray(bench: Bench) -> None:
 
 
 def saving(bench: Bench) -> None:
-    """What saves add to a run, so the writer's competition for the cores counts too."""
+    """Measure the time that saves add, including the writer thread's use of the cores."""
     saves = {"options": {"save_steps": 6}}
     trials = [{}, saves, saves | {"blocking_saves": True}]
     measured = run("ours", bench.request(WORKS["banking"], 17), trials * bench.rounds)
-    # A row a run, of the seconds from each step's end to the next. Steps 6 and 12 are saved.
+    # One row per run, with the seconds between the ends of its steps. Steps 6 and 12 are saved.
     gaps = np.diff([[step["ended"] for step in m.steps] for m in measured])
-    print("\nSeconds that a save of MiniLM-L6 adds to the next step, and to the run:")
+    print("\nSeconds that saving MiniLM-L6 adds to the next step; and to the whole run:")
     for index, name in ((1, "in the background"), (2, "blocking")):
         added = gaps[index::3] - gaps[::3]
         stalls, whole = added[:, [5, 11]].flatten().tolist(), (added[:, 5:].sum(1) / 2).tolist()
@@ -76,19 +76,24 @@ def saving(bench: Bench) -> None:
 
 
 def optimisations(bench: Bench) -> None:
+    """Turn on one more optimisation at a time, and compare each stage with having none."""
+    print(
+        "\nUnless this is an AMD processor with AVX-512, the last line of each list runs the same "
+        "code as the line before it. The gap between the two is then the noise."
+    )
     for name, steps in (("banking", 8), ("mixed", 1), ("blocks", 1)):
         work = WORKS[name]
         names = [switch for switch in SWITCHES if switch not in _NOT_USED[work.task]]
         trials = [{"without": names[added:]} for added in range(len(names) + 1)]
         measured = run("ours", bench.request(work, steps), trials * bench.rounds)
-        print(f"\n{work.title}, against length-sorted micro-batches alone:")
+        print(f"\n{work.title}, relative to micro-batches that are only sorted by length:")
         for added, switch in enumerate(names, 1):
             gain = ratios(measured[added :: len(trials)], measured[:: len(trials)])
             print(f"+ {switch}: {gain}", flush=True)
 
 
 def balance(bench: Bench) -> None:
-    """Simulated: the mean worker's real tokens as a share of the busiest one's."""
+    """Simulate the average worker's real tokens as a share of the busiest worker's."""
     import transformers
 
     work = WORKS["mixed"]

@@ -1,8 +1,8 @@
-"""isotrain's side: its public functions, with a clock on their events.
+"""Run isotrain through its public functions, and record when each step ends.
 
     python ours.py REQUEST.json
 
-Writes, to the request's `result`, the tokens and seconds of each step for each of its `trials`.
+For each of the request's `trials`, this writes every step's tokens and end time to its `result`.
 """
 
 import json
@@ -56,7 +56,7 @@ SWITCHES = {
     ),
     "products through oneDNN": _returning("models.fast.products.prefers_onednn", False),
 }
-"""Each turns one optimisation off, in the driver's process only."""
+"""Each turns one optimisation off. They patch only this process, so they need a single worker."""
 
 
 def train(options: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, float]]:
@@ -87,7 +87,7 @@ def _blocking_saves() -> AbstractContextManager[object]:
 
 
 def predict(options: dict[str, Any], tokens: int) -> list[dict[str, float]]:
-    """Timed from the model being loaded, as the peer is, but with reading and writing files."""
+    """Start timing once the model is loaded, as for the peer. This also times the file I/O."""
     from isotrain.commands import predict as job
 
     steps = []

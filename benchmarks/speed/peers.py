@@ -1,8 +1,8 @@
-"""The peers' side: transformers.Trainer, TRL's SFTTrainer and pipeline, with no isotrain in it.
+"""Run transformers.Trainer, TRL's SFTTrainer or pipeline, without importing isotrain.
 
     python peers.py REQUEST.json
 
-Writes, to the request's `result`, the tokens and seconds of each step for each of its `trials`.
+For each of the request's `trials`, this writes every step's tokens and end time to its `result`.
 """
 
 import functools
@@ -18,7 +18,7 @@ import transformers
 
 
 def encode(request: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]], int]:
-    """The same tokens that isotrain trains on, and the number of classes."""
+    """Return the rows tokenised as isotrain tokenises them, and the number of classes."""
     rows = [json.loads(line) for line in Path(request["train_data"]).read_text().splitlines()]
     limit = request["max_length"]
     if request["task"] == "classification":
@@ -41,7 +41,7 @@ def encode(request: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]
 
 
 def timed(trainer_class: type, steps: list[dict[str, float]]) -> Any:
-    """A subclass that notes each step's real tokens and when it ended."""
+    """Subclass `trainer_class` to append each step's real tokens and end time to `steps`."""
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: object, **__: object) -> None:
@@ -127,7 +127,8 @@ def predict(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, fl
 
 def main() -> None:
     request = json.loads(Path(sys.argv[1]).read_text())
-    # On a file of real size the sampler sorts 50 steps at a time. On a sample it would sort fewer.
+    # On a full-sized dataset, group_by_length sorts 50 batches at a time. Force that here too, or
+    # the small sample would put Trainer at a disadvantage.
     samplers = transformers.trainer_pt_utils
     samplers.get_length_grouped_indices = functools.partial(
         samplers.get_length_grouped_indices, mega_batch_mult=50

@@ -1,4 +1,4 @@
-"""Run one contender as a process of its own, and measure it from outside."""
+"""Run isotrain or a peer in a new process, and measure its time and memory from outside."""
 
 import json
 import os
@@ -23,13 +23,13 @@ class Measured:
     steps: list[dict[str, float]]
     started: float
     seconds: float
-    """Of the whole process."""
+    """How long the whole process ran."""
     peak_mib: float
-    """Resident, summed over its processes."""
+    """Peak resident memory, summed over the process and its children."""
 
     @property
     def rate(self) -> float:
-        """Real tokens a second, after the first step."""
+        """Tokens per second without padding, leaving out the first step, which warms up."""
         elapsed = self.steps[-1]["ended"] - self.steps[0]["ended"]
         return sum(step["tokens"] for step in self.steps[1:]) / elapsed
 
@@ -46,7 +46,7 @@ def run(
     processes: int = 1,
     saves: bool = True,
 ) -> list[Measured]:
-    """`side` is "ours" or "peers". Each run has an empty cache, so each tokenises."""
+    """Run ours.py or peers.py, as `side` says. The cache is empty, so the run must tokenise."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         files = {"output_dir": str(folder / "run"), "result": str(folder / "result.json")}
@@ -69,7 +69,7 @@ def run(
 def alternate(
     contenders: Mapping[str, Callable[[], list[Measured]]], rounds: int
 ) -> dict[str, list[Measured]]:
-    """Each in turn, round after round, so that a slow spell of the machine falls on all."""
+    """Run the contenders in turn in each round, so that a slow spell tends to affect them all."""
     results: dict[str, list[Measured]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
@@ -78,7 +78,7 @@ def alternate(
 
 
 def spread(values: Sequence[float], form: str = ",.0f", unit: str = "") -> str:
-    """The median, and the range."""
+    """Format the median, with the range in brackets."""
     return (
         f"{statistics.median(values):{form}}{unit} ({min(values):{form}} to {max(values):{form}})"
     )
@@ -89,7 +89,7 @@ def ratios(ours: Sequence[Measured], theirs: Sequence[Measured]) -> str:
 
 
 def _torchrun(processes: int, folder: Path) -> list[str]:
-    """Meeting in a file, since torchrun's own store listens on every interface."""
+    """Arguments for torchrun with a file store, as its TCP store listens on every interface."""
     return [
         *("-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--rdzv-backend=c10d"),
         *("--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder / 'meet'}"),

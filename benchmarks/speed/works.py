@@ -1,4 +1,4 @@
-"""The rows of the benchmark: a model, a batch size and a seeded sample of public data."""
+"""What the training benchmarks train: a model, a batch size and a seeded sample of public data."""
 
 import csv
 import json
@@ -40,20 +40,21 @@ class Work:
     batch: int
     max_length: int
     steps: int
+    """How many steps are timed on a CPU. A GPU does `GPU_FACTOR` times as many."""
     sweep_steps: int
-    """Both on a CPU. A GPU does `GPU_FACTOR` times as many."""
+    """The same, for the sweep that tunes the peer and for comparisons between layouts."""
     micro_batches: tuple[int, ...]
-    """The counts of forward passes in a step that the peer's sweep tries."""
+    """The numbers of forward passes per step that the sweep tries for the peer."""
 
     def write(self, data: Path, path: Path, steps: int) -> dict[str, Any]:
-        """Write enough rows for one epoch of `steps`, and return what any trainer must know.
+        """Write enough rows for an epoch of `steps` steps, and return the training options.
 
-        The first step only warms up. One more follows the epoch in its place, so that a sampler
-        that starts with the longest rows is still timed on all of them.
+        The first step is not timed, so the run continues one step into the second epoch. That
+        way, a sampler that puts the longest rows first is still timed on its longest rows.
         """
         rows = self.read(data)
         random.Random(0).shuffle(rows)
-        # Documents are cut into blocks, all equally full, so there the count need not be exact.
+        # Language modelling cuts the text into equal blocks, so it only needs enough rows.
         rows = rows[: steps * self.batch * (3 if self.task == "causal-lm" else 1)]
         path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
         return {
