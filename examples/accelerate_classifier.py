@@ -1,9 +1,9 @@
-"""Fine-tune BERT on five-class reviews with a hand-written Accelerate loop.
+"""Fine-tune BERT on five-class reviews with a custom Accelerate training loop.
 
     python examples/accelerate_classifier.py --output-dir runs/reviews
 
-Each epoch reports its metrics, with a checkpoint that `from_pretrained` loads. The same command
-goes on from the last checkpoint, on any number of workers.
+Each epoch reports its metrics and saves a checkpoint that `from_pretrained` can load. Run the same
+command again to resume from the last checkpoint, on any number of workers.
 """
 
 import tempfile
@@ -30,7 +30,7 @@ GLOBAL_BATCH, MICRO_BATCH = 16, 4
 
 def train(name_or_config, tokenizer):
     worker, accelerator = isotrain.current_worker(), Accelerator()
-    set_seed(0)  # For the new head.
+    set_seed(0)  # The classification head starts from random weights.
     if isinstance(name_or_config, str):
         model = AutoModelForSequenceClassification.from_pretrained(
             name_or_config, num_labels=CLASSES
@@ -38,7 +38,7 @@ def train(name_or_config, tokenizer):
     else:
         model = AutoModelForSequenceClassification.from_config(name_or_config)
 
-    # The loaders stay out of `prepare`: Steps and evaluate share out their rows.
+    # Don't pass the loaders to `prepare`: Steps and evaluate divide their rows among the workers.
     pad = DataCollatorWithPadding(tokenizer)
     train_loader = DataLoader(worker.dataset("train"), MICRO_BATCH, shuffle=True, collate_fn=pad)
     eval_loader = DataLoader(worker.dataset("test"), MICRO_BATCH, collate_fn=pad)
@@ -79,7 +79,7 @@ def train(name_or_config, tokenizer):
 
 def reviews(args, split):
     if args.smoke_test:
-        # Like real reviews, no two are the same.
+        # Remove duplicates, which real reviews wouldn't have.
         lines = list(dict.fromkeys(common.generated_lines(10 * ROWS, seed=split)))[:ROWS]
         return [{"text": line, "label": int(line.split()[0][1:]) % CLASSES} for line in lines]
     from datasets import load_dataset
@@ -93,9 +93,10 @@ def main():
     parser.add_argument(
         "--data",
         default="Yelp/yelp_review_full",
-        help="a hub dataset, or a folder with train.csv and test.csv: text, and label from 0 to 4",
+        help="a hub dataset, or a folder with train.csv and test.csv. The columns must be text and "
+        "label, with labels from 0 to 4",
     )
-    parser.add_argument("--output-dir")
+    parser.add_argument("--output-dir", help="give the same folder again to resume")
     args = parser.parse_args()
 
     if args.smoke_test:

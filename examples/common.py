@@ -1,6 +1,6 @@
-"""The examples' flags, and what --smoke-test uses in place of downloads.
+"""The flags that the examples share, and the tiny models and generated text for --smoke-test.
 
-Only the driver uses this module, so a cluster's nodes don't need a copy.
+The workers never import this module, so a cluster's other nodes don't need a copy.
 """
 
 import argparse
@@ -20,7 +20,9 @@ def flags(description, *, workers, launcher="local"):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--smoke-test", action="store_true", help="tiny, and with no downloads")
+    parser.add_argument(
+        "--smoke-test", action="store_true", help="use a tiny model and no downloads"
+    )
     parser.add_argument("--workers", type=int, default=workers, help="default: %(default)s")
     parser.add_argument(
         "--launcher", choices=["local", "ray"], default=launcher, help="default: %(default)s"
@@ -29,12 +31,12 @@ def flags(description, *, workers, launcher="local"):
 
 
 def ray_if(wanted, workers):
-    """Ray Datasets are made inside this block, or Ray Data would start a Ray of its own."""
+    """Create Ray Datasets inside this block, or Ray Data starts a Ray that listens publicly."""
     return isotrain.connect_ray(workers=workers) if wanted else nullcontext()
 
 
 def wikitext(split, file=None):
-    """The lines of `file`, or of WikiText-2 from the hub, without the blank ones."""
+    """Return the non-blank lines of `file` or, without one, of WikiText-2 from the hub."""
     if file:
         lines = Path(file).read_text(encoding="utf-8").splitlines(keepends=True)
     else:
@@ -45,7 +47,7 @@ def wikitext(split, file=None):
 
 
 def generated_lines(count, seed=0):
-    """Runs of consecutive words, short and long, which a tiny model can learn to continue."""
+    """Return lines such as "w3 w4 w5", of mixed lengths, which a tiny model can learn."""
     draw = random.Random(seed)
     starts = [draw.randrange(30) for _ in range(count)]
     return [" ".join(WORDS[start : start + draw.choice([2, 3, 8, 30])]) for start in starts]

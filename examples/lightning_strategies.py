@@ -1,4 +1,4 @@
-"""Train one LightningModule under every strategy and from every data source, to the same loss.
+"""Show that one LightningModule reaches the same loss with every strategy and data source.
 
     python examples/lightning_strategies.py --launcher ray
     python examples/lightning_strategies.py --workers 4 --strategies zero2 zero3 --show-files
@@ -25,7 +25,7 @@ FEATURES, EPOCHS, GLOBAL_BATCH, MICRO_BATCH = 32, 4, 16, 8
 
 
 class Regressor(L.LightningModule):
-    """An ordinary module, with nothing of isotrain's in it."""
+    """An ordinary LightningModule. It needs no isotrain code."""
 
     def __init__(self, width):
         super().__init__()
@@ -63,7 +63,7 @@ def rows(split):
 
 
 def fit(name, source, width):
-    """Returns the files of the last checkpoint."""
+    """Train with one strategy and data source. Return the file names of the last checkpoint."""
     worker = isotrain.current_worker()
     if source == "datamodule":
         data = {"datamodule": Data()}
@@ -93,7 +93,7 @@ def main():
     parser = common.flags(__doc__, workers=2)
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
     parser.add_argument(
-        "--sources", nargs="+", choices=SOURCES, help="default: all, but ray only on Ray"
+        "--sources", nargs="+", choices=SOURCES, help="default: all (ray only with --launcher ray)"
     )
     parser.add_argument("--show-files", action="store_true", help="list each checkpoint's files")
     args = parser.parse_args()
@@ -107,7 +107,7 @@ def main():
             import ray.data
 
             datasets = {split: ray.data.from_items(rows(split)) for split in ROWS}
-        # One launch for the whole grid, so that the workers start only once.
+        # Run every combination in one launch, so that the workers start only once.
         result = isotrain.launch(
             lambda: [fit(name, source, width) for name, source in grid],
             datasets=datasets,

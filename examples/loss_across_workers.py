@@ -1,9 +1,10 @@
-"""Show that one worker at twice the batch and two workers log the same losses.
+"""Show that one worker and two log the same losses when the global batch size is the same.
 
     python examples/loss_across_workers.py
 
-Lines differ in length, so workers hold different numbers of tokens. The stock Trainer with
-average_tokens_across_devices=False takes the mean of the workers' means, and goes another way.
+The lines differ in length, so the workers get different numbers of tokens. isotrain's Trainer takes
+the mean over all the tokens. For contrast, the stock Trainer with
+average_tokens_across_devices=False averages the workers' mean losses, and so logs different ones.
 The exit status is 1 if isotrain's losses differ by more than 1e-4.
 """
 
@@ -32,9 +33,9 @@ def losses(name_or_config, tokenizer, stock):
         arguments = TrainingArguments(
             output_dir=folder,
             max_steps=STEPS,
-            # Llama has no dropout, so the size of a micro-batch is free to change.
+            # This model has no dropout, so the micro-batch size doesn't affect the result.
             per_device_train_batch_size=GLOBAL_BATCH // worker.world_size,
-            train_sampling_strategy="sequential",  # So both Trainers see the same rows.
+            train_sampling_strategy="sequential",  # Both Trainers must see the same rows.
             average_tokens_across_devices=not stock,
             logging_steps=1,
             save_strategy="no",
@@ -55,10 +56,10 @@ def losses(name_or_config, tokenizer, stock):
 def main():
     parser = common.flags(__doc__, workers=2)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--train-file", help="a text file, in place of the hub's WikiText-2")
+    parser.add_argument("--train-file", help="a text file to use instead of WikiText-2")
     args = parser.parse_args()
     if args.workers < 1 or GLOBAL_BATCH % args.workers:
-        parser.error(f"the stock Trainer needs --workers to divide the batch of {GLOBAL_BATCH}")
+        parser.error(f"--workers must be a divisor of {GLOBAL_BATCH}, the stock Trainer's batch")
 
     if args.smoke_test:
         model = common.tiny_config("llama", intermediate_size=32, initializer_range=0.5)

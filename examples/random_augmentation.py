@@ -3,8 +3,9 @@
     python examples/random_augmentation.py --workers 2 --output-dir runs/digits
     torchrun --nproc-per-node 2 examples/random_augmentation.py --output-dir runs/digits-torchrun
 
-The dataset draws from Python's, NumPy's and torch's generators and seeds none of them. No draw
-repeats, on one rank or between two, and the digest of all draws is the same on every layout.
+The dataset takes random numbers from Python, NumPy and torch, and leaves the seeding to isotrain.
+The summary at the end shows that no number was drawn twice, by one worker or by two. Its `digest`
+is a hash of all the numbers, and is the same for any number of workers.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def build_model():
 
 def loss(output_dir, model, batch):
     images, labels, *draws = batch
-    if draws:  # Only to show, at the end, what each rank saw.
+    if draws:  # Record each worker's random numbers for the summary. Training doesn't need this.
         with (output_dir / f"draws-{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
             file.writelines(line + "\n" for line in draws[0])
     logits = model(images)
@@ -63,7 +64,7 @@ def loss(output_dir, model, batch):
 
 def summarise_draws(output_dir):
     ranks = [
-        # A set, since a resumed run reads the rows after its checkpoint again.
+        # Use a set, because a resumed run repeats the steps after its last checkpoint.
         {draw for line in file.read_text().splitlines() for draw in json.loads(line)}
         for file in sorted(output_dir.glob("draws-*.jsonl"))
     ]
@@ -77,10 +78,10 @@ def summarise_draws(output_dir):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--smoke-test", action="store_true", help="a few steps on a few rows")
+    parser.add_argument("--smoke-test", action="store_true", help="train briefly on a few rows")
     parser.add_argument("--workers", type=int, help="default: 1, or torchrun's count")
     parser.add_argument("--launcher", choices=["local", "ray"])
-    parser.add_argument("--output-dir", type=Path, help="give the same one again to resume")
+    parser.add_argument("--output-dir", type=Path, help="give the same folder again to resume")
     options = parser.parse_args()
     default_dir = "runs/random-augmentation" + "-smoke" * options.smoke_test
     output_dir = Path(options.output_dir or default_dir).resolve()

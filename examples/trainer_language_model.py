@@ -1,8 +1,8 @@
-"""Train GPT-2 from its config on WikiText-2 with transformers' Trainer, then generate from it.
+"""Train GPT-2 from scratch on WikiText-2 with transformers' Trainer, then generate text with it.
 
     python examples/trainer_language_model.py --output-dir runs/gpt2 --max-blocks 64
 
-The blocks and the prompts are Ray Datasets. With --launcher local they are plain lists.
+The training data and the prompts are Ray Datasets, or plain lists with --launcher local.
 """
 
 import tempfile
@@ -55,7 +55,7 @@ def train(config, tokenizer, epochs):
 
 
 def blocks(lines, tokenizer):
-    """All the text end to end, cut into blocks. What is left over is dropped."""
+    """Join the lines' tokens and cut them into equal blocks, dropping the remainder."""
     tokens = [token for line in tokenizer(lines)["input_ids"] for token in line]
     ends = range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS)
     return [
@@ -65,11 +65,11 @@ def blocks(lines, tokenizer):
 
 def main():
     parser = common.flags(__doc__, workers=2, launcher="ray")
-    parser.add_argument("--train-file", help="a text file, in place of the hub's WikiText-2")
-    parser.add_argument("--eval-file", help="likewise, for evaluation")
-    parser.add_argument("--max-blocks", type=int, help="of each split; default: all")
+    parser.add_argument("--train-file", help="a text file to train on instead of WikiText-2")
+    parser.add_argument("--eval-file", help="a text file to evaluate on instead of WikiText-2")
+    parser.add_argument("--max-blocks", type=int, help="most blocks per split; default: all")
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--output-dir")
+    parser.add_argument("--output-dir", help="give the same folder again to resume")
     args = parser.parse_args()
 
     files = {"train": args.train_file, "validation": args.eval_file}
@@ -108,7 +108,7 @@ def main():
         answers = answers.take_all() if on_ray else answers
 
     print(f"Checkpoint: {result.checkpoint}")
-    for answer in answers or ():  # Under torchrun, only rank 0 has them.
+    for answer in answers or ():  # Under torchrun, only rank 0 gets the answers.
         print(f"{answer['text']!r} -> {answer['prediction']!r}")
     return result, answers
 

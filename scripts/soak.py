@@ -2,9 +2,10 @@
 
     python -m scripts.soak --kills 50
 
-It trains a tiny model with dropout once without a break, and then again and again in other
-folders, with SIGKILL at seeded moments: during start-up, between steps, while a checkpoint is
-half written and while the model is exported. Each finished run must have the unbroken run's bytes.
+It first trains a tiny model with dropout, uninterrupted. It then repeats that run in new folders,
+sending SIGKILL at seeded random moments and resuming after each kill. The kills come during
+start-up, between steps, while a checkpoint is half written and while the model is exported. Every
+finished run must have the same weights, byte for byte, and the same metrics as the first.
 """
 
 import argparse
@@ -25,13 +26,13 @@ MOMENTS = {"start-up": 2, "step": 4, "save": 4, "export": 1}
 
 
 def half_written(run):
-    """Whether a checkpoint later than the newest whole one has been begun."""
+    """Whether a checkpoint newer than the last complete one is partly written."""
     begun = (int(p.name.removeprefix("step-")) for p in run.folder.glob("checkpoints/step-*"))
     return max(begun, default=0) > max(run.saved_steps, default=0)
 
 
 def wait_for_moment(moment, run, driver, generator):
-    """False if the run ended first."""
+    """Wait until the run reaches `moment`. Return False if it ends before that."""
     launches = len(run.record["layouts"]) if (run.folder / "run.json").exists() else 0
     began, delay, steps = time.monotonic(), generator.uniform(0, 8), generator.randint(1, 9)
     target = max(run.saved_steps, default=0) + steps
@@ -53,7 +54,11 @@ def wait_for_moment(moment, run, driver, generator):
 
 
 def kill_once(options, moment, generator):
-    """Start the run and kill part of it. Returns what was killed, or None if the run finished."""
+    """Start or resume the run, and kill its driver or one of its workers at `moment`.
+
+    Return which was killed and whether a checkpoint was left half written, or None if the run
+    finished first.
+    """
     run = Run(options["output_dir"])
     saved_before = max(run.saved_steps, default=0)
     with start("train", *flags(options), stdout=subprocess.DEVNULL) as driver:
@@ -64,7 +69,7 @@ def kill_once(options, moment, generator):
                 family += family[0].children()
                 victim = generator.choice(family)
                 victim.kill()
-                assert not psutil.wait_procs(family[1:], timeout=60)[1], "a worker was left behind"
+                assert not psutil.wait_procs(family[1:], timeout=60)[1], "a worker is still running"
         errors = driver.communicate(timeout=120)[1]
     assert max(run.saved_steps, default=0) >= saved_before, "a checkpoint was lost"
     if victim is None or driver.returncode == 0:
@@ -75,7 +80,7 @@ def kill_once(options, moment, generator):
 
 
 def soak(folder, kills, seed, steps=120, moments=None):
-    """Returns how often each kind of kill was made."""
+    """Kill and resume runs `kills` times. Return a count of each kind of kill."""
     generator, tally = random.Random(seed), Counter()
     options = Tiny(folder).recipe("classification", dropout=0.3)
     options |= {"optimizer": "adamw", "learning_rate": 1e-3, "max_steps": steps, "workers": 2}
@@ -98,7 +103,7 @@ def soak(folder, kills, seed, steps=120, moments=None):
             made += 1
             tally.update([killed[0], f"at {moment}", *["left half a checkpoint"] * killed[1]])
         if not killed or made == kills:
-            assert finish(name) == expected, f"{name} differs from the unbroken run"
+            assert finish(name) == expected, f"{name} differs from the uninterrupted run"
             finished += 1
     return tally + Counter({"runs finished with the same bytes": finished})
 
