@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from isotrain.checks.audit import run, wording
+from isotrain.checks.audit import messages, run
 from isotrain.cli.flags import json_flag
 from isotrain.progress.formatting import printable, strict_json
 from isotrain.system.signals import stopping_on_signals
@@ -46,5 +46,7 @@ def audit(
             timeout_seconds=timeout,
             on_progress=lambda message: print(printable(message), file=sys.stderr),
         )
-    print(strict_json(wording.as_record(report)) if as_json else printable(wording.as_text(report)))
+    print(
+        strict_json(messages.as_record(report)) if as_json else printable(messages.as_text(report))
+    )
     sys.exit(1 if report.faults else 0)

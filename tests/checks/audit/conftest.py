@@ -8,7 +8,7 @@ from tests.support.forking import ForkServer, forked_from
 
 SCRIPTS = Path(__file__).parent / "scripts"
 IMPORTS = """
-import isotrain.checks.audit.observing.process
+import isotrain.checks.audit.hooks.process
 import torch._dynamo, torch.distributed.tensor
 import accelerate, lightning
 from transformers import BertForSequenceClassification, LlamaForCausalLM, Trainer

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from isotrain.checks.audit.wording import as_text
+from isotrain.checks.audit.messages import as_text
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = [file for file in ROOT.glob("examples/*.py") if "__main__" in file.read_text()]

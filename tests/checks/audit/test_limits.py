@@ -2,7 +2,7 @@
 
 import pytest
 
-from isotrain.checks.audit.wording import as_text
+from isotrain.checks.audit.messages import as_text
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,5 @@
-"""Run someone's training script on one worker and on several, and name what changes.
+"""Run a user's training script on one worker and on several, and report what changes.
 
-`observing` runs inside the script's processes and fills in `observations`. `judging` turns those
-into findings with pure functions, and `wording` turns findings into text.
+One run of the script is a pass. `hooks` runs inside the script's processes and records
+`observations`. `rules` turns those into findings, and `messages` turns findings into text.
 """

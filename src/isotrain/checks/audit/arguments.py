@@ -18,7 +18,7 @@ def filled_in(arguments: Sequence[str], workers: int, scratch: Path) -> list[str
         share, left = divmod(int(match[1]), workers)
         if left or not share:
             raise InputError(
-                f"{match[0]} can't be shared equally by {workers} workers. Choose a multiple of "
+                f"{match[0]} doesn't divide evenly among {workers} workers. Choose a multiple of "
                 f"{workers}, or another --workers."
             )
         return str(share)

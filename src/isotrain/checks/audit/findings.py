@@ -1,4 +1,4 @@
-"""What the audit concludes."""
+"""The audit's results: one finding for each check."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +10,7 @@ Verdict = Literal["passed", "fault", "not checked"]
 class Finding:
     verdict: Verdict
     reason: str
-    """Names the wording, which the facts fill in."""
+    """The key of a message template in `messages.py`. `facts` fills in the template."""
     facts: dict[str, Any]
 
 
@@ -19,7 +19,7 @@ class Report:
     script: str
     workers: int
     findings: dict[str, Finding]
-    """By the name of the check."""
+    """Keyed by the name of the check."""
 
     @property
     def faults(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a worker is asked to do, and what was seen while it did. Plain values, without torch."""
+"""The values that the audit sends to its workers and gets back. None of them needs torch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,25 +10,25 @@ PROBE_STEPS = 2
 """The first steps run without dropout and leave the weights alone, so gradients are comparable."""
 STEPS_PER_EPOCH = 6
 ENOUGH_STEPS = 2 * STEPS_PER_EPOCH
-MOST_STEPS = 40
+MAX_STEPS = 40
 
 Vector = NDArray[np.float64]
 Draws = dict[str, int]
-"""For each generator that was drawn from, a fingerprint of where in its stream that was."""
+"""For each random generator that was used, by name, a fingerprint of its position in its stream."""
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Makes one worker start from the weights of several, and train on their rows."""
+    """Tells a single worker to use the starting weights and the rows of the multi-worker pass."""
 
     weights: Path
     epoch: int | None
-    """The number of the loop over a loader whose first batches are replaced."""
+    """The `Epoch.number` of the epoch whose first batches are replaced by `batches`."""
     batches: list[list[bytes]]
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerSpec:
     script: Path
     arguments: list[str]
     rank: int
@@ -37,7 +37,7 @@ class Assignment:
     scratch: Path
     """Where the script may write freely."""
     folder: Path
-    """Where the workers of this pass meet."""
+    """The folder that the workers of this pass share, for their rendezvous, logs and results."""
     replay: Replay | None = None
     whole_evaluations: bool = False
 
@@ -55,19 +55,19 @@ class Assignment:
 
     @property
     def created(self) -> Path:
-        """Lists what the script made outside `scratch`."""
+        """A file that lists the paths that the script created outside `scratch`."""
         return self.folder / "created"
 
 
 @dataclass
 class MicroBatch:
     rows: list[int]
-    """Fingerprints of the model's input, without padding."""
+    """A fingerprint of each row of the model's input, ignoring padding."""
     dropout: Draws = field(default_factory=dict)
     gradient: Vector | None = None
-    """A sample of its own gradient, before anything is shared."""
-    weightless: bool = False
-    """Its loss was exactly zero, as is that of a filler that keeps workers in step."""
+    """A sample of this micro-batch's gradient, before any all-reduce."""
+    zero_loss: bool = False
+    """True for a filler: a batch whose loss is exactly zero, run to keep the workers in step."""
 
 
 @dataclass
@@ -76,23 +76,23 @@ class Step:
     weights: dict[str, tuple[int, float]] = field(default_factory=dict)
     """The fingerprint and norm of each parameter, before the step."""
     draws: Draws = field(default_factory=dict)
-    """Those outside both the loader and the model."""
+    """Random draws in the training loop itself, outside the loader and the model."""
     gradient: Vector | None = None
-    """A sample of what reached the optimiser, before clipping."""
+    """A sample of the gradient that reached the optimiser, before clipping."""
     learning_rates: list[float] = field(default_factory=list)
 
     @property
-    def counted(self) -> list[MicroBatch]:
-        return [part for part in self.micro_batches if not part.weightless]
+    def real_batches(self) -> list[MicroBatch]:
+        return [part for part in self.micro_batches if not part.zero_loss]
 
     @property
     def rows(self) -> list[int]:
-        return [row for part in self.counted for row in part.rows]
+        return [row for part in self.real_batches for row in part.rows]
 
 
 @dataclass(frozen=True)
 class Fetch:
-    """One batch, as a loader made it."""
+    """One batch as a DataLoader produced it: its process, fingerprint, draws and pickled rows."""
 
     process: int | None
     content: int
@@ -102,17 +102,17 @@ class Fetch:
 
 @dataclass
 class Epoch:
-    """One loop over a loader."""
+    """One loop over a DataLoader, for training or for evaluation."""
 
     number: int
     dataset: tuple[int, int] | None = None
-    """Its length and a fingerprint. Where two agree, an index means the same row in both."""
+    """The dataset's length and fingerprint. Two epochs' indices are comparable if these match."""
     indices: list[list[int]] = field(default_factory=list)
-    """What the sampler asked for, including the batches that the audit skipped."""
+    """The sampler's indices for each batch, including the batches that the audit skipped."""
     fetches: list[Fetch] = field(default_factory=list)
     skipped_rows: int = 0
     unbatched_rows: int = 0
-    """Chosen by the sampler, but in no batch."""
+    """The number of rows that the sampler chose but `drop_last` left out."""
 
 
 @dataclass
@@ -120,10 +120,10 @@ class Evaluation:
     after_step: int
     epoch: Epoch | None
     batches: list[list[int]] = field(default_factory=list)
-    exchanges: set[str] = field(default_factory=set)
-    """Of "sum", "gather", "objects" and "barrier", those used before training went on."""
+    collectives: set[str] = field(default_factory=set)
+    """The kinds that were called before training went on: "sum", "gather", "objects", "barrier"."""
     summed: set[float] = field(default_factory=set)
-    """The numbers that this worker added to sums."""
+    """The values that this worker passed to `all_reduce` or `reduce`."""
     cuts: dict[int, set[int]] = field(default_factory=dict)
     """After each batch, how many rows were cut off the end of gathered tensors."""
 
@@ -138,11 +138,11 @@ class Evaluation:
 
 @dataclass
 class Trace:
-    """All that one worker was seen to do."""
+    """Everything that the hooks recorded in one worker."""
 
     steps: list[Step] = field(default_factory=list)
     epochs: list[Epoch] = field(default_factory=list)
-    """Those that fed training."""
+    """Only the epochs whose batches were trained on."""
     evaluations: list[Evaluation] = field(default_factory=list)
     weight_count: int = 0
     sharded: bool = False
@@ -153,7 +153,7 @@ class Trace:
 class Failure:
     message: str
     refused: bool = False
-    """The audit stopped the script, which can't be audited as it is."""
+    """True if the audit stopped the script because it can't be audited as written."""
     after_skipping: bool = False
 
 
@@ -165,7 +165,7 @@ class Observations:
 
     @property
     def steps(self) -> list[tuple[Step, ...]]:
-        """Each step of the several workers, by rank."""
+        """The steps of the multi-worker pass, indexed by step and then by rank."""
         return list(zip(*(trace.steps for trace in self.many), strict=False))
 
     @property

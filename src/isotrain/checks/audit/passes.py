@@ -1,4 +1,4 @@
-"""Run a script once, on some number of watched workers."""
+"""Run one pass: start the script in each worker process, and collect the workers' traces."""
 
 import os
 import pickle
@@ -10,18 +10,18 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 from isotrain.checks.audit.arguments import filled_in
-from isotrain.checks.audit.observations import Assignment, Failure, Replay, Trace
+from isotrain.checks.audit.observations import Failure, Replay, Trace, WorkerSpec
 from isotrain.checks.audit.workspace import mirror, remove_created
-from isotrain.errors import InputError, RunError, WorkerError
+from isotrain.errors import InputError, RunError, WorkerError, counted
 from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES, usable_cores
 
 ENVIRONMENT = {
-    # Compiled code would go round the hooks.
+    # Compiled code would bypass the hooks.
     "TORCHDYNAMO_DISABLE": "1",
     "PYTORCH_JIT": "0",
     "WANDB_MODE": "disabled",
@@ -35,7 +35,7 @@ _LOG_LINES = 15
 
 
 class _SkippedRowsError(Exception):
-    """The script failed after a shortened evaluation, of which it may have wanted every row."""
+    """The script failed after the audit shortened an evaluation. It may need every row."""
 
 
 class Process(Protocol):
@@ -47,14 +47,14 @@ class Process(Protocol):
 
 
 Start = Callable[[Path, dict[str, str], Path, Path], Process]
-"""Starts a worker as the leader of a process group: assignment, environment, folder and log."""
+"""Starts a worker in its own process group, given its spec file, environment, cwd and log file."""
 
 
-def fresh_process(assignment: Path, environment: dict[str, str], cwd: Path, log: Path) -> Process:
-    program = "isotrain.checks.audit.observing.process"
+def fresh_process(spec: Path, environment: dict[str, str], cwd: Path, log: Path) -> Process:
+    program = "isotrain.checks.audit.hooks.process"
     with log.open("ab") as output:
         return subprocess.Popen(
-            [sys.executable, "-u", "-P", "-m", program, str(assignment)],
+            [sys.executable, "-u", "-P", "-m", program, str(spec)],
             env=environment,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
@@ -65,7 +65,7 @@ def fresh_process(assignment: Path, environment: dict[str, str], cwd: Path, log:
 
 
 @dataclass(frozen=True)
-class Passes:
+class ScriptRunner:
     script: Path
     arguments: Sequence[str]
     scratch: Path
@@ -73,7 +73,7 @@ class Passes:
     start: Start
 
     def run(self, workers: int, replay: Replay | None = None) -> tuple[list[Trace], Path]:
-        """Each worker's trace, and the file in which the first may have left its weights."""
+        """Return each worker's trace, and the path where rank 0 may have saved its weights."""
         try:
             return self._run(workers, replay, whole_evaluations=False)
         except _SkippedRowsError:
@@ -86,7 +86,7 @@ class Passes:
         with ExitStack() as cleanup:
             files = folder / "files"
             cleanup.callback(shutil.rmtree, files, ignore_errors=True)
-            # Not in the scratch folder, since the path of a socket must be short.
+            # TMPDIR is outside the scratch folder, because a Unix socket's path must be short.
             temporary = cleanup.enter_context(
                 tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             )
@@ -97,63 +97,52 @@ class Passes:
             if script.is_relative_to(here):
                 script = cwd / script.relative_to(here)
             arguments = filled_in(self.arguments, workers, files / "scratch")
-            assignments = [
-                Assignment(
-                    script,
-                    arguments,
-                    rank,
-                    workers,
-                    os.getpid(),
-                    self.scratch,
-                    folder,
-                    replay,
-                    whole_evaluations,
-                )
-                for rank in range(workers)
-            ]
-            cleanup.callback(remove_created, assignments[0].created)
+            first = WorkerSpec(script, arguments, 0, workers, os.getpid(), self.scratch, folder)
+            first = replace(first, replay=replay, whole_evaluations=whole_evaluations)
+            specs = [replace(first, rank=rank) for rank in range(workers)]
+            cleanup.callback(remove_created, first.created)
             processes = []
-            for assignment in assignments:
-                file = folder / f"assignment-{assignment.rank}"
-                file.write_bytes(pickle.dumps(assignment))
-                environment = _environment(assignment, temporary, files / "cache")
-                processes.append(self.start(file, environment, cwd, assignment.log))
+            for spec in specs:
+                file = folder / f"spec-{spec.rank}"
+                file.write_bytes(pickle.dumps(spec))
+                environment = _environment(spec, temporary, files / "cache")
+                processes.append(self.start(file, environment, cwd, spec.log))
                 cleanup.callback(_end, processes[-1])
             try:
-                return self._traces(assignments, processes), assignments[0].weights
+                return self._traces(specs, processes), first.weights
             except (InputError, RunError) as error:
                 raise type(error)(str(error).replace(str(cwd), str(here))) from None
 
-    def _traces(self, assignments: list[Assignment], processes: list[Process]) -> list[Trace]:
-        """A worker that is done stays alive, so that no peer fails on a closed connection."""
+    def _traces(self, specs: list[WorkerSpec], processes: list[Process]) -> list[Trace]:
+        """Wait for every trace. Finished workers stay alive, or peers would lose a connection."""
         deadline = time.monotonic() + self.timeout_seconds
-        waiting, traces = list(assignments), {}
-        on = f"on {len(assignments)} worker{'s' * (len(assignments) > 1)}"
+        waiting, traces = list(specs), {}
+        on = f"on {counted(len(specs), 'worker')}"
         while waiting:
             time.sleep(0.02)
-            for assignment in list(waiting):
-                rank, status = assignment.rank, processes[assignment.rank].poll()
-                if assignment.outcome.exists():
-                    outcome = pickle.loads(assignment.outcome.read_bytes())
+            for spec in list(waiting):
+                rank, status = spec.rank, processes[spec.rank].poll()
+                if spec.outcome.exists():
+                    outcome = pickle.loads(spec.outcome.read_bytes())
                 elif status is not None:
                     outcome = Failure(f"It exited with status {status}.")
                 else:
                     continue
                 if isinstance(outcome, Trace):
                     traces[rank] = outcome
-                    waiting.remove(assignment)
+                    waiting.remove(spec)
                 elif outcome.refused:
                     raise InputError(outcome.message)
                 elif outcome.after_skipping:
                     raise _SkippedRowsError
                 else:
                     raise WorkerError(
-                        f"The script failed {on}, in worker {rank}.{_last_output(assignment)}\n"
+                        f"The script failed {on}, in worker {rank}.{_last_output(spec)}\n"
                         f"{outcome.message.rstrip()}"
                     )
             if waiting and time.monotonic() > deadline:
                 ended = "".join(
-                    f"Worker {rank} had ended, so it may be waiting for that one. "
+                    f"Worker {rank} had finished, so the others may be waiting for it. "
                     for rank in sorted(traces)[:1]
                 )
                 raise RunError(
@@ -164,13 +153,13 @@ class Passes:
         return [traces[rank] for rank in sorted(traces)]
 
 
-def _environment(assignment: Assignment, temporary: str, cache: Path) -> dict[str, str]:
+def _environment(spec: WorkerSpec, temporary: str, cache: Path) -> dict[str, str]:
     return {
-        "OMP_NUM_THREADS": str(max(1, usable_cores() // assignment.workers)),
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // spec.workers)),
         **os.environ,
         **ENVIRONMENT,
-        **dict.fromkeys(["RANK", "LOCAL_RANK"], str(assignment.rank)),
-        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(assignment.workers)),
+        **dict.fromkeys(["RANK", "LOCAL_RANK"], str(spec.rank)),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(spec.workers)),
         "TMPDIR": temporary,
         "ISOTRAIN_CACHE": str(cache),
     }
@@ -182,6 +171,6 @@ def _end(process: Process) -> None:
     process.wait()
 
 
-def _last_output(assignment: Assignment) -> str:
-    lines = assignment.log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES:]
+def _last_output(spec: WorkerSpec) -> str:
+    lines = spec.log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES:]
     return "".join([" Its last output:", *(f"\n  {line}" for line in lines)]) if lines else ""

@@ -1,4 +1,4 @@
-"""Plan a pass in which one worker takes the very steps that several took."""
+"""Plan a replay: a pass in which one worker repeats the first steps of the multi-worker pass."""
 
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -7,7 +7,7 @@ from isotrain.checks.audit.observations import PROBE_STEPS, Observations, Replay
 
 
 def plan_replay(seen: Observations, weights: Path) -> Replay | None:
-    """None if the passes are comparable already, or can't be made so."""
+    """Return None if the passes' gradients are already comparable, or a replay can't help."""
     if seen.sharded or not weights.exists():
         return None
     probes = list(zip(seen.one.steps, seen.steps[:PROBE_STEPS], strict=False))
@@ -22,17 +22,17 @@ def plan_replay(seen: Observations, weights: Path) -> Replay | None:
         return None
 
     read = [_items(trace) for trace in seen.many]
-    # Where only the first worker reads, it hands the others their rows in turn.
+    # If only rank 0 reads the data, assume that it deals the batches to the workers in turn.
     sources = list(map(iter, read)) if all(read) else [iter(read[0])] * len(read)
     batches: list[list[bytes]] = []
     for alone, steps in probes:
         items = [
             item
-            for parts in zip_longest(*(step.counted for step in steps))
+            for parts in zip_longest(*(step.real_batches for step in steps))
             for source, part in zip(sources, parts, strict=True)
             for item in islice(source, len(part.rows) if part else 0)
         ]
-        count = len(alone.counted)
+        count = len(alone.real_batches)
         if not 0 < count <= len(items) or len(items) != sum(len(step.rows) for step in steps):
             break
         ends = [len(items) * index // count for index in range(count + 1)]

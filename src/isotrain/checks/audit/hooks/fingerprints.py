@@ -1,4 +1,4 @@
-"""Short stand-ins for values, which are equal in any process where the values are."""
+"""Short hashes of batches and tensors. Equal values give equal hashes in every process."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ def fingerprint(value: Any) -> int:
 
 
 def input_rows(arguments: Any) -> list[int]:
-    """A fingerprint for each row of a model's main input. Padding makes no difference to it."""
+    """Return a fingerprint for each row of a model's main input, ignoring padding."""
     tensors: dict[str, Tensor] = {}
     for name, leaf in _leaves(arguments):
         if isinstance(leaf, Tensor) and leaf.ndim and leaf.numel() and not leaf.is_nested:

@@ -1,4 +1,4 @@
-"""Tell which random generators were drawn from, and where in their streams."""
+"""Detect which random generators were used, and at what position in their streams."""
 
 import random
 import site
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from isotrain.checks.audit.hooks.fingerprints import fingerprint
 from isotrain.checks.audit.observations import Draws
-from isotrain.checks.audit.observing.fingerprints import fingerprint
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _TWISTER_WORDS = 624
@@ -22,11 +22,11 @@ _SEARCH_WIDTH = 50
 
 class _Position(NamedTuple):
     exact: int
-    stretch: int | None
-    """Equal for positions close together in one stream. None if just seeded, which is no draw."""
+    region: int | None
+    """Equal for nearby positions in one stream. None if nothing was drawn since it was seeded."""
 
 
-class DrawMeter:
+class DrawTracker:
     def __init__(self, generators: dict[str, Any]) -> None:
         self._generators = generators
         self.reset()
@@ -35,17 +35,17 @@ class DrawMeter:
         self._before = {name: _position(each) for name, each in self._generators.items()}
 
     def read(self) -> Draws:
-        """Where the draws since the last reading ended. It holds even if they were seeded anew."""
+        """Return where the draws since the last call ended. This works even after reseeding."""
         before = self._before
         self.reset()
         return {
-            name: now.stretch
+            name: now.region
             for name, now in self._before.items()
-            if now != before[name] and now.stretch is not None
+            if now != before[name] and now.region is not None
         }
 
     def read_starts(self) -> Draws:
-        """Exactly where the draws since the last reading began."""
+        """Return exactly where the draws since the last call began."""
         before = self._before
         return {name: before[name].exact for name in self.read()}
 
@@ -62,7 +62,7 @@ def global_generators() -> dict[str, Any]:
 
 
 def generators_of(**owners: Any) -> dict[str, Any]:
-    """The global ones, those that `owners` hold, and the variables of the user's own modules."""
+    """Find the global generators, those that `owners` hold, and those in the user's modules."""
     modules = {"": sys.modules["__main__"]} | _own_modules()
     found = [
         (prefix + name, value)
@@ -78,8 +78,8 @@ def generators_of(**owners: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def pinned(generators: dict[str, Any]) -> Iterator[None]:
-    """Put generators in one fixed state, and afterwards back where they were."""
+def fixed_state(generators: dict[str, Any]) -> Iterator[None]:
+    """Seed the generators with 0 during the block, and restore their states after it."""
     with ExitStack() as stack:
         for each in generators.values():
             if isinstance(each, np.random.Generator):
@@ -99,7 +99,7 @@ def pinned(generators: dict[str, Any]) -> Iterator[None]:
 
 
 def _own_modules() -> dict[str, ModuleType]:
-    """Those that were not installed, by the prefix of their variables' names."""
+    """Return the user's own modules, as opposed to installed ones, keyed by name plus a dot."""
     installed = (sys.prefix, sys.base_prefix, *site.getsitepackages(), site.getusersitepackages())
     files = {
         name: vars(module).get("__file__")
@@ -128,7 +128,7 @@ def _position(generator: Any) -> _Position:
         if generator.device.type != "cpu":
             drawn = generator.get_offset() > 0
             return _Position(fingerprint(state), fingerprint(state) if drawn else None)
-        # The seed and two counters, the index of the next word, and then the words.
+        # The state holds the seed, two counters, the next word's index, and the twister's words.
         drawn, words = any(state[16:24]), state[24 : 24 + 8 * _TWISTER_WORDS]
         return _Position(fingerprint(state), fingerprint(words) if drawn else None)
     if isinstance(generator, np.random.Generator):
@@ -136,9 +136,9 @@ def _position(generator: Any) -> _Position:
         return _Position(exact, exact)
     if hasattr(generator, "getstate"):
         *block, index = generator.getstate()[1]
-        stretch = hash(tuple(block))
+        region = hash(tuple(block))
     else:
         inner = generator.get_state(legacy=False)["state"]
         index = inner.get("pos", 0)
-        stretch = fingerprint(inner.get("key", inner))
-    return _Position(stretch + index, None if index == _TWISTER_WORDS else stretch)
+        region = fingerprint(inner.get("key", inner))
+    return _Position(region + index, None if index == _TWISTER_WORDS else region)

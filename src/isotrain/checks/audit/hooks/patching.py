@@ -8,9 +8,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Call = Callable[..., Any]
 
-def wrap(owner: object, name: str, hook: Callable[..., Any]) -> None:
-    """Calls of `owner.name(...)` become `hook(original, ...)`."""
+
+def wrap(owner: object, name: str, hook: Call) -> None:
+    """Make every call of `owner.name(...)` run `hook(original, ...)` instead."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

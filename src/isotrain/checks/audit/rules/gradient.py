@@ -1,7 +1,7 @@
-"""A gradient that differs from one worker's, for the same weights and rows.
+"""Find a gradient that differs from one worker's, for the same weights and rows.
 
-Both should be sums of the same micro-batches' gradients. Solving for the coefficients of each
-shows how much more a micro-batch counts on several workers than on one.
+Both gradients should be weighted sums of the same micro-batches' gradients. A least-squares fit
+of each shows how much more a micro-batch counts on several workers than on one.
 """
 
 import math
@@ -23,7 +23,7 @@ def gradient(seen: Observations) -> Finding:
         _compare(alone, steps, len(as_written.rows), tolerance)
         for alone, as_written, steps in list(probes)[:PROBE_STEPS]
     ]
-    # Rows that happen to be even make a mean of means look right, or wrong by a factor.
+    # In a step with even token counts, a mean of means looks right or merely off by a factor.
     order = ["gradient-weighting", "gradient-factor"]
     if faults := [found for found in findings if found.verdict == "fault"]:
         return min(faults, key=lambda found: order.index(found.reason))
@@ -52,7 +52,7 @@ def _compare(alone: Step, steps: tuple[Step, ...], usual_rows: int, tolerance: f
 
     factor = float(many @ one / (one @ one))
     if _distance(factor * one, many) <= tolerance:
-        # A sum over rows divided by a fixed batch size grows with the batch that was replayed.
+        # A summed loss divided by a constant batch size rightly grows with a larger replayed batch.
         if math.isclose(factor, usual_rows / len(rows), rel_tol=tolerance):
             return not_checked("batch-not-fixed", factor=factor)
         return fault("gradient-factor", factor=factor, rows=len(rows))
@@ -73,7 +73,7 @@ def _relative_weights(
     own = [
         (rank, part.gradient)
         for rank, step in enumerate(steps)
-        for part in step.counted
+        for part in step.real_batches
         if part.gradient is not None
     ]
     if len(own) < 2 or len(one) <= len(own):

@@ -1,10 +1,10 @@
-"""Pure functions from observations to findings. A file holds one family of faults."""
+"""The audit's checks. Each is a pure function from the observations to a finding."""
 
 from collections.abc import Callable
 
 from isotrain.checks.audit.findings import Finding
-from isotrain.checks.audit.judging import evaluation, gradient, randomness, recipe, replicas, rows
 from isotrain.checks.audit.observations import Observations
+from isotrain.checks.audit.rules import evaluation, gradient, randomness, recipe, replicas, rows
 
 CHECKS: dict[str, Callable[[Observations], Finding]] = {
     "training rows": rows.shared_rows,
@@ -18,7 +18,3 @@ CHECKS: dict[str, Callable[[Observations], Finding]] = {
     "global batch": recipe.global_batch,
     "learning rate": recipe.learning_rate,
 }
-
-
-def judge(seen: Observations) -> dict[str, Finding]:
-    return {name: check(seen) for name, check in CHECKS.items()}

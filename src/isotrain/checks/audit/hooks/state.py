@@ -1,4 +1,4 @@
-"""Where the script has got to: what the hooks share, and when epochs and the pass are cut short."""
+"""The state that a worker's hooks share. It decides when an epoch, and the pass, are cut short."""
 
 import os
 import pickle
@@ -6,31 +6,31 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
+from isotrain.checks.audit.hooks.generators import DrawTracker, global_generators
 from isotrain.checks.audit.observations import (
     ENOUGH_STEPS,
-    MOST_STEPS,
+    MAX_STEPS,
     PROBE_STEPS,
     STEPS_PER_EPOCH,
-    Assignment,
     Epoch,
     Failure,
     Step,
     Trace,
+    WorkerSpec,
 )
-from isotrain.checks.audit.observing.generators import DrawMeter, global_generators
 
 
-class Progress:
-    def __init__(self, assignment: Assignment) -> None:
-        self.assignment = assignment
+class WorkerState:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.spec = spec
         self.trace = Trace()
         self.step = Step()
-        self.reading: Epoch | None = None
-        """The loop over a loader that was last asked for a batch."""
+        self.current_epoch: Epoch | None = None
+        """The epoch that the script last asked for a batch."""
         self.has_cut_an_epoch = False
-        self.loop_draws = DrawMeter(global_generators())
+        self.loop_draws = DrawTracker(global_generators())
         self._epoch_starts: dict[int, int] = {}
-        self._last_step = assignment.folder / "last-step"
+        self._last_step = spec.folder / "last-step"
         self._ending = threading.Lock()
 
     @property
@@ -38,10 +38,10 @@ class Progress:
         return len(self.trace.steps) < PROBE_STEPS
 
     def note_training(self) -> None:
-        """The batch that was read last is being trained on."""
-        if self.reading is not None and self.reading.number not in self._epoch_starts:
-            self._epoch_starts[self.reading.number] = len(self.trace.steps)
-            self.trace.epochs.append(self.reading)
+        """Record that the current epoch is a training epoch."""
+        if self.current_epoch is not None and self.current_epoch.number not in self._epoch_starts:
+            self._epoch_starts[self.current_epoch.number] = len(self.trace.steps)
+            self.trace.epochs.append(self.current_epoch)
 
     def feeds_training(self, epoch: Epoch) -> bool:
         return epoch.number in self._epoch_starts
@@ -50,8 +50,8 @@ class Progress:
         evaluated = any(each.epoch is epoch for each in self.trace.evaluations)
         return evaluated and not self.feeds_training(epoch)
 
-    def has_had_its_steps(self, epoch: Epoch) -> bool:
-        """Later epochs get one step, so that an evaluation at the script's end comes soon."""
+    def should_cut(self, epoch: Epoch) -> bool:
+        """Epochs after the second get only one step, to reach a final evaluation quickly."""
         if not self.feeds_training(epoch):
             return False
         early = epoch.number in list(self._epoch_starts)[:2]
@@ -62,10 +62,10 @@ class Progress:
         self.trace.steps.append(self.step)
         self.step = Step()
         steps = len(self.trace.steps)
-        if steps >= (PROBE_STEPS if self.assignment.replay else MOST_STEPS):
+        if steps >= (PROBE_STEPS if self.spec.replay else MAX_STEPS):
             self.end()
-        # Perhaps only one worker evaluates. The others can't end the next step without it, so
-        # they are sure to see its note by then.
+        # Maybe only one worker evaluates, so it announces the last step in a file. The others
+        # can't finish that step without it, so they are sure to see the file in time.
         seen_all = self.trace.evaluations and len(self.trace.epochs) > 1
         if seen_all and steps >= ENOUGH_STEPS - 1:
             with suppress(FileExistsError):
@@ -77,10 +77,10 @@ class Progress:
         self.end(Failure(message, refused=True))
 
     def end(self, failure: Failure | None = None) -> NoReturn:
-        """Hand in the outcome and wait to be killed. An exception could be caught by the script."""
+        """Write the outcome and wait to be killed. The script could catch an exception."""
         self._ending.acquire()
-        partial = self.assignment.outcome.with_suffix(f".{os.getpid()}")
+        partial = self.spec.outcome.with_suffix(f".{os.getpid()}")
         partial.write_bytes(pickle.dumps(failure or self.trace))
-        partial.replace(self.assignment.outcome)
+        partial.replace(self.spec.outcome)
         while True:
             threading.Event().wait()

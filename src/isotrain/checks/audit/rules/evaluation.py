@@ -1,4 +1,4 @@
-"""Evaluation rows that count twice, or not at all."""
+"""Find evaluation rows that count twice, or not at all."""
 
 from collections import Counter
 
@@ -22,43 +22,43 @@ def evaluation_rows(seen: Observations) -> Finding:
         return passed("whole-evaluation", rows=rows)
     if total < rows:
         return fault("evaluation-drops", rows=rows, evaluated=total)
-    exchanges = set().union(*(share.exchanges for share in shares))
-    if not exchanges:
+    collectives = set().union(*(share.collectives for share in shares))
+    if not collectives:
         return fault("evaluation-not-combined", rows=rows, evaluated=shares[0].size)
     if total > rows:
-        return _surplus(rows, total, shares, exchanges)
+        return _surplus(rows, total, shares, collectives)
 
     together = Counter(row for share in shares for row in share.rows)
     complete = all(len(each.rows) == each.size for each in (alone, *shares))
-    # Rows that are changed at random match none of one worker's, and say nothing.
+    # Test for a subset, because randomly augmented rows would match none of the single worker's.
     if complete and set(together) < set(alone.rows):
         missing = (Counter(alone.rows) - together).total()
         return fault("evaluation-drops", rows=rows, evaluated=rows - missing)
-    if exchanges == {"barrier"}:
+    if collectives == {"barrier"}:
         return not_checked("combined-unseen")
     return passed("each-row-once", rows=rows)
 
 
 def _first_evaluation(trace: Trace) -> Evaluation | None:
-    """One that has its own loader is surely an evaluation, which other calls need not be."""
+    """Prefer one with its own loader. Other calls of the model may not be an evaluation at all."""
     return min(trace.evaluations, key=lambda each: each.epoch is None, default=None)
 
 
-def _surplus(rows: int, total: int, shares: list[Evaluation], exchanges: set[str]) -> Finding:
-    """Padding is harmless if it is taken out again, so look at what became of it."""
+def _surplus(rows: int, total: int, shares: list[Evaluation], collectives: set[str]) -> Finding:
+    """Judge the rows that a sampler repeated as padding. They are harmless if removed later."""
     extra = total - rows
     if any(extra in cuts for share in shares for cuts in share.cuts.values()):
         return passed("padding-cut", rows=rows, extra=extra)
     counted = all(len(share.rows) in share.summed for share in shares)
-    out_of_sight = "objects" in exchanges or exchanges == {"barrier"}
-    weighted = "gather" not in exchanges and _may_be_fillers(shares, extra)
+    out_of_sight = "objects" in collectives or collectives == {"barrier"}
+    weighted = "gather" not in collectives and _may_be_fillers(shares, extra)
     if not counted and (out_of_sight or weighted):
         return not_checked("padding-unseen", rows=rows, extra=extra)
     return fault("evaluation-repeats", rows=rows, evaluated=total)
 
 
 def _may_be_fillers(shares: list[Evaluation], extra: int) -> bool:
-    """Whether the surplus is whole last batches, which a script can give no weight."""
+    """Whether the repeated rows make up whole last batches, which a script can weight by zero."""
     uses = Counter(row for share in shares for row in share.rows)
     last = [share.batches[-1] for share in shares]
     return sum(len(batch) for batch in last if all(uses[row] > 1 for row in batch)) >= extra

@@ -1,19 +1,19 @@
-"""Keep a model that has had a dozen steps from replacing the user's own on the hub."""
+"""Stop uploads to the hub, where a barely trained model could replace the user's real one."""
 
 from types import ModuleType
 from typing import Any, NoReturn
 
-from isotrain.checks.audit.observing.patching import when_imported, wrap
-from isotrain.checks.audit.observing.progress import Progress
+from isotrain.checks.audit.hooks.patching import when_imported, wrap
+from isotrain.checks.audit.hooks.state import WorkerState
 
 _UPLOADS = ("create_repo", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
 
 
-def refuse_uploads(progress: Progress) -> None:
+def refuse_uploads(state: WorkerState) -> None:
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        progress.refuse(
+        state.refuse(
             "The script uploads to the Hugging Face hub, and was stopped before it did. Turn "
-            "that off for the audit, as with push_to_hub=False."
+            "uploads off for the audit, for example with push_to_hub=False."
         )
 
     def patch(hub: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""A global batch or a learning rate that changes with the worker count."""
+"""Find a global batch or a learning rate that changes with the worker count."""
 
 import math
 from statistics import median_high
@@ -12,7 +12,7 @@ def global_batch(seen: Observations) -> Finding:
     many = [sum(len(step.rows) for step in steps) for steps in seen.steps]
     if not max(one) or not max(many):
         return not_checked("model-unseen")
-    # Last steps are short, and batches cut by tokens vary, so the larger halves must lie apart.
+    # Last batches are short and token-based ones vary, so compare a median with a maximum.
     if median_high(many) > max(one) or median_high(one) > max(many):
         if not all(map(_rows_come_first, [seen.one, *seen.many])):
             return not_checked("rows-unseen")
@@ -23,9 +23,9 @@ def global_batch(seen: Observations) -> Finding:
 
 
 def _rows_come_first(trace: Trace) -> bool:
-    """False where a flattened or sequence-first input has another size than the sampler gave."""
+    """Whether the input's first dimension is the batch. In sequence-first input it is not."""
     sizes = {len(batch) for epoch in trace.epochs for batch in epoch.indices}
-    counts = [len(part.rows) for part in trace.steps[0].counted]
+    counts = [len(part.rows) for part in trace.steps[0].real_batches]
     return not sizes or sum(counts) in sizes or set(counts) <= sizes
 
 

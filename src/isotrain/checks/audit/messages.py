@@ -1,6 +1,5 @@
-"""Findings as people and programs read them."""
+"""The message for each finding, and the report as text or as a JSON record."""
 
-import math
 import textwrap
 from collections import Counter
 from typing import Any
@@ -17,16 +16,19 @@ _SHARD = (
 
 _FAULTS = {
     "same-rows": (
-        "Of the first {rows} rows, {repeats} had already gone to another worker. On one worker, "
-        "{natural} were repeats.",
+        "Of the first {rows} rows, {repeats} had already gone to another worker. With a single "
+        "worker, {natural} were duplicates.",
         "Give each worker its own share: use DistributedSampler with one seed on all workers, "
         "pass the loader through accelerator.prepare, or split a stream by rank.",
     ),
-    "same-order": ("The second epoch has the first one's {batches} batches, in order.", _SHUFFLE),
-    "same-steps": ("From step {step} on, the rows of steps 1 and 2 come again.", _SHUFFLE),
+    "same-order": (
+        "Epoch 2 repeats the {batches} batches of epoch 1, in the same order.",
+        _SHUFFLE,
+    ),
+    "same-steps": ("The rows of steps 1 and 2 are repeated from step {step} on.", _SHUFFLE),
     "evaluation-repeats": (
-        "{workers} workers evaluate {evaluated} rows where one evaluates {rows}, and nothing was "
-        "seen to take the padding out again.",
+        "{workers} workers evaluate {evaluated} rows where one evaluates {rows}, and the audit "
+        "saw nothing remove the repeated rows.",
         f"{_SHARD} Or cut gathered results to the data's length, as gather_for_metrics does.",
     ),
     "evaluation-drops": ("{workers} workers evaluate only {evaluated} of {rows} rows.", _SHARD),
@@ -35,7 +37,7 @@ _FAULTS = {
         "Give the evaluation loader drop_last=False.",
     ),
     "evaluation-not-combined": (
-        "Worker 0 evaluates {evaluated} of {rows} rows, and never hears from the others.",
+        "Worker 0 evaluates {evaluated} of {rows} rows, and never gets the others' results.",
         "Add up sums and counts with all_reduce. In Lightning, log with sync_dist=True.",
     ),
     "loader-processes-share-draws": (
@@ -46,7 +48,7 @@ _FAULTS = {
     "workers-share-draws": (
         "Workers {ranks[0]} and {ranks[1]} drew the same numbers from {generator} while reading "
         "different rows.",
-        f"{_SEED_BY_RANK} A generator of the dataset's or the loader's own needs the rank too.",
+        f"{_SEED_BY_RANK} Do the same for any generator that the dataset or the loader holds.",
     ),
     "loop-shares-draws": (
         "In {shared} of {steps} steps, workers drew the same numbers from {generator} between "
@@ -55,7 +57,7 @@ _FAULTS = {
     ),
     "same-dropout": (
         "In {shared} of {steps} steps, workers drew their masks from the same generator state.",
-        f"{_SEED_BY_RANK} Trainer seeds all alike, so do it in a callback's on_train_begin.",
+        f"{_SEED_BY_RANK} Trainer resets the seed, so do it in a callback's on_train_begin.",
     ),
     "start-differs": (
         "Before step 1, {differing} of {parameters} parameters differ between workers 0 and "
@@ -66,8 +68,8 @@ _FAULTS = {
     "replicas-drift": (
         "After {steps} steps, {differing} of {parameters} parameters differ between workers 0 and "
         "{rank}. The norm of {name} is {norms[0]:.7g} on one and {norms[1]:.7g} on the other.",
-        "Share every gradient before the step: call the wrapped model and not its .module, and "
-        "leave no_sync before the last backward pass.",
+        "Synchronise every gradient before the step: call the wrapped model, not its .module, and "
+        "exit no_sync before the last backward pass.",
     ),
     "gradient-factor": (
         "For the same weights and {rows} rows, the gradient on {workers} workers is {factor:.3f} "
@@ -91,57 +93,57 @@ _FAULTS = {
         "with {{{many}/workers}} as its value.",
     ),
     "schedule-changes": (
-        "At step {step}, the rate is {one:.8g} on one worker and {many:.8g} on {workers}.",
+        "At step {step}, the learning rate is {one:.8g} on one worker and {many:.8g} on {workers}.",
         "Keep the global batch fixed, and advance the schedule once a step. A scheduler that went "
         "through accelerator.prepare advances once for each worker: leave it out of prepare.",
     ),
 }
 
 _OTHERS = {
-    "own-rows": "Workers share out the first {rows} rows.",
+    "own-rows": "The first {rows} rows are split among the workers.",
     "new-order": "The second epoch has a new order.",
     "each-row-once": "Each of {rows} rows is evaluated once.",
-    "whole-evaluation": "Each worker that evaluates has all {rows} rows.",
-    "padding-cut": "{rows} rows are padded by {extra}, which are cut off after gathering.",
-    "own-draws": "Each worker and loader process draws its own numbers.",
-    "no-draws": "No global generator, nor one of the script's, is used for rows.",
-    "own-dropout": "Each worker drew its own in {steps} steps.",
+    "whole-evaluation": "Each worker that evaluates uses all {rows} rows.",
+    "padding-cut": "{rows} rows are padded with {extra} more, which are removed after gathering.",
+    "own-draws": "Each worker and loader process draws different random numbers.",
+    "no-draws": "Reading rows uses no global generator and none of the script's.",
+    "own-dropout": "The workers drew different masks in all {steps} steps.",
     "no-dropout": "The model draws nothing from torch's generator.",
     "same-start": "All {parameters} parameters are identical.",
     "no-drift": "The weights are still identical after {steps} steps.",
-    "same-gradient": "It is within {tolerance:.1%} of one worker's, for the same rows.",
-    "same-batch": "A step has {rows} rows on both.",
-    "same-schedule": "The rates of the first {steps} steps agree.",
+    "same-gradient": "The gradient is within {tolerance:.1%} of one worker's, for the same rows.",
+    "same-batch": "A step has {rows} rows on 1 and on {workers} workers.",
+    "same-schedule": "The learning rates of the first {steps} steps agree.",
     "too-few-rows": "Too few different rows reached the model.",
-    "rows-are-random": "Rows change at random as they are read, and have no index to go by.",
+    "rows-are-random": "Rows are augmented at random, and there are no indices to identify them.",
     "one-epoch": "No second epoch was seen in {steps} steps.",
-    "no-evaluation": "The model was not evaluated in both passes before they ended.",
-    "combined-unseen": "The workers' results were not seen being put together.",
-    "padding-unseen": "{rows} rows are padded by {extra}. Whether those count can't be seen.",
+    "no-evaluation": "At least one pass ended before the script evaluated the model.",
+    "combined-unseen": "The audit could not see how the workers' results are combined.",
+    "padding-unseen": "{rows} rows are padded with {extra} more, which may or may not count.",
     "draws-may-choose-rows": (
-        "Workers draw the same numbers from {generator}. With no loader, that may be how they "
-        "agree on rows."
+        "Workers draw the same numbers from {generator}. There is no DataLoader, so that may be "
+        "how they agree on which rows to use."
     ),
     "too-few-steps": "The workers took too few steps together.",
     "sharded": "The weights are sharded.",
-    "model-unseen": "Not every worker was seen to call a torch module with a tensor.",
+    "model-unseen": "On some workers, the audit saw no torch module called with a tensor.",
     "different-start": "The weights differ from the start.",
     "weights-never-moved": "The weights never changed.",
-    "gradient-unseen": "No gradient of the model was seen to reach the optimiser.",
+    "gradient-unseen": "The audit saw no gradient of the model reach the optimiser.",
     "gradient-degenerate": "The gradient is zero or not finite.",
-    "weights-differ": "One worker and several could not be given the same weights.",
-    "rows-differ": "One worker and several could not be given the same rows.",
+    "weights-differ": "The audit could not give 1 and {workers} workers the same weights.",
+    "rows-differ": "The audit could not give 1 and {workers} workers the same rows.",
     "gradient-not-shared": "The workers step with different gradients.",
     "random-forward": "The forward pass draws random numbers even without dropout.",
     "batch-not-fixed": (
-        "It is {factor:.3f} times one worker's, which is right if the loss is divided by a fixed "
-        "batch size. Hold the global batch fixed to find out."
+        "The gradient is {factor:.3f} times one worker's, which is right if the loss is divided by "
+        "a fixed batch size. Audit with a fixed global batch to find out."
     ),
     "gradient-unexplained": (
-        "It is {difference:.1%} away from one worker's, but not by any weighting of the rows. "
-        "The loss may mix the rows of a batch."
+        "The gradient is {difference:.1%} away from one worker's, and no weighting of the rows "
+        "explains it. The loss may mix the rows of a batch, as a contrastive loss does."
     ),
-    "rows-unseen": "The first dimension of the model's input is not the loader's rows.",
+    "rows-unseen": "The first dimension of the model's input is not the batch size.",
     "batch-varies": "Steps vary in size: up to {one} rows on one worker, and {many} on {workers}.",
     "rate-unseen": "The optimiser has no learning rate to read.",
 }
@@ -166,8 +168,7 @@ def as_record(report: Report) -> dict[str, Any]:
     for check, finding in report.findings.items():
         evidence, fix = _described(finding, report.workers)
         named = {"check": check, "verdict": finding.verdict, "reason": finding.reason}
-        facts = {name: _finite(value) for name, value in finding.facts.items()}
-        checks.append(named | {"evidence": evidence, "fix": fix, "facts": facts})
+        checks.append(named | {"evidence": evidence, "fix": fix, "facts": finding.facts})
     return {
         "script": report.script,
         "workers": report.workers,
@@ -188,10 +189,3 @@ def _filled(text: str, label: str, margin: str) -> str:
     return textwrap.fill(
         text, _WIDTH, initial_indent=label, subsequent_indent=margin, break_on_hyphens=False
     )
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, list):
-        return [_finite(inner) for inner in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

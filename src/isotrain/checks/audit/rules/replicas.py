@@ -1,4 +1,4 @@
-"""Copies of the model that start different, or drift apart."""
+"""Find copies of the model that start with different weights, or drift apart."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Workers or loader processes that draw the same random numbers."""
+"""Find workers or loader processes that draw the same random numbers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -20,11 +20,11 @@ def random_draws(seen: Observations) -> Finding:
             processes = sorted([one.process or 0, other.process or 0])
             return fault("loader-processes-share-draws", generator=name, processes=processes)
     for name, (rank, one), (other_rank, other) in pairs:
-        # The same rows with the same draws are a filler, or a fault of the rows.
+        # Identical batches are either fillers or a fault that the "training rows" check reports.
         if rank != other_rank and one.content != other.content:
             return fault("workers-share-draws", generator=name, ranks=[rank, other_rank])
 
-    # A shuffle that all workers share is drawn once an epoch, and noise in every step.
+    # Workers rightly share a shuffle once an epoch, so only report draws shared in most steps.
     shared = Counter(name for s in seen.steps for name in _shared([step.draws] for step in s))
     for name, steps in shared.most_common(1):
         if steps > max(1, len(seen.steps) / 2):
@@ -36,7 +36,9 @@ def random_draws(seen: Observations) -> Finding:
 
 
 def dropout_masks(seen: Observations) -> Finding:
-    steps = [[[part.dropout for part in step.counted] for step in ranks] for ranks in seen.steps]
+    steps = [
+        [[part.dropout for part in step.real_batches] for step in ranks] for ranks in seen.steps
+    ]
     drawing = [ranks for ranks in steps if sum(map(any, ranks)) > 1]
     if shared := sum(bool(_shared(ranks)) for ranks in drawing):
         return fault("same-dropout", shared=shared, steps=len(drawing))
@@ -48,7 +50,7 @@ def dropout_masks(seen: Observations) -> Finding:
 
 
 def _shared(by_rank: Iterable[list[Draws]]) -> set[str]:
-    """The generators that two ranks used at the same place."""
+    """Return the generators that two ranks used at the same position in the stream."""
     places = Counter(
         place for draws in by_rank for place in {item for each in draws for item in each.items()}
     )

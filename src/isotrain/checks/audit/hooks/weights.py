@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from isotrain.checks.audit.hooks.fingerprints import fingerprint
 from isotrain.checks.audit.observations import Vector
-from isotrain.checks.audit.observing.fingerprints import fingerprint
 
 _SAMPLES_PER_PARAMETER = 509
 
@@ -19,7 +19,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 class Weights:
-    """The model's, and any others that its optimisers update, such as a separate head's."""
+    """The model's parameters and any others that its optimisers update, such as a separate head."""
 
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._buffers = list(model.buffers())
@@ -59,12 +59,12 @@ class Weights:
             tensor.data.copy_(value)
 
     def gradient(self) -> Vector | None:
-        """As it stands now, so with whatever the workers have shared."""
+        """Sample the current `.grad`s, which include any all-reduce that has run."""
         parameters = enumerate(self._trained)
         return self._joined({i: _sample(p.grad) for i, p in parameters if p.grad is not None})
 
     def take_own_gradient(self) -> Vector | None:
-        """What this worker's backward passes have produced since the last call."""
+        """Sample what this worker's own backward passes have produced since the last call."""
         own, self._own = self._own, {}
         return self._joined(own)
 

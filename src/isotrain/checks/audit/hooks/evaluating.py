@@ -1,6 +1,5 @@
-"""Watch evaluations: the rows, and how the workers put their results together."""
+"""Watch evaluations: which rows they use, and how the workers combine their results."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,54 +7,54 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from isotrain.checks.audit.hooks.patching import Call, wrap
+from isotrain.checks.audit.hooks.state import WorkerState
 from isotrain.checks.audit.observations import Evaluation
-from isotrain.checks.audit.observing.patching import wrap
-from isotrain.checks.audit.observing.progress import Progress
 
-_EXCHANGES = {
+_COLLECTIVES = {
     "sum": ("all_reduce", "reduce"),
     "gather": ("all_gather", "all_gather_into_tensor", "all_gather_single", "gather"),
     "objects": ("all_gather_object", "gather_object"),
     "barrier": ("barrier", "monitored_barrier", "send", "recv"),
 }
-_LARGEST_TALLY = 16
+_MAX_SUMMED_VALUES = 16
 
 
 class Evaluations(TorchFunctionMode):
-    """An evaluation is the model's calls outside training, between two steps, from one loader."""
+    """Groups the model's non-training calls between two steps into one Evaluation per loader."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, state: WorkerState) -> None:
         super().__init__()
-        self._progress = progress
+        self._state = state
         self._open: list[Evaluation] = []
         self.in_model = False
 
     def install(self) -> None:
-        for kind, names in _EXCHANGES.items():
+        for kind, names in _COLLECTIVES.items():
             for name in names:
                 if hasattr(dist, name):
-                    wrap(dist, name, partial(self._exchange, kind))
+                    wrap(dist, name, partial(self._collective, kind))
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def add_batch(self, rows: list[int]) -> None:
-        progress, epoch = self._progress, self._progress.reading
-        if epoch is not None and progress.feeds_training(epoch):
+        state, epoch = self._state, self._state.current_epoch
+        if epoch is not None and state.feeds_training(epoch):
             epoch = None
         if not self._open or self._open[-1].epoch is not epoch:
-            self._open.append(Evaluation(len(progress.trace.steps), epoch))
-            progress.trace.evaluations.append(self._open[-1])
+            self._open.append(Evaluation(len(state.trace.steps), epoch))
+            state.trace.evaluations.append(self._open[-1])
         self._open[-1].batches.append(rows)
 
     def close(self) -> None:
         self._open = []
 
-    def _exchange(self, kind: str, exchange: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _collective(self, kind: str, collective: Call, *args: Any, **kwargs: Any) -> Any:
         for evaluation in [] if self.in_model else self._open:
-            evaluation.exchanges.add(kind)
+            evaluation.collectives.add(kind)
             own = args[0] if args else kwargs.get("tensor")
-            if kind == "sum" and isinstance(own, Tensor) and own.numel() <= _LARGEST_TALLY:
+            if kind == "sum" and isinstance(own, Tensor) and own.numel() <= _MAX_SUMMED_VALUES:
                 evaluation.summed.update(own.reshape(-1).tolist())
-        return exchange(*args, **kwargs)
+        return collective(*args, **kwargs)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -68,6 +67,6 @@ class Evaluations(TorchFunctionMode):
     @staticmethod
     def _note_cut(evaluation: Evaluation, whole: Tensor, part: Any) -> None:
         alike = isinstance(part, Tensor) and whole.ndim == part.ndim > 0
-        if alike and "gather" in evaluation.exchanges and len(part) < len(whole):
+        if alike and "gather" in evaluation.collectives and len(part) < len(whole):
             cuts = evaluation.cuts.setdefault(len(evaluation.batches), set())
             cuts.add(len(whole) - len(part))

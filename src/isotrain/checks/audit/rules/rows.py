@@ -1,7 +1,7 @@
-"""Workers that train on the same rows, and epochs in the same order.
+"""Find workers that train on the same rows, and epochs that repeat an order.
 
-A sampler's indices cover a whole epoch and survive augmentation. The model's inputs are there
-even without a loader. Either can show a fault.
+Rows are identified in two ways. A sampler's indices cover a whole epoch and are unaffected by
+augmentation. The model's inputs are available even without a loader. Either can show a fault.
 """
 
 from collections import Counter
@@ -10,14 +10,14 @@ from itertools import zip_longest
 from isotrain.checks.audit.findings import Finding, fault, not_checked, passed
 from isotrain.checks.audit.observations import Epoch, Observations
 
-_FEWEST_ROWS = 8
-_FEWEST_REPEATS = 3
+_MIN_ROWS = 8
+_MIN_REPEATS = 3
 _SUSPECT_SHARE = 0.15
 """Two workers that shuffle all rows independently repeat a quarter of them."""
 _NATURAL_SHARE = 0.1
 
-_Dealt = list[tuple[int, int]]
-"""Ranks and rows, in the order of training."""
+_RankedRows = list[tuple[int, int]]
+"""(rank, row) pairs, in the order of training."""
 
 
 def shared_rows(seen: Observations) -> Finding:
@@ -61,42 +61,39 @@ def _by_index(seen: Observations) -> Finding | None:
     alone, *others = epochs = [trace.epochs[0] for trace in traces]
     if not _comparable(epochs):
         return None
-    dealt = [
+    ranked = [
         (rank, row)
         for batches in zip_longest(*(epoch.indices for epoch in others), fillvalue=[])
         for rank, batch in enumerate(batches)
         for row in batch
     ]
-    return _compare([row for batch in alone.indices for row in batch], dealt)
+    return _compare([row for batch in alone.indices for row in batch], ranked)
 
 
 def _by_input(seen: Observations) -> Finding:
     alone = [row for step in seen.one.steps for row in step.rows]
-    # Only as far as one worker's rows are mostly new, which keeps a second epoch out.
+    # Use only the prefix in which the single worker's rows are mostly new, to leave out epoch 2.
     met: set[int] = set()
     length = 0
     for count, row in enumerate(alone, 1):
         if row not in met and count - len(met) - 1 <= _NATURAL_SHARE * count:
             length = count
         met.add(row)
-    return _compare(alone[:length], _dealt_inputs(seen))
+    ranked = [(rank, row) for s in seen.steps for rank, step in enumerate(s) for row in step.rows]
+    return _compare(alone[:length], ranked)
 
 
-def _compare(alone: list[int], dealt: _Dealt) -> Finding:
+def _compare(alone: list[int], ranked: _RankedRows) -> Finding:
     """Data can hold duplicates, so only repeats beyond those of one worker count."""
-    count = min(len(alone), len(dealt))
-    if count < _FEWEST_ROWS:
+    count = min(len(alone), len(ranked))
+    if count < _MIN_ROWS:
         return not_checked("too-few-rows")
     first_rank: dict[int, int] = {}
-    repeats = sum(first_rank.setdefault(row, rank) != rank for rank, row in dealt[:count])
+    repeats = sum(first_rank.setdefault(row, rank) != rank for rank, row in ranked[:count])
     natural = count - len(set(alone[:count]))
-    if repeats - natural >= max(_FEWEST_REPEATS, _SUSPECT_SHARE * count):
+    if repeats - natural >= max(_MIN_REPEATS, _SUSPECT_SHARE * count):
         return fault("same-rows", rows=count, repeats=repeats, natural=natural)
     return passed("own-rows", rows=count)
-
-
-def _dealt_inputs(seen: Observations) -> _Dealt:
-    return [(rank, row) for s in seen.steps for rank, step in enumerate(s) for row in step.rows]
 
 
 def _same_inputs(seen: Observations) -> bool:
@@ -109,5 +106,5 @@ def _comparable(epochs: list[Epoch]) -> bool:
 
 
 def _reading_is_random(seen: Observations) -> bool:
-    """Then one row can reach the model in many forms."""
+    """Whether the loader augments rows at random, so that one row gives many different inputs."""
     return any(f.draws for trace in seen.many for epoch in trace.epochs for f in epoch.fetches)
