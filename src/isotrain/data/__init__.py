@@ -1,1 +1,1 @@
-"""Files and datasets become rows, and rows become a memory-mapped token cache."""
+"""Read files and datasets as rows, cache their tokens, and write predictions."""

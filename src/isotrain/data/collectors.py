@@ -1,4 +1,4 @@
-"""Gather predictions into the kind of Python object that the rows came in."""
+"""Collect predictions in the same kind of Python object as the input, such as a DataFrame."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -31,7 +31,7 @@ class _Records(Collector):
 
 
 class _AddedColumns(Collector):
-    """Keeps only what is new, so that the input's own index and types are untouched."""
+    """Collects only the added columns, so that the input keeps its index and column types."""
 
     def write(self, columns: dict[str, list[Any]]) -> None:
         self._parts.append(pa.table({n: pa.array(columns[n], t) for n, t in self._added.items()}))
@@ -51,7 +51,7 @@ class _Dataset(_AddedColumns):
 
 
 class _RayDataset(Collector):
-    """Blocks go to Ray's object store as they come, which spills them to disk when it is full."""
+    """Puts each batch in Ray's object store, which spills to disk when it is full."""
 
     def write(self, columns: dict[str, list[Any]]) -> None:
         import ray
@@ -76,7 +76,7 @@ _BY_CLASS: dict[tuple[str, str], type[Collector]] = {
 
 
 def collector_for(source: object, table: Table, added: dict[str, pa.DataType]) -> Collector:
-    """Anything but a frame or a dataset comes back as a list of dicts."""
+    """Choose by the type of `source`. All but DataFrames and datasets give a list of dicts."""
     for (module, name), collector in _BY_CLASS.items():
         if module in sys.modules and isinstance(source, getattr(sys.modules[module], name)):
             return collector(source, table, added)

@@ -1,4 +1,4 @@
-"""Finding a column by the name a user would give it."""
+"""Find a column by name, ignoring case, spaces and underscores."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ _MOST_LISTED = 30
 
 
 def name_key(name: str) -> str:
-    """A name without the differences people don't mean: case, spaces, underscores."""
+    """Normalise a name for comparison, so that "Review Text" matches "review_text"."""
     return re.sub(r"[\s_\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
@@ -23,7 +23,7 @@ def list_names(names: Sequence[str]) -> str:
 
 
 def find_column(table: Table, name: str) -> str | None:
-    """The column called `name`, or else the only one that differs just in case and spacing."""
+    """Return the column called `name`, or else the only one with the same `name_key`."""
     if name in table.columns:
         return name
     alike = _alike(table, name)
@@ -31,7 +31,7 @@ def find_column(table: Table, name: str) -> str | None:
 
 
 def require_column(table: Table, name: str, option: str) -> str:
-    """As `find_column`, but a miss is an error that names `option`, the flag that sets it."""
+    """Like `find_column`, but if there is no match, raise an error that points to `option`."""
     if (found := find_column(table, name)) is not None:
         return found
     option = option if option.startswith("-") else flag(option)

@@ -1,4 +1,4 @@
-"""Any dataset as rows that can be read by position: written once, in order, and memory-mapped."""
+"""Give any dataset random access, by writing its rows to disk once and memory-mapping them."""
 
 import copy
 import io
@@ -24,7 +24,7 @@ _ROWS_PER_READ = 1024
 
 
 class IndexedRows(Sequence[Any]):
-    """A map-style dataset. Pickled, as for a loader process, it is only its folder's path."""
+    """A map-style dataset. Pickling it, as for a DataLoader worker, copies only its path."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -46,7 +46,7 @@ class IndexedRows(Sequence[Any]):
 
 
 def owning(folder: Path, cleanup: ExitStack) -> IndexedRows:
-    """The rows in `folder`, with `cleanup` run once nothing refers to them."""
+    """Open the rows in `folder`, and close `cleanup` when they are garbage-collected."""
     rows, owner = IndexedRows(folder), os.getpid()
     weakref.finalize(rows, lambda: cleanup.close() if os.getpid() == owner else None)
     return rows
@@ -64,7 +64,7 @@ def write_rows(dataset: Any, folder: Path, name: str) -> None:
                 content = pickled_row(row)
             except (pickle.PicklingError, TypeError) as error:
                 raise InputError(
-                    f"Row {number} of {name} can't be stored: {error}. Keep to plain values, "
+                    f"Row {number} of {name} can't be stored: {error}. Use only plain values, "
                     "arrays and tensors."
                 ) from error
             with writing(folder):
@@ -83,8 +83,8 @@ def rows_of(dataset: Any, name: str) -> Iterable[Any]:
         return (row for batch in batches for row in _by_row(batch.columns))
     if isinstance(dataset, Mapping):
         raise InputError(
-            f"{name} is a {type(dataset).__name__}, and not rows. Give one split of a "
-            "DatasetDict, or for a dict of columns pandas.DataFrame(data)."
+            f"{name} is a {type(dataset).__name__}, and not rows. For a DatasetDict, give one "
+            "split. For a dict of columns, give pandas.DataFrame(data)."
         )
     if is_map_style(dataset):
         return (dataset[row] for row in range(len(dataset)))
@@ -114,7 +114,7 @@ def pickled_row(row: Any) -> bytes:
 
 class _RowPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        # By itself, a row of a tensor would be stored with all the other rows.
+        # A row of a tensor is a view, and plain pickling would store the whole tensor with it.
         if type(value) is torch.Tensor and value.layout == torch.strided:
             flat = value.detach().cpu().contiguous().reshape(-1)
             content = flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
@@ -132,7 +132,7 @@ def _ray_rows(dataset: Any, name: str) -> Iterator[dict[str, Any]]:
     import ray
     import ray.data
 
-    if not ray.is_initialized():  # Ray Data would start a Ray of its own, without the blocks.
+    if not ray.is_initialized():  # Ray Data would start a new cluster that lacks the data.
         raise InputError(
             f"{name} is a Ray Dataset, but this process is not connected to Ray. Give it to "
             "isotrain.launch as datasets={name: dataset}, while the Ray that made it is running, "
@@ -157,7 +157,7 @@ def _ray_rows(dataset: Any, name: str) -> Iterator[dict[str, Any]]:
 
 
 def _values(column: Any) -> list[Any]:
-    """Python's own values, except that a column of tensors gives NumPy arrays."""
+    """Convert an Arrow column to Python values, or to NumPy arrays if it holds tensors."""
     if "tensor" in getattr(column.type, "extension_name", ""):
         chunks = (
             chunk.to_numpy_ndarray() if hasattr(chunk, "to_numpy_ndarray") else chunk.to_numpy()

@@ -1,4 +1,4 @@
-"""The one shape that all input takes, whatever it was read from."""
+"""`Table`, the common interface of every data source, and `Rows`, one batch of it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Rows:
-    """Consecutive rows of a table, by column. Plain Python values, so it can cross processes."""
+    """Consecutive rows of a table, stored by column as plain, picklable Python values."""
 
     columns: dict[str, list[Any]]
     places: list[str]
@@ -32,17 +32,17 @@ class Table(ABC):
     """Rows that can be streamed any number of times, always in the same order."""
 
     name: str
-    """What the user called it, for messages."""
+    """The source as the user gave it, for messages."""
     columns: list[str]
     notes: list[str]
-    """What the reader decided or passed over that the user should hear of, a sentence each."""
+    """Sentences that tell the user what the reader guessed or skipped."""
     arrow_types: Mapping[str, Any] = MappingProxyType({})
     """The `pyarrow.DataType` of each column whose type the source declares."""
 
     @abstractmethod
     def batches(self, size: int) -> Iterator[Rows]:
-        """All rows, `size` at a time whatever the file boundaries. Every batch has every column."""
+        """Yield all rows, `size` at a time, across file boundaries. Each batch has every column."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A hash that changes whenever the rows may have, and not when a file is only moved."""
+        """Return a hash that changes whenever the rows could, but not when a file is moved."""

@@ -1,4 +1,4 @@
-"""Turning one cell into the text or the number that a task needs."""
+"""Convert a cell to the text or the number that a task needs."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _LONGEST_NUMBER = 400
 
 
 def is_blank(value: object) -> bool:
-    """Whether a cell holds nothing. The words "NA", "null" and "nan" are something."""
+    """True for None, NaN and white space. The strings "NA", "null" and "nan" are not blank."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
@@ -59,7 +59,7 @@ def as_text(value: object, place: str, column: str) -> str:
 
 
 def looks_like_number(value: object) -> bool:
-    """Whether a cell is a finite number under either decimal mark."""
+    """True if a cell is a finite number, with either a decimal point or a decimal comma."""
     if isinstance(value, str):
         return bool(_readings(value))
     return _native_number(value) is not None
@@ -72,7 +72,7 @@ def excerpt(value: object) -> str:
 
 
 class NumberReader:
-    """Reads one column of numbers. `observe` all of it first: the column settles what 1,234 is."""
+    """Reads a column of numbers. `observe` every cell first: the others show what 1,234 means."""
 
     def __init__(self, decimal: str | None = None) -> None:
         self._given = {".": "point", ",": "comma"}.get(decimal or "", decimal)
@@ -111,7 +111,7 @@ class NumberReader:
             return readings[self._given]
         if len(set(readings.values())) == 1:
             return next(iter(readings.values()))
-        # What is left is 1,234 or 1.234.
+        # Only ambiguous values, such as 1,234 and 1.234, get this far.
         has_point = abs(readings["point"]) < abs(readings["comma"])
         marks = set(self._examples)
         if marks == {"point"} or (has_point and not marks):
@@ -125,7 +125,7 @@ class NumberReader:
 
 
 def _readings(text: str) -> dict[str, float]:
-    """The finite value of `text` under each decimal mark that it can be read with."""
+    """Map each decimal mark with which `text` is a finite number to that number."""
     if len(text) > _LONGEST_NUMBER:
         return {}
     if not text.isascii():
@@ -159,5 +159,5 @@ def _check_unicode(text: str, place: str, column: str) -> None:
     except UnicodeEncodeError as error:
         raise InputError(
             f"{place}: column {column!r} holds {text[error.start]!a}, half of a character (a lone "
-            "surrogate), as is left when text is cut inside an emoji. Remove it from that row."
+            "surrogate). This happens when text is cut inside an emoji. Remove it from that row."
         ) from None

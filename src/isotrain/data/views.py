@@ -1,4 +1,4 @@
-"""Tables made from other tables: chosen columns under new names, and a seeded split."""
+"""Views of a table: a selection of renamed columns, and a seeded train/held-out split."""
 
 import random
 from collections import Counter
@@ -10,7 +10,7 @@ BATCH_ROWS = 1024
 
 
 class Roles(Table):
-    """Some of a table's columns, each under the name of the role that it plays."""
+    """Selected columns of a table, renamed to their roles in a task, such as "text" or "label"."""
 
     def __init__(self, source: Table, columns: dict[str, str]) -> None:
         self.source, self.sources = source, columns
@@ -29,18 +29,18 @@ class Roles(Table):
 def split(
     table: Table, fraction: float, seed: int, strata: Callable[[Rows], list[str]]
 ) -> tuple[Table, Table]:
-    """The rows to train on and the rows held out. Every stratum keeps a row for training."""
+    """Return a stratified (training, held-out) split. Every stratum keeps a row for training."""
     sizes = Counter(stratum for rows in table.batches(BATCH_ROWS) for stratum in strata(rows))
     quotas: Counter[str] = Counter()
     owed = 0.0
     for stratum, size in sorted(sizes.items()):
-        # What rounding takes from one stratum goes to the next, so the total comes out right.
+        # Carry the rounding error to the next stratum, so that the total is right.
         owed += size * fraction
         quotas[stratum] = max(0, min(round(owed), int(size * fraction) + 1, size - 1))
         owed -= quotas[stratum]
 
     def held_out() -> Callable[[Rows], list[bool]]:
-        # Selection sampling: one pass, exact counts, and no list of the rows.
+        # Selection sampling gives exact counts in one pass, without holding the rows in memory.
         generator, wanted, left = random.Random(seed), quotas.copy(), sizes.copy()
 
         def draw(stratum: str) -> bool:
@@ -68,7 +68,7 @@ class _Side(Table):
         self.columns, self.notes = source.columns, []
 
     def batches(self, size: int) -> Iterator[Rows]:
-        """Batches come out smaller than `size`, by the rows that are on the other side."""
+        """Batches are smaller than `size`, because the other side's rows are filtered out."""
         mark = self._marker()
         for rows in self._source.batches(size):
             if positions := [i for i, held in enumerate(mark(rows)) if held == self._side]:

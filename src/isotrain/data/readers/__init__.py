@@ -1,1 +1,1 @@
-"""A reader for each kind of source. `isotrain.data.sources` chooses between them."""
+"""One reader for each kind of source. `isotrain.data.sources` chooses between them."""

@@ -1,4 +1,4 @@
-"""From Arrow columns to plain values, with class names in place of class numbers."""
+"""Convert Arrow columns to Python values, and `ClassLabel` ids to their class names."""
 
 import json
 from collections import Counter
@@ -55,7 +55,7 @@ class ArrowColumns:
 
 
 def _is_wrapped(kind: pa.DataType) -> bool:
-    """Whether it holds tensors, or the JSON text in which `datasets` keeps uneven objects."""
+    """True if the type holds tensors, or objects that `datasets` stores as JSON text."""
     return isinstance(kind, pa.ExtensionType | pa.JsonType) or any(
         _is_wrapped(kind.field(index).type) for index in range(kind.num_fields)
     )
@@ -77,12 +77,12 @@ def _named(value: Any, classes: list[str], place: str) -> Any:
     if value is None or value < 0:  # `datasets` marks an unlabelled row with -1.
         return None
     if value >= len(classes):
-        raise InputError(f"{place}: class {value} is not among the {len(classes)} that are named.")
+        raise InputError(f"{place}: class {value} is out of range for {len(classes)} class names.")
     return classes[value]
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The ClassLabel columns, from the metadata that `datasets` leaves in a schema."""
+    """Return the class names of each `ClassLabel` column, from the metadata of `datasets`."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
     except (KeyError, TypeError, ValueError):

@@ -1,16 +1,15 @@
-"""What all readers share: the limits, a file that can be opened again, and batching."""
+"""Shared parts of the readers: size limits, reopenable files, and batching."""
 
-import gzip
 import hashlib
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, TypeVar
 
 from isotrain.config.reading import Reading
+from isotrain.data.readers.compression import decompressed
 from isotrain.data.table import Table
 from isotrain.errors import InputError
 
@@ -27,22 +26,19 @@ class DataFile:
     """An fsspec filesystem."""
     path: str
     name: str
-    """What to call it in messages."""
+    """The name to show in messages."""
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The content, unzipped if it is gzip, whatever the file is called."""
+        """Open the file for reading, and decompress it if it is compressed."""
         try:
             # fsspec's wrapper around a local file would cost a Python call for each line.
             local = self.filesystem.protocol == ("file", "local")
-            with Path(self.path).open("rb") if local else self.filesystem.open(self.path) as stream:
-                zipped = stream.read(2) == b"\x1f\x8b"
-                stream.seek(0)
-                yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if zipped else stream
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(
-                f"{self.name} is cut short or damaged ({error}). Copy or download it again."
-            ) from None
+            with (
+                Path(self.path).open("rb") if local else self.filesystem.open(self.path) as stream,
+                decompressed(stream, self.name) as content,
+            ):
+                yield content
         except OSError as error:
             raise InputError(f"Can't read {self.name}: {error.strerror or error}.") from None
 
@@ -50,14 +46,14 @@ class DataFile:
         with self.open() as stream:
             return stream.read(size)
 
-    def blocks(self) -> Iterator[bytes]:
+    def blocks(self, size: int = 1 << 20) -> Iterator[bytes]:
         with self.open() as stream:
-            while block := stream.read(1 << 20):
+            while block := stream.read(size):
                 yield block
 
 
 class FileTable(Table):
-    """One file. It is checked from end to end when opened, so its columns and notes are final."""
+    """A table read from one file. Its columns and notes are final once it has been opened."""
 
     optional_columns = False
     """Whether the format lets a row leave a column out."""
@@ -69,7 +65,7 @@ class FileTable(Table):
         self.notes = []
         self.row_count = 0
         self.decisions: dict[str, object] = {}
-        """Everything besides the content that decides the rows."""
+        """The encoding, header row and other choices that affect the rows and the fingerprint."""
         self._fingerprint: str | None = None
 
     def note(self, sentence: str) -> None:
@@ -85,7 +81,7 @@ class FileTable(Table):
         return self._fingerprint
 
     def counted_groups(self, rows: Iterable[Item], size: int) -> Iterator[list[Item]]:
-        """`rows` in groups, checked against the count made when the file was opened."""
+        """Yield `rows` in groups. Raise if their number has changed since the file was opened."""
         count = 0
         for group in in_groups(rows, size):
             count += len(group)

@@ -1,4 +1,4 @@
-"""Several files as one table."""
+"""Read several files as one table."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ _MOST_NOTES = 12
 
 
 def resized(batches: Iterable[Rows], size: int) -> Iterator[Rows]:
-    """The same rows, `size` at a time."""
+    """Regroup batches so that each has `size` rows, except perhaps the last."""
     waiting: Rows | None = None
     for batch in batches:
         if waiting is None and len(batch) == size:
@@ -80,7 +80,7 @@ class CombinedTable(Table):
                 yield Rows(columns, rows.places)
 
     def _match(self, part: FileTable) -> dict[str, str]:
-        """The part's own name for each column of the whole, which gains the new ones."""
+        """Map the table's column names to those in `part`, and add the part's new columns."""
         known = set(self.columns)
         free = {name_key(name): name for name in self.columns if name not in part.columns}
         names = {own if own in known else free.pop(name_key(own), own): own for own in part.columns}

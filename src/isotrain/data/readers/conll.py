@@ -1,4 +1,4 @@
-"""CoNLL: a token a line with its tag last, and a blank line between sentences."""
+"""Read CoNLL: one token per line, with its tag last, and a blank line between sentences."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -58,7 +58,7 @@ class ConllTable(FileTable):
                     raise InputError(
                         f"{self.name}, line {number}: found {counted(len(row), 'field')} where "
                         f"earlier lines have {self._width}: {excerpt(line)}. Give every token a "
-                        "tag, and separate them with a tab if tokens hold spaces."
+                        "tag, and separate them with a tab if tokens contain spaces."
                     )
                 fields.append(row)
             if fields:

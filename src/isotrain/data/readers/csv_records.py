@@ -1,4 +1,4 @@
-"""Splitting delimited text into rows, without letting a stray quote swallow the rows after it."""
+"""Split delimited text into rows, without letting a stray quote swallow the rows after it."""
 
 import csv
 import re
@@ -10,7 +10,7 @@ from isotrain.data.readers import base
 from isotrain.data.readers.header import Record
 
 NO_DELIMITER = "\udfff"
-"""Splits nothing, since decoded text never holds a lone surrogate."""
+"""The delimiter for a single column. It never matches: decoded text has no lone surrogates."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ def split_records(
     on_stray: Callable[[Record], None] = lambda record: None,
     on_multiline: Callable[[Record, list[str]], None] = lambda record, lines: None,
 ) -> Iterator[Record]:
-    """Rows by the CSV standard. A line that breaks it is split alone, with its quotes as text."""
-    # The limit is process-wide, so it is only ever raised.
+    """Yield rows of standard CSV. A line with invalid quoting becomes one row, quotes included."""
+    # The field size limit applies to the whole process, so never lower it.
     limit = base.MAX_ROW_CHARACTERS
     csv.field_size_limit(max(csv.field_size_limit(), limit + 1))
     held: list[str] = []
@@ -67,7 +67,7 @@ def split_records(
                 held.clear()
                 yield record
         except csv.Error:
-            # If every line opens a quote that runs on, trying each in turn takes quadratic time.
+            # Limit the retries: they take quadratic time if every line has an unclosed quote.
             reread += len(held) - 1
             alone = 1 if reread < 10 * (number + len(held)) else len(held)
             again.extendleft(reversed(held[alone:]))
@@ -82,7 +82,7 @@ def split_records(
 
 
 def split_alone(line: str, dialect: Dialect) -> list[str]:
-    """One line as one row. Quotes that don't enclose a whole cell are part of its text."""
+    """Split one line into cells. Quotes that don't enclose a whole cell are part of its text."""
     mark = re.escape(dialect.delimiter)
     cell = re.compile(
         (" *" if dialect.spaced else "")

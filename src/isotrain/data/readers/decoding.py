@@ -1,48 +1,48 @@
-"""From the bytes of a text file to its lines."""
+"""Decode a text file into lines, in the encoding that the user gave or that chardet detects."""
 
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
+
+import chardet
 
 from isotrain.data.readers import base
-from isotrain.data.readers.base import DataFile, FileTable
+from isotrain.data.readers.base import FileTable
 from isotrain.errors import InputError
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_LEGACY_ENCODINGS = (
-    "cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 cp950 "
-    "gb18030 euc_jp koi8_r mac_roman"
+# Offered every encoding it knows, chardet takes ASCII such as "+AGE-" or "~{" for UTF-7 or HZ,
+# and short Windows-1252 files for rare code pages. It needs iso8859_1 and iso8859_9 to rank
+# English and Turkish correctly.
+_CANDIDATES = (
+    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1250 cp1251 "
+    "cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 big5 gb18030 euc_jp koi8_r "
+    "mac_roman iso8859_1 iso8859_2 iso8859_5 iso8859_9 cp850 cp866"
 )
-_SAMPLE_BYTES = 200_000
-# How other code pages look when read as Windows-1252: long runs of accents, signs inside words,
-# and letters that Western languages don't use or don't use together.
-_ACCENT_RUN = re.compile(r"[\xc0-\xff]{4,}|[^\x00-\x7f\xa0]{6,}")
-_NOT_WESTERN = re.compile(
-    r"[^\W\d][\u201a\u0192\u2020\u2021\u02c6\u2030\u2039\xb3\xb9\xbc\xbe\xbf\xb6\xb1\xa5\xa7][^\W\d]"
-    r"|[a-z][\u017d\u0160\u0178\xc0-\xd6\xd8-\xdd]|[\xf0\xfd\xfe]|\xec[a-z]|\xf8[\xed\xe1]"
-)
+# None means binary, which chardet also says of ASCII with control characters. The two ISO code
+# pages would turn the curly quotes of their Windows supersets into control characters.
+_READ_AS = {None: "utf-8", "ascii": "utf-8", "iso8859-1": "cp1252", "iso8859-9": "cp1254"}
+_WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_MAX_DETECTED_BYTES = 32 << 20
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class TextFile:
-    """A file and the encoding it was found to have."""
+    """A file that is decoded strictly: a byte that its encoding lacks is an error."""
 
     def __init__(self, table: FileTable, encoding: str | None) -> None:
         self.file = table.file
         self.name = table.name
-        head = self.file.head(4096)
-        marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-        self.encoding = codecs.lookup(marked or encoding or self._detect(head, table)).name
+        # A byte-order mark overrides --encoding, because one option covers all of a run's files.
+        detected = _detect(islice(self.file.blocks(1024), 1 if encoding else None))
+        chosen = encoding if encoding and detected not in _WITH_BYTE_ORDER_MARK else detected
+        self.encoding = codecs.lookup(chosen).name.removesuffix("-sig")
         table.decisions["encoding"] = self.encoding
+        if not encoding and detected not in ("utf-8", *_WITH_BYTE_ORDER_MARK):
+            self._report_guess(table)
 
     @contextmanager
     def open(self, newline: str | None) -> Iterator[io.TextIOWrapper]:
@@ -56,7 +56,7 @@ class TextFile:
             ) from None
 
     def lines(self, newline: str | None = None) -> Iterator[str]:
-        """Lines with their ends. Only CR and LF end a line: U+2028 and form feeds are text."""
+        """Yield lines with their endings. Only CR and LF end a line, not U+2028 or a form feed."""
         limit = base.MAX_ROW_CHARACTERS
         with self.open(newline) as stream:
             for number, line in enumerate(iter(partial(stream.readline, limit + 1), ""), 1):
@@ -76,86 +76,54 @@ class TextFile:
         try:
             with self._open(encoding, None, "surrogateescape") as stream:
                 while block := stream.read(1 << 16):
-                    if bad := re.search("[\udc80-\udcff]", block):
+                    if bad := _UNDECODED_BYTE.search(block):
                         return number + block.count("\n", 0, bad.start())
                     number += block.count("\n")
         except UnicodeError:
-            pass  # Wide encodings can't escape every byte; this is the nearest line known.
+            pass  # UTF-16 and UTF-32 can't escape every byte, so give the last line reached.
         return number
 
-    def _detect(self, head: bytes, table: FileTable) -> str:
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(len(head) // 16, 4 * min(even, odd), 2):
-            table.note("read as UTF-16; if that is wrong, give --encoding.")
-            return "utf-16-le" if odd > even else "utf-16-be"
-        if _is_utf8(self.file):
-            return "utf-8"
-        if len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > len(head) // 20:
-            raise InputError(
-                f"{self.name} is not a text file. Give its --data-format or its --encoding."
-            )
-        sample, some_utf8 = self._non_ascii_lines()
-        encoding, candidates = _guess_legacy(sample)
-        place = f"{self.name}, line {self._first_bad_line('utf-8')}"
-        if some_utf8 and encoding in (None, "cp1252"):
-            raise InputError(
-                f"{place}: this is not UTF-8, though other lines are. Repair the line, or give "
-                "--encoding if the whole file has another."
-            )
-        if encoding is None:
-            likely = f" (it may be {' or '.join(candidates)})" if candidates else ""
-            raise InputError(
-                f"{place}: this is not UTF-8, and there is no telling which encoding it is{likely}."
-                " Give --encoding, or save the file as UTF-8."
-            )
-        words = sample.decode(encoding, "replace").split()
-        example = next((word for word in words if not word.isascii()), "")[:40]
-        table.note(f"read as {encoding}, which gives {example!r}; if wrong, give --encoding.")
-        return encoding
+    def _report_guess(self, table: FileTable) -> None:
+        """Add a note with a decoded word to check, or refuse a damaged UTF-8 file.
 
-    def _non_ascii_lines(self) -> tuple[bytes, bool]:
-        """Lines that are not UTF-8, and whether any line with accents is."""
-        sample = bytearray()
-        some_utf8 = False
+        One bad byte makes a UTF-8 file look like a code page, which would garble every accent.
+        """
+        if self.encoding.startswith("utf"):
+            table.note(f"read as {self.encoding}; if that is wrong, give --encoding.")
+            return
+        example, utf8_lines, other_lines = "", 0, 0
         with self._open("utf-8", None, "surrogateescape") as stream:
-            for line in iter(partial(stream.readline, _SAMPLE_BYTES), ""):
-                if line.isascii():
-                    continue
-                if not re.search("[\udc80-\udcff]", line):
-                    some_utf8 = True
-                elif len(sample) < _SAMPLE_BYTES:
-                    sample += line.encode("utf-8", "surrogateescape")
-        return bytes(sample), some_utf8
+            for line in iter(partial(stream.readline, 1 << 16), ""):
+                if not line.isascii() and _UNDECODED_BYTE.search(line):
+                    example, other_lines = example or line, other_lines + 1
+                elif not line.isascii():
+                    utf8_lines += 1
+        # In the other code pages, a short line can be valid UTF-8 by chance.
+        if utf8_lines > (0 if self.encoding == "cp1252" else other_lines // 4):
+            raise InputError(
+                f"{self.name}, line {self._first_bad_line('utf-8')}: this is not UTF-8, though "
+                "other lines are. Repair the line, or give --encoding if the file is not UTF-8."
+            )
+        words = example.encode("utf-8", "surrogateescape").decode(self.encoding, "replace")
+        if word := next((word[:40] for word in words.split(" ") if not word.isascii()), ""):
+            table.note(
+                f"read as {self.encoding}, which gives {word.strip()!r}; if that is wrong, give "
+                "--encoding."
+            )
 
 
-def _is_utf8(file: DataFile) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        for block in file.blocks():
-            decoder.decode(block)
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _guess_legacy(sample: bytes) -> tuple[str | None, list[str]]:
-    """The encoding if the sample leaves little doubt, and the likeliest ones."""
-    # Statistical detectors are poor at the commonest case: English with a few accents.
-    western = sample.decode("cp1252", "replace")
-    doubts = len(_ACCENT_RUN.findall(western)) + len(_NOT_WESTERN.findall(western))
-    if "\ufffd" not in western and doubts <= western.count("\n") // 50:
-        return "cp1252", []
-
-    from charset_normalizer import from_bytes
-
-    matches = list(from_bytes(sample, cp_isolation=_LEGACY_ENCODINGS.split()))
-    candidates = [match.encoding for match in matches[:3]]
-    if not matches or sum(byte > 127 for byte in sample) < 100:
-        return None, candidates
-    best, *others = matches
-    clear = all(
-        other.chaos > best.chaos + 0.02 or other.coherence < best.coherence - 0.1
-        for other in others
+def _detect(blocks: Iterable[bytes]) -> str:
+    detector = chardet.UniversalDetector(
+        max_bytes=_MAX_DETECTED_BYTES, include_encodings=_CANDIDATES.split(), compat_names=False
     )
-    return (best.encoding if clear and best.chaos < 0.1 else None), candidates
+    previous = b"\xff"
+    for block in blocks:
+        # chardet compares code pages on the first 16 KiB that it is fed, so don't spend those on
+        # long runs of ASCII. The block after an accent may hold the rest of that character.
+        if not (previous.isascii() and block.isascii()):
+            detector.feed(block)
+        if detector.done:
+            break
+        previous = block
+    detected = detector.close()["encoding"]
+    return _READ_AS.get(detected, str(detected))

@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Read CSV and TSV, detecting the delimiter and the quoting."""
 
 import re
 from collections import Counter
@@ -64,7 +64,7 @@ class CsvTable(GridTable):
 
     def _lines(self) -> Iterator[str]:
         lines = self._text.lines(newline="")
-        # Blanked, not dropped, to keep the line numbers.
+        # Blank the lines above the header instead of dropping them, to keep the line numbers.
         blanked = ("\n" for _ in zip(range(self._lines_above), lines, strict=False))
         return chain(blanked, lines)
 
@@ -99,10 +99,10 @@ class CsvTable(GridTable):
             )
 
     def _try_without_quoting(self, notes: list[str], expected: Sequence[str]) -> None:
-        """Most TSV writers never quote, so one stray quote shows that the others are text too."""
+        """Reread with quotes as text. Most TSV writers never quote, as a stray quote suggests."""
         top = self._raw_sample()
         if top.startswith('"') or '"""' in top:
-            return  # This writer does.
+            return  # This file does quote its cells.
         as_quoted = dict(vars(self))
         self._dialect, self.notes = replace(self._dialect, quoted=False), notes
         try:
@@ -135,7 +135,7 @@ class CsvTable(GridTable):
         self._first_multiline = self._first_multiline or number
         if self._reading.quoting or number <= self.header_number or self.width == 1:
             return
-        # Two stray quotes can pair up into one valid cell. The lines between them give it away.
+        # Two stray quotes can form one valid cell. Suspect that if the lines in it look like rows.
         merged = next((i for i, cell in enumerate(cells) if "\n" in cell or "\r" in cell), 0)
         rows = (split_alone(line, self._dialect) for line in lines if line.strip())
         if len(cells) < self.width or all(self._fits(row, cells, merged) for row in rows):
@@ -209,7 +209,7 @@ def _without_quoted_text(text: str) -> str:
 def _score(
     rows: list[list[str]], text: str, delimiter: str, expected: Sequence[str]
 ) -> tuple[bool, float, bool, bool] | None:
-    """How well `delimiter` makes a table of the sample, or None if it doesn't."""
+    """Score how well `delimiter` splits the sample into a table. Return None if it doesn't."""
     wide = [cells for cells in rows if len(cells) > 1]
     if not wide:
         return None

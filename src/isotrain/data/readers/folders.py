@@ -1,4 +1,4 @@
-"""Which files a folder or a pattern stands for, and in what order."""
+"""Choose which of a folder's files to read, in what order, and for which split."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -9,7 +9,7 @@ from isotrain.data.readers.formats import format_of
 from isotrain.errors import InputError, counted, did_you_mean
 
 HELD_OUT = "<held out>"
-"""As a split: of a source that has several, the one for validation, or else for testing."""
+"""A split name that selects the validation split, or the test split if there is no such split."""
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -23,7 +23,7 @@ _NOT_DATA = re.compile(
 
 
 def in_natural_order(paths: Iterable[str]) -> list[str]:
-    """Sorted as people count, part-2 before part-10, and the same on every system."""
+    """Sort with part-2 before part-10, in the same order on every operating system."""
 
     def key(path: str) -> tuple[list[str | int], str]:
         pieces = re.split(r"([0-9]+)", path.casefold())
@@ -33,17 +33,17 @@ def in_natural_order(paths: Iterable[str]) -> list[str]:
 
 
 def is_hidden(relative: str) -> bool:
-    """Whether it is a system's own file, such as .DS_Store, _SUCCESS or Excel's ~$ lock."""
+    """True for a tool's own file or folder, such as .DS_Store, _SUCCESS or Excel's ~$ lock."""
     own = (".", "~$", "__", "_SUCCESS", "_metadata", "_common_metadata", "_temporary", "_delta_log")
     return any(part.startswith(own) for part in PurePosixPath(relative).parts)
 
 
 def refuse_split(wanted: str | None, name: str) -> None:
-    """For a source without splits, where reading it all could score a model on its own rows."""
+    """Refuse to take a split from a source that has none: it could evaluate on training rows."""
     if wanted not in (None, HELD_OUT):
         raise InputError(
-            f"{name} has no splits, so none can be {wanted!r}. Drop the split option, and give "
-            "the rows a file of their own, or hold some out with --eval-fraction."
+            f"{name} has no splits, so {wanted!r} can't be selected. Remove the split option, and "
+            "either put those rows in their own file or hold some out with --eval-fraction."
         )
 
 
@@ -65,23 +65,25 @@ def choose_split(available: Collection[str], wanted: str | None, name: str) -> s
 def choose_files(
     paths: Iterable[str], name: str, data_format: str | None, split: str | None
 ) -> tuple[list[str], list[str]]:
-    """The data among a folder's relative `paths`, and notes on what was passed over."""
-    visible = [path for path in in_natural_order(paths) if not is_hidden(path)]
-    files = [path for path in visible if not _NOT_DATA.fullmatch(PurePosixPath(path).name)]
+    """Return the data files among a folder's relative `paths`, and notes on the skipped ones."""
+    files = in_natural_order(p for p in paths if not _NOT_DATA.fullmatch(PurePosixPath(p).name))
     if data_format:
         chosen = [path for path in files if format_of(path) == data_format] or files
     else:
         known = [path for path in files if format_of(path)]
         tables = [path for path in known if format_of(path) != "text"]
-        # Text beside tables is notes about them, unless there is more of it.
+        # Text files beside tables are probably documentation, unless they outnumber the tables.
         chosen = tables if len(tables) * 2 >= len(known) else known
     if not chosen:
         raise InputError(
             f"{name} holds no data files. If it has some with unusual names, give --data-format."
         )
+    # `unzstd` and `unxz -k` leave the archive beside the unpacked file. Don't read the rows twice.
+    archives = {path + extension for path in chosen for extension in (".bz2", ".xz", ".zst")}
+    chosen = [path for path in chosen if path not in archives]
     notes = []
     if passed := in_natural_order(set(files) - set(chosen)):
-        notes.append(f"{name}: passed over {counted(len(passed), 'file')}: {list_names(passed)}.")
+        notes.append(f"{name}: skipped {counted(len(passed), 'file')}: {list_names(passed)}.")
     splits: dict[str, list[str]] = {}
     for path in chosen:
         words = re.split(r"[^a-z]+", path.lower())

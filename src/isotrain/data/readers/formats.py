@@ -1,10 +1,14 @@
-"""Which reader reads which file. A new format is a module and a line in each table here."""
+"""Choose the reader for a file.
+
+To add a format, write its module and name it in `_READERS`, `_EXTENSIONS` and `Reading`.
+"""
 
 import importlib
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from isotrain.config.reading import Reading
+from isotrain.data.readers import compression
 from isotrain.data.readers.base import DataFile, FileTable
 from isotrain.errors import InputError
 
@@ -32,15 +36,12 @@ _SIGNATURES = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as plain .xlsx",
     b"%PDF-": "a PDF. Extract its text first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or compress it with gzip",
-    b"\xfd7zXZ\x00": "compressed with xz. Unpack it, or compress it with gzip",
-    b"BZh91AY": "compressed with bzip2. Unpack it, or compress it with gzip",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
 
 
 def format_of(path: str) -> str | None:
-    suffix = PurePosixPath(path.lower().removesuffix(".gz")).suffix
+    suffix = PurePosixPath(compression.EXTENSION.sub("", path.lower())).suffix
     return next((name for name, known in _EXTENSIONS.items() if suffix in known), None)
 
 
@@ -59,7 +60,7 @@ def open_file(file: DataFile, reading: Reading, expected: Sequence[str]) -> File
             f"Give --data-format: one of {', '.join(_READERS)}."
         )
     if chosen != "text" and head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise InputError(f"{file.name} is a web page. Download the raw file in its place.")
+        raise InputError(f"{file.name} is a web page. Download the raw file instead.")
     module, _, reader = _READERS[chosen].partition(".")
     table: FileTable = getattr(importlib.import_module(f"{__package__}.{module}"), reader)(
         file, reading, expected

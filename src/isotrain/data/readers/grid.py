@@ -1,4 +1,4 @@
-"""Rows of text cells under a header: what CSV files and sheets have in common."""
+"""The base class for CSV files and Excel sheets: rows of text cells under a header."""
 
 import re
 from abc import abstractmethod
@@ -20,7 +20,7 @@ _TOTAL = re.compile(r"\s*(grand )?(totals?|sum|summe|gesamt):?\s*", re.IGNORECAS
 
 
 def take_sample(records: Iterator[Record]) -> list[Record]:
-    """The first rows that are not empty."""
+    """Return the first rows that are not empty."""
     sample, characters = [], 0
     for record in islice((row for row in records if "".join(row[1]).strip()), _SAMPLE_ROWS):
         sample.append(record)
@@ -32,14 +32,14 @@ def take_sample(records: Iterator[Record]) -> list[Record]:
 
 class GridTable(FileTable):
     unit: str
-    """What the numbers of the records count: "line" or "row"."""
+    """The word for a record's position in messages: "line" or "row"."""
 
     @abstractmethod
     def records(self) -> Iterator[Record]:
-        """Every row from the top of the file, empty ones too."""
+        """Yield every row from the top of the file, including the empty ones."""
 
     def check_width(self, record: Record, named: int) -> None:
-        """Raise if a row may not be wider or narrower than the header, as this one is."""
+        """Called for a row wider or narrower than the header. Raise if the format forbids that."""
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
@@ -88,7 +88,7 @@ class GridTable(FileTable):
             )
 
     def scan(self) -> None:
-        """Check every row, and settle the columns."""
+        """Check and count every row, and decide the columns."""
         import pyarrow as pa
 
         skipped: Counter[str] = Counter()
@@ -120,7 +120,7 @@ class GridTable(FileTable):
             )
 
     def _body(self, skipped: Counter[str]) -> Iterator[Record]:
-        """The rows of data, each at least `width` cells long."""
+        """Yield the data rows, padded to at least `width` cells."""
         width, start = self.width, self.header_number
         named = max((i + 1 for i, name in enumerate(self.header) if name.strip()), default=width)
         repeat = self.header if named > 1 else None
@@ -129,7 +129,7 @@ class GridTable(FileTable):
             number, cells = record
             if number <= start:
                 continue
-            # With one column, a cell that was written is a row even if it is blank.
+            # In a single-column file, an explicit blank cell such as "" still counts as a row.
             if not cells or (not cells[0].strip() and width > 1 and not "".join(cells).strip()):
                 empty += 1
                 continue

@@ -1,4 +1,4 @@
-"""Which row of a CSV file or a sheet names the columns, if any does."""
+"""Find the header row of a CSV file or an Excel sheet, if it has one."""
 
 import re
 from collections.abc import Sequence
@@ -33,9 +33,9 @@ def filled(cells: list[str]) -> int:
 
 
 def find_header(sample: list[Record], expected: Sequence[str], place: str) -> tuple[int, bool]:
-    """The header's line number, or 0 for none, and whether that is beyond doubt.
+    """Return the header's line number (0 if there is none) and whether that is certain.
 
-    `sample` is the first rows that are not empty. `place` reads "train.csv, line".
+    `sample` holds the first non-empty rows. `place` starts a message, as in "train.csv, line".
     """
     rows = [cells for _, cells in sample]
     usual_fill = median_high(filled(cells) for cells in rows[len(rows) // 2 :])
@@ -94,10 +94,10 @@ def _only_titles_above(sample: list[Record], index: int, hits: int) -> bool:
 
 
 def _vote(row: list[str], below: list[list[str]], expected: Sequence[str]) -> int:
-    """Above zero if `row` stands out from the rows below as names do, below zero if it fits in."""
+    """Score `row`: positive if it looks like a header, negative if it resembles the rows below."""
     counting = [str(position) for position in range(len(row))]
     if len(row) > 1 and row == counting and not all(map(looks_like_number, (below or [row])[0])):
-        return 1  # pandas' names for columns that have none.
+        return 1  # pandas names unnamed columns 0, 1, 2 and so on.
     below = [cells for cells in below if cells != row]
     total = 0
     for position, cell in enumerate(row[:50]):
@@ -105,7 +105,7 @@ def _vote(row: list[str], below: list[list[str]], expected: Sequence[str]) -> in
         if cell.strip():
             total += _vote_cell(cell.strip(), [value for value in column if value], expected)
         elif position == 0 and column and all(value.isdigit() for value in column):
-            total += 1  # pandas' index.
+            total += 1  # pandas leaves the header of its index column blank.
     return total
 
 

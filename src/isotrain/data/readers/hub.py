@@ -1,4 +1,4 @@
-"""Datasets on the Hugging Face hub, and local folders laid out by the `datasets` library."""
+"""Read datasets from the Hugging Face hub, and folders in the layouts of `datasets`."""
 
 from collections.abc import Callable, Sized
 from pathlib import Path
@@ -26,7 +26,7 @@ def has_dataset_card(folder: Path) -> bool:
 
 
 def from_splits(splits: Any, split: str | None, name: str) -> Table:
-    """A `datasets.Dataset`, or one split of a `DatasetDict`."""
+    """Open a `datasets.Dataset`, or one split of a `DatasetDict`."""
     if not isinstance(splits, dict):
         refuse_split(split, name)
         return DatasetTable(splits, name)
@@ -47,7 +47,7 @@ def open_saved_dataset(location: str, name: str, split: str | None) -> Table:
 def open_dataset(
     location: str, config: str | None, split: str | None, open_files: Callable[[list[str]], Table]
 ) -> Table:
-    """Load by name or by folder. `open_files` reads the dataset's CSV files, if it has those."""
+    """Load a hub dataset or a dataset folder. If it is made of CSV files, use `open_files`."""
     import datasets
 
     try:
@@ -60,7 +60,7 @@ def open_dataset(
             return _noted(DatasetTable(dataset, f"{location} ({split})"), location, split, files)
     except InputError:
         raise
-    except Exception as error:  # The hub's client, its HTTP library and `datasets` share no base.
+    except Exception as error:  # The hub client, HTTP and `datasets` errors share no base class.
         cause = f"{error}: {error.__cause__}" if error.__cause__ else str(error)
         advice = " Choose one with --dataset-config." if "config" in cause.lower() else ""
         problem = (

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. The content tells which it is, since files are often named the other way."""
+"""Read JSON and JSON Lines. The content decides which, because the extension is often wrong."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -52,7 +52,7 @@ class JsonLinesTable(FileTable):
         for group in self.counted_groups(enumerate(self._rows(check=False), 1), size):
             yield Rows(
                 {name: [row.get(name) for _, (_, row) in group] for name in self.columns},
-                # A list is often saved on one line, which then says little.
+                # Add the row number when rows share a line, as in an unindented list.
                 [
                     f"{self.name}, line {line}" + (f", row {index}" if line < index else "")
                     for index, (line, _) in group
@@ -79,22 +79,22 @@ class JsonLinesTable(FileTable):
                     yield from stream.items()
                     return
                 _skip_value(stream)
-        elif stream.skip("["):
+            return
+        yield from stream.whole_lines()
+        if stream.line == 1 and stream.skip("["):
             yield from stream.items()
             if stream.peek():
                 raise InputError(
                     f"{stream.place}: more follows the list of rows. Write one list, or one "
-                    'object a line, such as {"messages": [...]}.'
+                    'object per line, such as {"messages": [...]}.'
                 )
         else:
-            while start := stream.peek():
-                if start == ",":
-                    stream.skip(",")
-                else:
+            while stream.peek():
+                if not stream.skip(","):
                     yield stream.line, stream.value()
 
     def _find_wrapper(self) -> str | None:
-        """The key of the rows, if the whole file is one object such as {"data": [...]}."""
+        """Return the key that holds the rows, if the file is one object like {"data": [...]}."""
         with self._text.open(newline=None) as text:
             stream = JsonStream(text, self.name, check=False)
             if stream.peek() != "{":
@@ -115,7 +115,7 @@ class JsonTable(JsonLinesTable):
 
 
 def _keys(stream: JsonStream) -> Iterator[str]:
-    """The keys of the next object. The caller reads each value."""
+    """Yield the keys of the next object. The caller must read the value after each key."""
     stream.expect("{")
     while not stream.skip("}"):
         key = str(stream.value())
@@ -127,7 +127,7 @@ def _keys(stream: JsonStream) -> Iterator[str]:
 
 
 def _skip_value(stream: JsonStream) -> bool:
-    """Pass over a value, and say whether it was a list of objects."""
+    """Skip the next value. Return True if it was a list of objects."""
     if not stream.skip("["):
         stream.value()
         return False

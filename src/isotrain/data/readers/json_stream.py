@@ -1,7 +1,8 @@
-"""Reading JSON values one at a time from a file of any size."""
+"""Feed Python's JSON decoder one value at a time, with line numbers, from a file of any size."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -9,21 +10,18 @@ from isotrain.data.readers import base
 from isotrain.data.values import excerpt
 from isotrain.errors import InputError
 
-# Files joined with `cat` carry a byte-order mark at each joint.
+# Files joined with `cat` may have a byte-order mark between values.
 _NEXT = re.compile(r"[^ \t\n\ufeff]")
 _BLOCK = 1 << 18
 _LONGEST_TOKEN = 16
-"""A value or an error this near the end of the buffer may be due to the cut."""
+"""A value or an error this close to the end of the buffer may be a token that was cut short."""
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"the key {key!r} appears twice in one object")
-            seen.add(key)
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {key!r} appears twice in one object")
     return row
 
 
@@ -33,16 +31,29 @@ class JsonStream:
         self.line = 1
         self._text, self._name, self._check = text, name, check
         self._buffer, self._at = "", 0
-        self._decode = json.JSONDecoder(
-            object_pairs_hook=_without_repeats if check else None
-        ).raw_decode
+        self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats if check else None)
 
     @property
     def place(self) -> str:
         return f"{self._name}, line {self.line}"
 
+    def whole_lines(self) -> Iterator[tuple[int, Any]]:
+        """Yield the number and value of each line, for as long as the file is plain JSON Lines.
+
+        The first line that is anything else is left to the slower methods, which read or refuse it.
+        """
+        while (line := self._text.readline(_BLOCK)).startswith("{") and line.endswith("}\n"):
+            try:
+                value = self._decoder.decode(line)
+            except (ValueError, RecursionError):
+                break
+            self._check_limits(value, line)
+            yield self.line, value
+            self.line += 1
+        self._buffer = line
+
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
+        """Skip white space and return the next character, or "" at the end of the file."""
         while True:
             found = _NEXT.search(self._buffer, self._at)
             end = found.start() if found else len(self._buffer)
@@ -64,10 +75,10 @@ class JsonStream:
             raise self._invalid(f"expected {character!r}", self._at)
 
     def value(self) -> Any:
-        """The value that starts at the character last peeked at."""
+        """Read the next value. Call `peek` first, to skip the white space before it."""
         while True:
             try:
-                value, end = self._decode(self._buffer, self._at)
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
                 near_end = error.pos > len(self._buffer) - _LONGEST_TOKEN
                 if (near_end or error.msg.startswith("Unterminated")) and self._refill():
@@ -79,22 +90,25 @@ class JsonStream:
                 raise InputError(f"{self.place}: {error}. Correct that row.") from None
             if end <= len(self._buffer) - _LONGEST_TOKEN or not self._refill():
                 break
-        buffer, start = self._buffer, self._at
-        if self._check and end - start > 2 * base.MAX_NESTING:
-            if end - start > base.MAX_ROW_CHARACTERS:
-                raise base.row_too_long(self.place)
-            if buffer.count("[", start, end) + buffer.count("{", start, end) > base.MAX_NESTING:
-                base.check_nesting(value, self.place)
-        self.line += buffer.count("\n", start, end)
+        source = self._buffer[self._at : end]
+        self._check_limits(value, source)
+        self.line += source.count("\n")
         self._at = end
         return value
 
     def items(self) -> Iterator[tuple[int, Any]]:
-        """The line and the value of each item of the array that has just been opened."""
+        """Yield the line number and value of each array item. Call this after reading the "["."""
         while not self.skip("]"):
             yield self.line, self.value()
             if self.peek() != "]":
                 self.expect(",")
+
+    def _check_limits(self, value: Any, source: str) -> None:
+        if self._check and len(source) > 2 * base.MAX_NESTING:
+            if len(source) > base.MAX_ROW_CHARACTERS:
+                raise base.row_too_long(self.place)
+            if source.count("[") + source.count("{") > base.MAX_NESTING:
+                base.check_nesting(value, self.place)
 
     def _refill(self) -> bool:
         waiting = len(self._buffer) - self._at

@@ -1,4 +1,4 @@
-"""Tables handed over from Python: lists, pandas frames, `datasets` and Ray datasets."""
+"""Read Python objects as tables: lists, DataFrames, `datasets` Datasets and Ray Datasets."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ class ObjectTable(Table):
 
 
 class ListTable(ObjectTable):
-    """Texts, or rows as dicts."""
+    """A list of strings, or a list of dicts with one dict per row."""
 
     def __init__(self, items: Sequence[Any]) -> None:
         self.name, self.notes, self._items = "the list", [], items
@@ -93,7 +93,7 @@ class DatasetTable(ObjectTable):
         self.name = name
         if dataset.format["type"] == "custom":
             raise InputError(
-                f"{name} has a transform, which isotrain would not apply. Use `map` in place of "
+                f"{name} has a transform, which isotrain would not apply. Use `map` instead of "
                 "`with_transform`."
             )
         self._dataset = dataset.with_format("arrow")
@@ -104,13 +104,13 @@ class DatasetTable(ObjectTable):
 
 
 class RayTable(ObjectTable):
-    """A Ray Dataset, run once and held in the object store, so that every pass sees the same."""
+    """A Ray Dataset, materialised once so that every pass reads the same rows."""
 
     def __init__(self, dataset: Any) -> None:
         import pyarrow as pa
 
         self.name = "the Ray dataset"
-        # Ray Data hands over blocks as they finish unless told otherwise.
+        # By default, Ray Data returns blocks in the order in which they finish.
         options = dataset.context.execution_options
         before, options.preserve_order = options.preserve_order, True
         try:
@@ -144,7 +144,7 @@ class RayTable(ObjectTable):
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's scalars and arrays as Python's."""
+    """Convert NumPy scalars and arrays, at any depth, to Python values."""
     if type(value) in _SCALARS:
         return value
     if hasattr(value, "tolist"):

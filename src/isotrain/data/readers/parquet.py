@@ -1,4 +1,4 @@
-"""Parquet."""
+"""Read Parquet, one batch at a time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Plain text: a row for each line, paragraph or file."""
+"""Read plain text, with one row per line, paragraph or file."""
 
 from collections.abc import Iterator, Sequence
 
@@ -42,7 +42,7 @@ class TextTable(FileTable):
 
 
 def paragraphs(text: TextFile) -> Iterator[tuple[int, list[str]]]:
-    """Each run of lines between blank ones, with the number of its first."""
+    """Yield the first line number and the lines of each paragraph. Blank lines separate them."""
     lines: list[str] = []
     start = size = 0
     for number, line in enumerate(text.lines(), 1):

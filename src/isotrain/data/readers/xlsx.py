@@ -1,4 +1,4 @@
-"""A sheet of an Excel workbook, with each cell as text."""
+"""Read one sheet of an Excel workbook, with each cell as text."""
 
 import datetime
 import io
@@ -26,7 +26,7 @@ from isotrain.data.readers.grid import GridTable, take_sample
 from isotrain.data.readers.header import Record, filled
 from isotrain.errors import InputError, counted, did_you_mean
 
-# How a workbook spells control characters, such as the CR of a pasted line break.
+# A workbook escapes control characters: the CR of a pasted line break is _x000D_.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")
 _DAMAGED = (zipfile.BadZipFile, ParseError, KeyError, IndexError, ValueError, TypeError, OSError)
 
@@ -63,8 +63,8 @@ class SheetTable(GridTable):
     @contextmanager
     def _workbook(self, *, formulas: bool) -> Iterator[Any]:
         with self.file.open() as stream, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="openpyxl")  # Styles it doesn't support.
-            # A zip file is read out of order, which gzip can't do.
+            warnings.filterwarnings("ignore", module="openpyxl")  # It warns of unsupported styles.
+            # Reading a zip file needs many seeks, which are slow in a compressed or remote file.
             source = stream if isinstance(stream, io.BufferedReader) else io.BytesIO(stream.read())
             try:
                 with closing(
@@ -113,7 +113,7 @@ class SheetTable(GridTable):
         for suits in (
             lambda sheet: sheet.sheet_state == "visible",
             lambda sheet: any(keys <= set(map(name_key, row)) for row in tops[sheet][:30]),
-            # Notes are a few lines in one column. A long single column may well be the data.
+            # Skip a sheet of notes: a few lines in one column. A long column may be data.
             lambda sheet: len(tops[sheet]) > 10 or sum(filled(row) > 1 for row in tops[sheet]) > 1,
         ):
             left = list(filter(suits, left)) or left
@@ -123,9 +123,7 @@ class SheetTable(GridTable):
                 f"{list_names([sheet.title for sheet in left])}. Choose one with --sheet."
             )
         if others := [sheet.title for sheet in used if sheet is not left[0]]:
-            self.note(
-                f"read sheet {left[0].title!r} and not {list_names(others)}; --sheet chooses."
-            )
+            self.note(f"read sheet {left[0].title!r} and not {list_names(others)}; see --sheet.")
         return left[0]
 
     def _note_formulas_without_values(self, title: str) -> None:
@@ -148,7 +146,7 @@ def _may_be_uncomputed(cell: Any) -> bool:
 
 
 def _shown(cell: Any) -> str:
-    """What the sheet shows, except that numbers are not rounded and dates are in ISO form."""
+    """Return the text that the sheet shows, but with unrounded numbers and ISO dates."""
     value = cell.value
     if value is None:
         return ""

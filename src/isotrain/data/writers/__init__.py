@@ -1,4 +1,4 @@
-"""Writing a table's rows, with columns added, as CSV, TSV, JSON Lines or Parquet."""
+"""Write a table's rows, with columns added, as CSV, TSV, JSON Lines or Parquet."""
 
 import gzip
 import sys
@@ -24,7 +24,7 @@ class Writer(Protocol):
 
 
 def check_destination(destination: str) -> None:
-    """Raise now what `open_writer` would raise after the work is done."""
+    """Check the destination early, so that a bad one fails before any prediction is made."""
     if destination != "-":
         check_writable(destination)
         _extension(destination)
@@ -37,7 +37,7 @@ def open_writer(
     added: "dict[str, pa.DataType]",
     generated: Collection[str] = (),
 ) -> Iterator[Writer]:
-    """The file takes its name only when the block ends without an error. "-" is stdout.
+    """Open a writer. The file appears only if the `with` block succeeds. "-" means stdout.
 
     `generated` names the columns whose text a spreadsheet must not take for a formula.
     """
@@ -72,13 +72,13 @@ def _extension(destination: str) -> str:
     if extension not in _TEXT_EXTENSIONS and not name.endswith(".parquet"):
         raise InputError(
             f"Can't tell which format to write from the name {destination}. End it in .csv, .tsv "
-            "or .jsonl (with .gz if you like) or in .parquet, or give - for standard output."
+            "or .jsonl (optionally with .gz) or in .parquet, or give - for standard output."
         )
     return extension
 
 
 def _to_stdout(data: bytes) -> None:
-    # Bytes, so that the output is UTF-8 in any locale. A notebook's stdout takes only text.
+    # Write bytes, so that the output is UTF-8 in any locale. A notebook's stdout takes only text.
     sys.stdout.flush()
     if hasattr(sys.stdout, "buffer"):
         sys.stdout.buffer.write(data)

@@ -1,4 +1,4 @@
-"""Parquet, whose column types must be known before the first row is written."""
+"""Write Parquet, whose column types must be known before the first row is written."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _NO_COMMON_TYPE = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 class ParquetWriter:
     def __init__(self, stream: IO[bytes], types: dict[str, pa.DataType | None]) -> None:
-        """A column whose type is None has no single one, and is written as text."""
+        """A type of None means that the column mixes types. It is written as text."""
         self._types = types
         self._schema = pa.schema(
             {name: pa.string() if kind is None else kind for name, kind in types.items()}
@@ -57,7 +57,7 @@ def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
 
 
 def _column_types(table: Table) -> dict[str, pa.DataType | None]:
-    """Declared types, and for the other columns the type that holds every value."""
+    """Return each column's declared type, or else a type that can hold all of its values."""
     types = {name: table.arrow_types.get(name, pa.null()) for name in table.columns}
     undeclared = [name for name in table.columns if name not in table.arrow_types]
     widened = set()
@@ -67,7 +67,7 @@ def _column_types(table: Table) -> dict[str, pa.DataType | None]:
                 types[name], differed = _widen(before, rows.columns[name])
                 if differed:
                     widened.add(name)
-    # A wider type may still not hold an earlier value, as a float can't hold a long integer.
+    # A wider type may not fit an earlier value. For example, a float can't hold a long integer.
     for rows in table.batches(1024) if widened else ():
         for name in widened:
             try:

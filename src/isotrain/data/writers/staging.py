@@ -1,4 +1,4 @@
-"""Making a file appear whole or not at all."""
+"""Write a file under a temporary name and then rename it, so that it is never seen incomplete."""
 
 import errno
 import os
@@ -9,29 +9,33 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from isotrain.data.storage import kind_of
 from isotrain.errors import InputError, RunError
 
 
 def check_writable(destination: str) -> None:
-    """Try the place, and leave nothing behind."""
+    """Check that `destination` can be written, using a temporary file that is then removed."""
     try:
         if (local := _local_path(destination)) is None:
-            filesystem, path = _remote(destination)
-            is_folder, special = filesystem.isdir(path), False
+            filesystem, path = url_to_fs(destination)
+            kind = kind_of(filesystem, path)
             filesystem.pipe_file(probe := _aside(path), b"")
             filesystem.rm_file(probe)
         else:
-            is_folder, special = local.is_dir(), local.exists() and not local.is_file()
-            if local.is_file() and not os.access(local, os.W_OK):
+            kind = kind_of(LocalFileSystem(), str(local))
+            if kind == "file" and not os.access(local, os.W_OK):
                 raise PermissionError("the file is read-only")
             with tempfile.TemporaryFile(dir=next(p for p in local.parents if p.exists())):
                 pass
-    except Exception as error:  # Each store's client has errors of its own, for credentials too.
+    except Exception as error:  # Each object store's client has its own exception classes.
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Can't write to {destination}: {cause}. Choose another place.") from None
-    if is_folder or special or destination.endswith("/"):
+        raise InputError(f"Can't write to {destination}: {cause}. Choose another path.") from None
+    if kind not in ("file", None) or destination.endswith("/"):
         raise InputError(
             f"{destination} is a folder or a device. Name a file, such as predictions.csv."
         )
@@ -39,7 +43,7 @@ def check_writable(destination: str) -> None:
 
 @contextmanager
 def staged(destination: str) -> Iterator[IO[bytes]]:
-    """A stream whose content replaces `destination` if the block ends without an error."""
+    """Yield a stream whose content replaces `destination` if the `with` block succeeds."""
     try:
         with _staged(destination) as stream:
             yield stream
@@ -54,7 +58,7 @@ def staged(destination: str) -> Iterator[IO[bytes]]:
 @contextmanager
 def _staged(destination: str) -> Iterator[IO[bytes]]:
     if (local := _local_path(destination)) is None:
-        filesystem, path = _remote(destination)
+        filesystem, path = url_to_fs(destination)
         with tempfile.TemporaryDirectory() as folder:
             with (copy := Path(folder, "output")).open("wb") as stream:
                 yield stream
@@ -86,10 +90,3 @@ def _aside(path: str) -> str:
 def _local_path(destination: str) -> Path | None:
     destination = destination.removeprefix("file://")
     return None if "://" in destination else Path(destination).expanduser().resolve()
-
-
-def _remote(destination: str) -> tuple[Any, str]:
-    import fsspec
-
-    filesystem, path = fsspec.core.url_to_fs(destination)
-    return filesystem, path

@@ -1,4 +1,4 @@
-"""CSV, TSV and JSON Lines, in UTF-8."""
+"""Write CSV, TSV and JSON Lines, in UTF-8."""
 
 import base64
 import datetime
@@ -13,7 +13,7 @@ _SIGNED_NUMBER = re.compile(r"[+-][0-9]+(\.[0-9]+)?")
 
 
 def _spelled(value: object) -> str:
-    """A value that JSON has no type for."""
+    """Convert a value that JSON has no type for, such as a date, to text."""
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, bytes):
@@ -50,7 +50,7 @@ def to_cell(value: object) -> str:
 
 
 def to_bytes(text: str) -> bytes:
-    """UTF-8. A lone surrogate, which JSON can hold and UTF-8 can't, is written as its escape."""
+    """Encode as UTF-8. Escape lone surrogates, which JSON can hold but UTF-8 can't."""
     return text.encode("utf-8", "backslashreplace")
 
 
@@ -61,7 +61,7 @@ class JsonLinesWriter:
     def write(self, columns: dict[str, list[Any]]) -> None:
         rows = zip(*(columns[name] for name in self._names), strict=True)
         text = "".join(to_json(dict(zip(self._names, row, strict=True))) + "\n" for row in rows)
-        # Valid as they are, but `str.splitlines` and some editors break lines at them.
+        # JSON allows these unescaped, but `str.splitlines` and some editors break lines at them.
         for character in "\x85\u2028\u2029":
             text = text.replace(character, f"\\u{ord(character):04x}")
         self._send(to_bytes(text))
@@ -97,7 +97,7 @@ class DelimitedWriter:
 
 
 def _inert(value: object) -> str:
-    """A cell that a spreadsheet shows as text, where it would have run it as a formula."""
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     if isinstance(value, str) and _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value):
         return "'" + value
     return to_cell(value)
