@@ -14,7 +14,7 @@ from isotrain.progress import watching
 from isotrain.results import LaunchResult, TrainResult
 
 if TYPE_CHECKING:
-    from isotrain.user_loop.current import CurrentWorker
+    from isotrain.user_loop.base import CurrentWorker
 
 Location = str | os.PathLike[str]
 

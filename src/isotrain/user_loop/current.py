@@ -3,60 +3,18 @@
 import functools
 import os
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from isotrain.config.layout import Placement
 from isotrain.data.indexed import IndexedRows
 from isotrain.errors import InputError
-from isotrain.user_loop.shards import shard, stacked
+from isotrain.user_loop.base import CurrentWorker, Location, describe_report, plain_metrics
 from isotrain.workers.launchers import open_launcher, under_torchrun
 from isotrain.workers.launchers.machine import accelerate_environment, claim_device, local_hardware
-
-Location = str | os.PathLike[str]
-
-
-class CurrentWorker(ABC):
-    rank: int
-    world_size: int
-    device: torch.device
-
-    @abstractmethod
-    def report(self, metrics: Mapping[str, Any], checkpoint: Location | None = None) -> None:
-        """Record rank 0's `metrics`. Every worker must call this together.
-
-        `checkpoint` is a local folder. The files of all workers that give one are merged and
-        stored, and the folder may be deleted as soon as this returns.
-        """
-
-    @abstractmethod
-    def latest_checkpoint(self) -> Path | None:
-        """A local folder to resume from, to be read only. The history goes on from its report."""
-
-    @abstractmethod
-    def dataset(self, name: str) -> IndexedRows:
-        """The whole of a dataset that was given by name, in its own order."""
-
-    def batches(self, name: str, batch_size: int) -> Iterator[Any]:
-        """One pass over this worker's share of a dataset, as dicts of tensors on its device.
-
-        Each row goes to exactly one worker, and all workers get the same number of batches.
-        """
-        if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
-            raise InputError(f"batch_size can't be {batch_size!r}: give a whole number above 0.")
-        rows = self.dataset(name)
-        return (
-            # An empty batch takes its columns from the first row.
-            stacked([rows[row] for row in batch or [0]], self.device, name, keep=len(batch))
-            for batch in shard(len(rows), batch_size, self.rank, self.world_size)
-        )
-
 
 _launched: list[CurrentWorker] = []
 
@@ -86,32 +44,6 @@ def as_current_worker(worker: CurrentWorker) -> Iterator[None]:
         _launched.pop()
 
 
-def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """With tensors and arrays as numbers and lists, so that JSON can hold them."""
-    if not isinstance(metrics, Mapping):
-        raise InputError(
-            f"report takes a dict such as {{'loss': 0.5}}, not a {type(metrics).__name__}."
-        )
-    return {str(name): _plain(value, str(name)) for name, value in metrics.items()}
-
-
-def _plain(value: Any, name: str) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return _plain(value.item() if np.prod(value.shape) == 1 else value.tolist(), name)
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item, name) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, name) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise InputError(
-        f"The metric {name!r} holds a {type(value).__name__}. Report numbers, text and tensors, "
-        "or lists and dicts of them."
-    )
-
-
 class _Unmanaged(CurrentWorker):
     """A process that nothing supervises. Reports are printed, and there is nowhere to keep them."""
 
@@ -132,8 +64,6 @@ class _Unmanaged(CurrentWorker):
         self._warned = False
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Location | None = None) -> None:
-        from isotrain.user_loop.driver import describe_report
-
         line = describe_report(plain_metrics(metrics))
         if self.rank == 0:
             print(line, file=sys.stderr)

@@ -28,6 +28,7 @@ from isotrain.runs.publishing import log_folder
 from isotrain.runs.storage import Folder
 from isotrain.system.locations import cache_root
 from isotrain.system.signals import stopping_on_signals
+from isotrain.user_loop.base import describe_report
 from isotrain.user_loop.checkpoints import History
 from isotrain.user_loop.current import inside_launch
 from isotrain.user_loop.worker import INVOCATION, LaunchJob
@@ -78,11 +79,6 @@ def launch(
                 f"{error}\nLaunch again with output_dir={str(folder)!r} to go on from the last "
                 "checkpoint, or give max_failures to have that done for you."
             ) from None
-
-
-def describe_report(metrics: Mapping[str, Any]) -> str:
-    shown = (f"{k} {v:.6g}" if isinstance(v, float) else f"{k} {v}" for k, v in metrics.items())
-    return f"Reported: {', '.join(shown) or 'no metrics'}"
 
 
 def _check(function: object, datasets: object) -> None:

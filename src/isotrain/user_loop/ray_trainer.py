@@ -12,7 +12,7 @@ import ray.train
 from isotrain.data.indexed import IndexedRows
 from isotrain.errors import InputError
 from isotrain.system.scratch import scratch_folder
-from isotrain.user_loop.current import CurrentWorker, Location, plain_metrics
+from isotrain.user_loop.base import CurrentWorker, Location, plain_metrics
 from isotrain.workers.copying import indexed_together, on_first_worker
 from isotrain.workers.launchers.machine import accelerate_environment
 

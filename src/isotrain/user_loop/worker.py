@@ -14,8 +14,9 @@ from isotrain.events import HistoryReplaced, Listener, Notice, Printed, Reported
 from isotrain.results import LaunchResult
 from isotrain.runs.storage import Folder
 from isotrain.system.scratch import scratch_folder
+from isotrain.user_loop.base import CurrentWorker, Location, plain_metrics
 from isotrain.user_loop.checkpoints import Checkpoints, History
-from isotrain.user_loop.current import CurrentWorker, Location, as_current_worker, plain_metrics
+from isotrain.user_loop.current import as_current_worker
 from isotrain.user_loop.environment import as_under_torchrun, prints_copied
 from isotrain.workers import group
 from isotrain.workers.launchers.base import SharedFolder, Worker

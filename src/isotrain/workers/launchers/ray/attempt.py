@@ -13,7 +13,8 @@ from isotrain.workers.launchers.base import Supervision
 from isotrain.workers.launchers.failures import first_cause, grace_seconds
 from isotrain.workers.launchers.ray.capacity import Slots, any_left, live_nodes
 from isotrain.workers.launchers.ray.connection import fetch, on_node
-from isotrain.workers.launchers.ray.coordinator import AttemptSpec, Coordinator
+from isotrain.workers.launchers.ray.coordinator import Coordinator
+from isotrain.workers.launchers.ray.spec import AttemptSpec
 
 _POLL_SECONDS = 0.1
 _ROLL_CALL_SECONDS = 15.0
@@ -27,9 +28,9 @@ class Grown(Exception):
 
 
 class Attempt:
-    def __init__(self, plan: AttemptSpec, most_workers: int, supervision: Supervision) -> None:
+    def __init__(self, spec: AttemptSpec, most_workers: int, supervision: Supervision) -> None:
         self.reports: list[dict[str, Any]] = []
-        self._plan, self._most_workers, self._supervision = plan, most_workers, supervision
+        self._spec, self._most_workers, self._supervision = spec, most_workers, supervision
         self._nodes_at_start = live_nodes()
         self._nodes: dict[int, str] = {}
         self._results: dict[int, Any] = {}
@@ -44,7 +45,7 @@ class Attempt:
     def run(self, job: bytes) -> Any:
         with contextlib.ExitStack() as self._cleanup:
             actor: Any = ray.remote(Coordinator)
-            self._coordinator = actor.options(**on_node()).remote(self._plan, job)
+            self._coordinator = actor.options(**on_node()).remote(self._spec, job)
             self._cleanup.callback(ray.kill, self._coordinator)
             self._cleanup.callback(self._dismiss)
             while not (self._finished or self._all_answered()):
@@ -67,7 +68,7 @@ class Attempt:
         return self._results[0]
 
     def lost_a_node(self) -> bool:
-        all_started = len(self._nodes) == self._plan.workers
+        all_started = len(self._nodes) == self._spec.workers
         return any_left(set(self._nodes.values()) if all_started else self._nodes_at_start)
 
     def _dismiss(self) -> None:
@@ -79,7 +80,7 @@ class Attempt:
                 self._finished = fetch(self._coordinator.dismiss.remote(), _WIND_DOWN_SECONDS)
 
     def _all_answered(self) -> bool:
-        return len(self._results) + len(self._failures) == self._plan.workers
+        return len(self._results) + len(self._failures) == self._spec.workers
 
     def _exchange(self) -> None:
         time.sleep(_POLL_SECONDS)
@@ -133,13 +134,13 @@ class Attempt:
 
     def _watch_for_room(self) -> None:
         now = time.monotonic()
-        missing = self._most_workers - self._plan.workers
+        missing = self._most_workers - self._spec.workers
         # Asking before this group is placed could take its resources.
-        if not missing or len(self._nodes) < self._plan.workers or now < self._next_look:
+        if not missing or len(self._nodes) < self._spec.workers or now < self._next_look:
             return
         self._next_look = now + 1
         if self._spare is None:
-            self._spare = self._cleanup.enter_context(Slots(self._plan.shape, missing))
+            self._spare = self._cleanup.enter_context(Slots(self._spec.shape, missing))
         if (granted := self._spare.granted()) != self._spare_granted:
             self._spare_granted, self._spare_changed = granted, now
         settled = now - self._spare_changed > _GROWTH_SETTLE_SECONDS

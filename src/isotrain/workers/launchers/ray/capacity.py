@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Self
 
 import ray
@@ -11,20 +10,9 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 
 from isotrain.errors import InputError, StoppedError
 from isotrain.workers.launchers.ray.connection import fetch, on_node
+from isotrain.workers.launchers.ray.spec import WorkerShape
 
 _SETTLE_SECONDS = 3.0
-
-
-@dataclass(frozen=True)
-class WorkerShape:
-    device_type: str
-    cpus: int
-    """Reserved from Ray."""
-    threads: int
-
-    @property
-    def resources(self) -> dict[str, float]:
-        return {"CPU": self.cpus, **({"GPU": 1} if self.device_type == "cuda" else {})}
 
 
 class Slots:

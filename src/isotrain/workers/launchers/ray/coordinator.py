@@ -8,35 +8,22 @@ import json
 import os
 import threading
 import traceback
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
 
-from isotrain.workers.launchers.ray.capacity import WorkerShape
-
-
-@dataclass(frozen=True)
-class AttemptSpec:
-    """One try at a job, on a fixed number of workers."""
-
-    workers: int
-    shape: WorkerShape
-    storage: Path
-    """Ray Train's own records, on the driver's node. No other node needs to see them."""
-    environment: dict[str, str]
+from isotrain.workers.launchers.ray.spec import AttemptSpec
 
 
 class Coordinator:
-    def __init__(self, plan: AttemptSpec, job: bytes) -> None:
-        self._plan, self._job = plan, job
+    def __init__(self, spec: AttemptSpec, job: bytes) -> None:
+        self._spec, self._job = spec, job
         self._messages: list[tuple[int, str, Any]] = []
         self._heard: set[int] = set()
         self._stop = self._dismissed = False
         self._pointers = 0
         self._ending: tuple[str, Any] | None = None
-        os.environ.update(plan.environment)
+        os.environ.update(spec.environment)
         myself = ray.get_runtime_context().current_actor
         threading.Thread(target=self._train, args=(myself,), daemon=True).start()
 
@@ -67,7 +54,7 @@ class Coordinator:
     def write_pointer(self, checkpoint: str) -> str:
         """A folder naming a checkpoint, which Ray Train may keep or delete in its place."""
         self._pointers += 1
-        folder = self._plan.storage / f"pointer-{self._pointers}"
+        folder = self._spec.storage / f"pointer-{self._pointers}"
         folder.mkdir()
         (folder / "pointer.json").write_text(json.dumps({"uri": checkpoint}))
         return str(folder)
@@ -76,7 +63,7 @@ class Coordinator:
         try:
             from isotrain.workers.launchers.ray.train import fit
 
-            self._ending = "finished", fit(self._plan, myself)
+            self._ending = "finished", fit(self._spec, myself)
         except BaseException as error:
             traceback.print_exc()
             self._ending = "broken", str(error) or repr(error)

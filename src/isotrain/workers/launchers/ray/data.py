@@ -19,9 +19,9 @@ from isotrain.errors import IsotrainError, WorkerLostError
 from isotrain.system.failures import as_failure
 from isotrain.workers.launchers.failures import pickled
 from isotrain.workers.launchers.machine import claim_device
-from isotrain.workers.launchers.ray.capacity import WorkerShape
 from isotrain.workers.launchers.ray.connection import on_node
 from isotrain.workers.launchers.ray.mailbox import Mailbox
+from isotrain.workers.launchers.ray.spec import WorkerShape
 
 _ITEMS_AHEAD_PER_WORKER = 4
 _MOST_LOSSES_IN_A_ROW = 3

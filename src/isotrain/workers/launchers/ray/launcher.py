@@ -28,11 +28,11 @@ from isotrain.workers.launchers.base import (
 from isotrain.workers.launchers.failures import pickled
 from isotrain.workers.launchers.machine import local_hardware, threads_for, usable_cores
 from isotrain.workers.launchers.ray.attempt import Attempt, Grown
-from isotrain.workers.launchers.ray.capacity import WorkerShape, wait_for_workers
+from isotrain.workers.launchers.ray.capacity import wait_for_workers
 from isotrain.workers.launchers.ray.connection import RayLog, check_address, connected, fetch
-from isotrain.workers.launchers.ray.coordinator import AttemptSpec
 from isotrain.workers.launchers.ray.private_node import PrivateNode
 from isotrain.workers.launchers.ray.shared_folder import ClusterFolder
+from isotrain.workers.launchers.ray.spec import AttemptSpec, WorkerShape
 
 if TYPE_CHECKING:
     import torch
@@ -103,8 +103,8 @@ class RayLauncher(Launcher):
             with tempfile.TemporaryDirectory(
                 prefix="isotrain-", dir=scratch, ignore_cleanup_errors=True
             ) as storage:
-                plan = AttemptSpec(workers, shape, Path(storage), self._train_environment())
-                attempt = Attempt(plan, most, supervision)
+                spec = AttemptSpec(workers, shape, Path(storage), self._train_environment())
+                attempt = Attempt(spec, most, supervision)
                 try:
                     result: Result = attempt.run(payload)
                 except Grown:

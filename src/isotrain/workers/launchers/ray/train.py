@@ -25,7 +25,7 @@ from isotrain.workers.launchers.machine import (
     accelerate_environment,
     claim_device,
 )
-from isotrain.workers.launchers.ray.coordinator import AttemptSpec
+from isotrain.workers.launchers.ray.spec import AttemptSpec
 
 _HEARTBEAT_SECONDS = 0.2
 
@@ -45,21 +45,21 @@ class _OwnProcessGroup(BackendConfig):
         return _SharedGpus
 
 
-def fit(plan: AttemptSpec, coordinator: Any) -> list[dict[str, Any]]:
+def fit(spec: AttemptSpec, coordinator: Any) -> list[dict[str, Any]]:
     """Run the job once, and return the metrics that Ray Train recorded with each checkpoint."""
     from ray.train.torch import TorchTrainer
 
     trainer = TorchTrainer(
-        lambda: RayWorker(plan, coordinator).work(),
-        torch_config=_OwnProcessGroup(BACKENDS[plan.shape.device_type]),  # type: ignore[arg-type]
+        lambda: RayWorker(spec, coordinator).work(),
+        torch_config=_OwnProcessGroup(BACKENDS[spec.shape.device_type]),  # type: ignore[arg-type]
         scaling_config=ray.train.ScalingConfig(
-            num_workers=plan.workers,
-            use_gpu=plan.shape.device_type == "cuda",
-            resources_per_worker=plan.shape.resources,
+            num_workers=spec.workers,
+            use_gpu=spec.shape.device_type == "cuda",
+            resources_per_worker=spec.shape.resources,
         ),
         run_config=ray.train.RunConfig(
-            name=plan.storage.name,
-            storage_path=str(plan.storage.parent),
+            name=spec.storage.name,
+            storage_path=str(spec.storage.parent),
             # The driver decides what is tried again: Ray Train would retry users' exceptions.
             failure_config=ray.train.FailureConfig(  # type: ignore[call-arg]
                 max_failures=0, controller_failure_limit=0, max_preemption_failures=0
@@ -70,10 +70,10 @@ def fit(plan: AttemptSpec, coordinator: Any) -> list[dict[str, Any]]:
 
 
 class RayWorker(Worker):
-    def __init__(self, plan: AttemptSpec, coordinator: Any) -> None:
+    def __init__(self, spec: AttemptSpec, coordinator: Any) -> None:
         context = ray.train.get_context()
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
-        self._plan, self._coordinator = plan, coordinator
+        self._spec, self._coordinator = spec, coordinator
         self._stop = self._failed = False
         self._dismissed = threading.Event()
 
@@ -127,7 +127,7 @@ class RayWorker(Worker):
     def _take_device(self) -> None:
         import torch
 
-        context, shape = ray.train.get_context(), self._plan.shape
+        context, shape = ray.train.get_context(), self._spec.shape
         os.environ.update(
             accelerate_environment(shape.device_type),
             RANK=str(self.rank),
@@ -155,7 +155,7 @@ class RayWorker(Worker):
         if _is_loopback(host):
             # All nodes are on this machine. A TCP store would listen on every interface.
             os.environ.update(LOOPBACK_COLLECTIVES)
-            store = FileStore(str(self._plan.storage / "store"), self.world_size)
+            store = FileStore(str(self._spec.storage / "store"), self.world_size)
         elif self.rank == 0:
             store = TCPStore(host, 0, self.world_size, is_master=True, wait_for_workers=False)
             broadcast_from_rank_zero(store.port)
