@@ -179,7 +179,7 @@ def evaluate(
             for module in model.modules():
                 stack.callback(setattr, module, "training", module.training)
             model.eval()
-        batches = [result.values for result in measure_all(RowReader(loader, 0), counted)]
+        batches = measure_all(RowReader(loader, 0), counted)
     return {
         name: _joined([values[name] for _, values in batches])
         if first.ndim

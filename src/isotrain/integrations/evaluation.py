@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from accelerate.utils import send_to_device
@@ -12,17 +11,11 @@ from isotrain.integrations.rows import RowReader
 from isotrain.workers import group
 
 
-@dataclass(frozen=True)
-class Measured:
-    rows: int
-    values: Any
-
-
-def measure_all(reader: RowReader, measure: Callable[[Any, int], Any]) -> list[Measured]:
-    """`measure(batch, rows)` must not communicate: workers may have different numbers of them."""
+def measure_all(reader: RowReader, measure: Callable[[Any, int], Any]) -> list[Any]:
+    """`measure(batch, rows)` must not call a collective: some workers get fewer batches."""
     with generators_restored():
         own = {
-            index: Measured(rows, send_to_device(measure(batch, rows), "cpu"))
+            index: send_to_device(measure(batch, rows), "cpu")
             for index, batch, rows in reader.own_evaluation()
         }
     merged = {index: result for share in group.gather(own) for index, result in share.items()}

@@ -78,33 +78,40 @@ def partition(parameter: nn.Parameter) -> None:
     deepspeed.zero.Init(holder, data_parallel_group=dist.group.WORLD, dtype=torch.float32)
 
 
-def start_engine(
-    objective: nn.Module, optimizer: torch.optim.Optimizer, stage: int, setup: Setup
-) -> Engine:
-    import deepspeed
-
-    bucket = BUCKET_ELEMENTS[setup.device.type]
-    config = {
+def base_config(stage: int, device: torch.device) -> dict[str, Any]:
+    """The settings that isotrain's own ZeRO strategy shares with its Lightning one."""
+    bucket = BUCKET_ELEMENTS[device.type]
+    return {
         # Required, but unused: a step ends when `step` is called, and the loss is not divided.
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
-        "gradient_allreduce_op": "mean" if stage == 3 else "sum",
-        "gradient_clipping": setup.rule.max_grad_norm,
         "zero_allow_untested_optimizer": True,
         "timers": {"throughput": {"enabled": False}},
         "zero_optimization": {
             "stage": stage,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
-            "sub_group_size": bucket,
-            "stage3_prefetch_bucket_size": bucket,
-            # By default, small parameters and up to a billion other elements stay gathered.
-            "stage3_param_persistence_threshold": 0,
-            "stage3_max_reuse_distance": 0,
-            "stage3_max_live_parameters": 3 * bucket,
-            # A "leaf" module's gradients would bypass the parameters' own hooks.
-            "leaf_module": {"classes": []},
         },
+    }
+
+
+def start_engine(
+    objective: nn.Module, optimizer: torch.optim.Optimizer, stage: int, setup: Setup
+) -> Engine:
+    import deepspeed
+
+    bucket, config = BUCKET_ELEMENTS[setup.device.type], base_config(stage, setup.device)
+    config["gradient_allreduce_op"] = "mean" if stage == 3 else "sum"
+    config["gradient_clipping"] = setup.rule.max_grad_norm
+    config["zero_optimization"] |= {
+        "sub_group_size": bucket,
+        "stage3_prefetch_bucket_size": bucket,
+        # By default, small parameters and up to a billion other elements stay gathered.
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": 3 * bucket,
+        # A "leaf" module's gradients would bypass the parameters' own hooks.
+        "leaf_module": {"classes": []},
     }
     return deepspeed.initialize(model=objective, optimizer=optimizer, config=config)[0]
 

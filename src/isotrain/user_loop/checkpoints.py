@@ -4,15 +4,17 @@ import hashlib
 import json
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from isotrain.errors import InputError, IsotrainError, RunError
+from isotrain.errors import InputError, RunError
 from isotrain.events import Listener, Notice
 from isotrain.runs.storage import PARTIAL, Folder
 from isotrain.system.files import sync, writing
+from isotrain.system.scratch import scratch_folder
 from isotrain.workers import group
 
 MANIFEST = ".isotrain-report.json"
@@ -22,18 +24,17 @@ History = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredCheckpoint:
     folder: Folder
     file_bytes: dict[str, int]
     history: History
     """Every report up to the one that came with this checkpoint."""
 
     def download(self, destination: Path) -> Path:
-        for name in self.file_bytes:
-            filesystem, path = self.folder.connect(name)
-            with writing(destination / name):
-                (destination / name).parent.mkdir(parents=True, exist_ok=True)
-                filesystem.get_file(path, str(destination / name))
+        with writing(destination):
+            for subfolder in {name.rpartition("/")[0] for name in self.file_bytes}:
+                source = self.folder / subfolder if subfolder else self.folder
+                source.download(destination / subfolder)
         return destination
 
 
@@ -42,13 +43,13 @@ class Checkpoints:
         self._folder, self._keep, self._emit = folder, keep, emit
         self._said: set[str] = set()
 
-    def newest(self) -> Stored | None:
+    def newest(self) -> StoredCheckpoint | None:
         for number in reversed(self._numbers()):
             folder = self._folder / _name(number)
             if not folder.has(MANIFEST):
                 continue
             try:
-                stored = Stored(folder, **json.loads(folder.read(MANIFEST)))
+                stored = StoredCheckpoint(folder, **json.loads(folder.read(MANIFEST)))
                 for name, size in stored.file_bytes.items():
                     if not folder.has(name) or folder.size(name) != size:
                         raise ValueError(f"{name} is missing or has the wrong size")
@@ -62,6 +63,7 @@ class Checkpoints:
         """Merge every worker's `source` into a new checkpoint. All workers call it together."""
         own: dict[str, Path] = {}
 
+        @_naming_the_worker()
         def list_files() -> tuple[dict[str, tuple[int, str]], int]:
             own.update(_files_in(source) if source else {})
             host = socket.gethostname()
@@ -71,7 +73,7 @@ class Checkpoints:
             }
             return listing, self._next_number() if group.rank() == 0 else 0
 
-        listings, numbers = zip(*_on_all(list_files), strict=True)
+        listings, numbers = zip(*group.on_every_worker(list_files), strict=True)
         owners = {name: rank for rank in reversed(range(len(listings))) for name in listings[rank]}
         if not owners:
             raise InputError("The reported checkpoint is empty. Write its files first.")
@@ -85,15 +87,14 @@ class Checkpoints:
         # A local folder appears whole under its name. An object store has no rename.
         staging = self._folder / f"{PARTIAL}{final.name}" if final.local_path else final
 
+        @_naming_the_worker()
         def upload() -> dict[str, str]:
-            for name, file in own.items():
-                if owners[name] == group.rank():
-                    _put(file, staging, name)
+            _upload({name: own[name] for name in own if owners[name] == group.rank()}, staging)
             return {name: _digest(own[name]) for name in repeated & own.keys()}
 
-        self._note_clashes(_on_all(upload), owners)
+        self._note_clashes(group.on_every_worker(upload), owners)
         sizes = {name: listings[rank][name][0] for name, rank in sorted(owners.items())}
-        _on_all(lambda: self._commit(staging, final, sizes, history) if group.rank() == 0 else None)
+        group.on_first_worker(lambda: self._commit(staging, final, sizes, history))
         return final
 
     def _next_number(self) -> int:
@@ -138,19 +139,12 @@ class Checkpoints:
             self._emit(Notice(text))
 
 
-def _on_all(action: Callable[[], Any]) -> list[Any]:
-    """Every worker's result. If one fails, all raise its error, and none waits for it."""
-    result, failure = None, None
+@contextmanager
+def _naming_the_worker() -> Iterator[None]:
     try:
-        result = action()
-    except IsotrainError as error:
-        failure = error
+        yield
     except OSError as error:
-        failure = RunError(f"Worker {group.rank()} can't store the checkpoint: {error}.")
-    results, failures = zip(*group.gather((result, failure)), strict=True)
-    for found in filter(None, failures):
-        raise found
-    return list(results)
+        raise RunError(f"Worker {group.rank()} can't store the checkpoint: {error}.") from error
 
 
 def _name(number: int) -> str:
@@ -167,13 +161,15 @@ def _files_in(source: Path) -> dict[str, Path]:
     return {file.relative_to(source).as_posix(): file for file in files}
 
 
-def _put(file: Path, target: Folder, name: str) -> None:
-    filesystem, path = target.connect(name)
-    with writing(target / name):
-        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-        filesystem.put_file(str(file), path)
-        if target.local_path:
-            sync(Path(path))
+def _upload(files: dict[str, Path], target: Folder) -> None:
+    with scratch_folder() as links:  # `Folder.upload` takes a whole folder.
+        for name, file in files.items():
+            (links / name).parent.mkdir(parents=True, exist_ok=True)
+            (links / name).symlink_to(file.absolute())
+        target.upload(links)
+    if target.local_path:
+        for name in files:
+            sync(target.local_path / name)
 
 
 def _digest(file: Path) -> str:

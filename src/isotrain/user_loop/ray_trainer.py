@@ -13,7 +13,7 @@ from isotrain.data.indexed import IndexedRows
 from isotrain.errors import InputError
 from isotrain.system.scratch import scratch_folder
 from isotrain.user_loop.base import CurrentWorker, Location, plain_metrics
-from isotrain.workers.copying import indexed_together, on_first_worker
+from isotrain.workers.copying import indexed_together
 from isotrain.workers.launchers.machine import accelerate_environment
 
 
@@ -63,6 +63,5 @@ class _TrainerWorker(CurrentWorker):
                     f"There is no dataset called {name!r}. Give TorchTrainer "
                     f"datasets={{{name!r}: ...}}."
                 ) from None
-            place = f"the dataset {name!r}"
-            self._datasets[name] = indexed_together(lambda: source, place, on_first_worker)
+            self._datasets[name] = indexed_together(source, f"the dataset {name!r}")
         return self._datasets[name]

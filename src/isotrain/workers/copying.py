@@ -1,14 +1,14 @@
 """Get one dataset's rows to every worker, with a driver to share them or without one."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from isotrain.data.indexed import FILES, IndexedRows, owning, write_rows
-from isotrain.system.failures import as_failure
+from isotrain.runs.storage import Folder
 from isotrain.system.files import writing
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers import group
@@ -24,7 +24,7 @@ def stored_for_workers(
 ) -> tuple[IndexedRows, SharedFolder]:
     """The rows for the driver, and their files for the workers, until `cleanup` closes."""
     if launcher.name == "torchrun":
-        rows = indexed_together(lambda: dataset, name, launcher.on_leader)
+        rows = indexed_together(dataset, name, launcher.on_leader)
         cleanup.callback(len, rows)  # The files last as long as `rows` is held.
         return rows, LocalFolder(rows.folder)
     folder = cleanup.enter_context(scratch_folder())
@@ -32,13 +32,15 @@ def stored_for_workers(
     return IndexedRows(folder), launcher.share(folder)
 
 
-def indexed_together(dataset: Callable[[], Any], name: str, on_leader: OnLeader) -> IndexedRows:
+def indexed_together(
+    dataset: Any, name: str, on_leader: OnLeader = group.on_first_worker
+) -> IndexedRows:
     """Every worker calls this. One reads the dataset, so an unseeded shuffle can't differ."""
     with ExitStack() as cleanup:
         own = cleanup.enter_context(scratch_folder())
 
         def write() -> Path:
-            write_rows(dataset(), own, name)
+            write_rows(dataset, own, name)
             return own
 
         source: Path = on_leader(write)
@@ -58,35 +60,12 @@ def indexed_together(dataset: Callable[[], Any], name: str, on_leader: OnLeader)
         return rows
 
 
-def on_first_worker(action: Callable[[], Any]) -> Any:
-    """Run `action` on rank 0, and give every worker its result or its failure."""
-    if group.world_size() == 1:
-        return action()
-    outcome: list[Any] = [None, None]
-    if group.rank() == 0:
-        try:
-            outcome[0] = action()
-        except Exception as error:
-            outcome[1] = as_failure(error, "Worker 0")
-    dist.broadcast_object_list(outcome, src=0)
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
-
-
 def _copy(source: Path, target: Path | None, on_leader: OnLeader) -> None:
-    offset = 0
-
-    def read() -> bytes:
-        with source.open("rb") as file:
-            file.seek(offset)
-            return file.read(_CHUNK_BYTES)
-
-    while True:
+    for start in itertools.count(0, _CHUNK_BYTES):
+        read = partial(Folder(str(source.parent)).read, source.name, start, start + _CHUNK_BYTES)
         chunk = on_leader(read)
         if target is not None:
             with writing(target), target.open("ab") as file:
                 file.write(chunk)
         if not chunk:
             return
-        offset += len(chunk)

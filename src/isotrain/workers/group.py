@@ -1,9 +1,14 @@
-"""torch's default process group, with a lone worker that has none treated as a group of one."""
+"""Collectives on torch's default process group. A process with no group counts as a group of 1."""
 
+import pickle
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch.distributed as dist
 from torch import Tensor
+
+from isotrain.system.failures import as_failure
 
 Value = TypeVar("Value")
 
@@ -29,3 +34,47 @@ def gather(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value, group=group)
     return values
+
+
+def on_every_worker(
+    action: Callable[[], Value], group: dist.ProcessGroup | None = None
+) -> list[Value]:
+    """Run `action` on every worker and gather the results. If it fails on any, all raise."""
+    return _run_and_share(action, lambda outcome: gather(outcome, group))
+
+
+def on_first_worker(action: Callable[[], Value], group: dist.ProcessGroup | None = None) -> Value:
+    """Run `action` on rank 0 only. Every worker returns its result, or raises its exception."""
+
+    def broadcast(outcome: bytes) -> list[bytes]:
+        box = [outcome]
+        dist.broadcast_object_list(box, src=0, group=group)
+        return box
+
+    result: Value = _run_and_share(action if rank() == 0 else lambda: None, broadcast)[0]
+    return result
+
+
+def _run_and_share(action: Callable[[], Any], share: Callable[[bytes], list[bytes]]) -> list[Any]:
+    """A worker whose action fails still calls `share`, so that the others don't wait for ever."""
+    if world_size() == 1:
+        return [action()]
+    try:
+        own = action()
+        outcome = cloudpickle.dumps((own, None))
+    except BaseException as error:
+        share(cloudpickle.dumps((None, _picklable(error))))
+        raise
+    results, failures = zip(*map(pickle.loads, share(outcome)), strict=True)
+    for failure in failures:
+        if failure is not None:
+            raise failure
+    return [own if index == rank() else result for index, result in enumerate(results)]
+
+
+def _picklable(error: BaseException) -> BaseException:
+    try:
+        copy: BaseException = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return as_failure(error, f"Worker {rank()}")
+    return copy

@@ -4,7 +4,7 @@ import atexit
 import os
 from contextlib import ExitStack
 
-from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
 from isotrain.integrations.steps import require_world_size
 from isotrain.user_loop.current import current_worker
@@ -15,7 +15,9 @@ _until_exit = ExitStack()
 atexit.register(_until_exit.close)
 
 
-class RunningWorkers(ClusterEnvironment):
+class RunningWorkers(TorchElasticEnvironment):
+    """As under torchrun, Lightning starts no processes and can't change their number."""
+
     def __init__(self) -> None:
         worker = current_worker()
         self.device, self._rank, self._size = worker.device, worker.rank, worker.world_size
@@ -25,22 +27,6 @@ class RunningWorkers(ClusterEnvironment):
         require_world_size(
             group.world_size(), self._size, "Start the workers with isotrain.launch."
         )
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    @property
-    def main_address(self) -> str:
-        return os.environ.get("MASTER_ADDR", "127.0.0.1")
-
-    @property
-    def main_port(self) -> int:
-        return int(os.environ.get("MASTER_PORT", 0))
-
-    @staticmethod
-    def detect() -> bool:
-        return False
 
     def world_size(self) -> int:
         return self._size
@@ -53,9 +39,3 @@ class RunningWorkers(ClusterEnvironment):
 
     def node_rank(self) -> int:
         return int(os.environ.get("NODE_RANK", os.environ.get("GROUP_RANK", 0)))
-
-    def set_world_size(self, size: int) -> None:
-        """The launcher has decided, whatever Trainer's `devices` says."""
-
-    def set_global_rank(self, rank: int) -> None:
-        """The launcher has decided, whatever Trainer's `devices` says."""

@@ -6,8 +6,8 @@ Lightning has no public way to run a second micro-batch within a step, so this u
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -142,7 +142,7 @@ class Stepping(ParallelStrategy):
                 output = self._forward(work, self.batch_to_device(batch))
                 loss = output if isinstance(output, Tensor) else output["loss"]
             super().backward(loss * (step.share(work) * workers), optimizer, *args, **kwargs)
-        with self._inside("training_step"):
+        with self._in_training_step():
             self._logs.publish()
         step.seed_for_update()
         return closure_loss.detach()
@@ -171,7 +171,7 @@ class Stepping(ParallelStrategy):
         step = self._feed.step
         call = partial(super().training_step, batch, *self._step_arguments)
         step.seed_for(work)
-        with self._inside("training_step"), self._logs.recording(work):
+        with self._in_training_step(), self._logs.recording(work):
             if work is step.passes[-1]:
                 output = self.run_module(call)
             else:
@@ -191,11 +191,9 @@ class Stepping(ParallelStrategy):
         logs.publish()
         return output
 
-    @contextmanager
-    def _inside(self, hook: str) -> Iterator[None]:
-        """`self.log` files each value under the hook that is running."""
-        with replaced(self.module, "_current_fx_name", hook):
-            yield
+    def _in_training_step(self) -> AbstractContextManager[None]:
+        """`self.log` stores each value under the name of the hook that is running."""
+        return replaced(self.module, "_current_fx_name", "training_step")
 
     def setup_optimizers(self, trainer: L.Trainer) -> None:
         super().setup_optimizers(trainer)

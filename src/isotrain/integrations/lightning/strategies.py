@@ -133,19 +133,7 @@ class Zero(_Sharded, _DeepSpeedAnywhere):
         workers = RunningWorkers()
         # DeepSpeed is given the device's index, and can't take None.
         workers.device = torch.device(workers.device.type, workers.device.index or 0)
-        bucket = deepspeed_adapter.BUCKET_ELEMENTS[workers.device.type]
-        config = {
-            # Required, but unused: a step ends when `step` is called, and the loss is not divided.
-            "train_micro_batch_size_per_gpu": 1,
-            "managed_gradient_accumulation": False,
-            "zero_allow_untested_optimizer": True,
-            "timers": {"throughput": {"enabled": False}},
-            "zero_optimization": {
-                "stage": stage,
-                "reduce_bucket_size": bucket,
-                "allgather_bucket_size": bucket,
-            },
-        }
+        config = deepspeed_adapter.base_config(stage, workers.device)
         with deepspeed_adapter.session(workers.device):
             super().__init__(recipe, workers, config=config, logging_level="ERROR")
         self.gathers_weights = stage == 3

@@ -45,7 +45,7 @@ def evaluation_loop(
         return values
 
     reader = RowReader(loader, args.seed)
-    batches = [result.values for result in measure_all(reader, measure)]
+    batches = measure_all(reader, measure)
 
     def joined(name: str) -> Any:
         container = EvalLoopContainer(args.eval_do_concat_batches)

@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ from isotrain.integrations.transformers.refusals import require_supported
 from isotrain.integrations.transformers.reporting import RECIPE_FILE, Reporter
 from isotrain.system.overrides import replaced
 from isotrain.user_loop.current import current_worker
-from isotrain.workers.copying import indexed_together, on_first_worker
+from isotrain.workers.copying import indexed_together
 
 
 class Trainer(transformers.Trainer):
@@ -118,11 +118,13 @@ class Trainer(transformers.Trainer):
         step = self._batches.step
         # DistributedDataParallel, and the logged loss, both take the mean over workers.
         weight = step.share(work) * self.args.world_size
-        with self._mean_losses() as stack:
-            # Trainer divides the loss by this number just before the backward pass.
-            divisor = 1 / weight if weight else math.inf
-            stack.enter_context(replaced(self, "current_gradient_accumulation_steps", divisor))
-            stack.enter_context(replaced(self, "loss_is_scaled_for_ga", False))
+        # Trainer divides the loss by this number just before the backward pass.
+        divisor = 1 / weight if weight else math.inf
+        with (
+            self._mean_losses(),
+            replaced(self, "current_gradient_accumulation_steps", divisor),
+            replaced(self, "loss_is_scaled_for_ga", False),
+        ):
             step.seed_for(work)
             loss = super().training_step(model, inputs, self._as_items(inputs, work.targets))
         if not self._waiting:
@@ -205,11 +207,9 @@ class Trainer(transformers.Trainer):
         """The batch's own count, so that a loss that divides by it is a mean like any other."""
         return torch.tensor(targets, device=self.args.device) if "labels" in batch else None
 
-    def _mean_losses(self) -> ExitStack:
-        """Or `compute_loss` multiplies by the worker count, though many heads return a mean."""
-        stack = ExitStack()
-        stack.enter_context(replaced(self.args, "average_tokens_across_devices", False))
-        return stack
+    def _mean_losses(self) -> AbstractContextManager[None]:
+        """Stop `compute_loss` multiplying by the worker count, which is wrong for a mean loss."""
+        return replaced(self.args, "average_tokens_across_devices", False)
 
     @staticmethod
     def _own_batches(loader: Any) -> "_MicroBatches":
@@ -252,5 +252,5 @@ def _indexed(dataset: Any) -> Any:
     if isinstance(dataset, dict):
         return {name: _indexed(part) for name, part in dataset.items()}
     if is_ray_data(dataset):
-        return indexed_together(lambda: dataset, "the Ray Dataset", on_first_worker)
+        return indexed_together(dataset, "the Ray Dataset")
     return dataset

@@ -24,6 +24,7 @@ from isotrain.config.layout import Placement
 from isotrain.errors import InputError, IsotrainError, RunError
 from isotrain.system.failures import as_failure, error_context
 from isotrain.system.overrides import environment
+from isotrain.workers import group
 from isotrain.workers.launchers import machine
 from isotrain.workers.launchers.base import Hardware, Item, Launcher, Result, Supervision, Worker
 from isotrain.workers.launchers.failures import first_cause, grace_seconds
@@ -93,19 +94,7 @@ class TorchrunLauncher(Launcher):
             if self.leads:
                 return action()
             raise self._world.broken
-        if not self.leads:
-            result, failure = pickle.loads(self._world.broadcast(None))
-            if failure is not None:
-                raise failure
-            return result  # type: ignore[no-any-return]
-        try:
-            own_result = action()
-            outcome = cloudpickle.dumps((own_result, None))
-        except BaseException as error:
-            self._world.broadcast(cloudpickle.dumps((None, _portable(error))))
-            raise
-        self._world.broadcast(outcome)
-        return own_result
+        return group.on_first_worker(action, self._world.control)
 
     def map(
         self,
@@ -180,21 +169,16 @@ class _World:
                 world_size=self._size,
             )
             atexit.register(self._close)
-        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
-
-    def broadcast(self, payload: bytes | None) -> bytes:
-        box: list[Any] = [payload]
-        dist.broadcast_object_list(box, src=0, group=self._control)
-        return bytes(box[0])
+        self.control = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def scatter(self, payloads: list[bytes] | None) -> bytes:
         box: list[Any] = [None]
-        dist.scatter_object_list(box, payloads, src=0, group=self._control)
+        dist.scatter_object_list(box, payloads, src=0, group=self.control)
         return bytes(box[0])
 
     def gather(self, payload: bytes) -> list[bytes]:
         box: list[Any] | None = [None] * self._size if self._rank == 0 else None
-        dist.gather_object(payload, box, dst=0, group=self._control)
+        dist.gather_object(payload, box, dst=0, group=self.control)
         return box or []
 
     def settle(self, failure: IsotrainError | None) -> None:
@@ -248,11 +232,3 @@ def _world(device_type: str) -> _World:
     if not _worlds:
         _worlds.append(_World(device_type))
     return _worlds[0]
-
-
-def _portable(error: BaseException) -> BaseException:
-    try:
-        copy: BaseException = pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        return as_failure(error, "Worker 0")
-    return copy

@@ -12,7 +12,7 @@ from isotrain.errors import IsotrainError, RunError, StoppedError, WorkerLostErr
 from isotrain.workers.launchers.base import Supervision
 from isotrain.workers.launchers.failures import first_cause, grace_seconds
 from isotrain.workers.launchers.ray.capacity import Slots, any_left, live_nodes
-from isotrain.workers.launchers.ray.connection import fetch, on_node
+from isotrain.workers.launchers.ray.connection import fetch, on_node, worker_lost
 from isotrain.workers.launchers.ray.coordinator import Coordinator
 from isotrain.workers.launchers.ray.spec import AttemptSpec
 
@@ -113,7 +113,7 @@ class Attempt:
                 case "finished":
                     self._finished, self.reports = True, content
                 case "broken" if not self._all_answered():
-                    raise WorkerLostError(_lost(f"Ray says: {content}"))
+                    raise worker_lost(f"Ray says: {content}")
                 case "broken":
                     self._finished = True
 
@@ -129,7 +129,7 @@ class Attempt:
         ]:
             if time.monotonic() > self._deadline + _ROLL_CALL_SECONDS:
                 failure = first_cause(list(self._failures.values()))
-                raise WorkerLostError(_lost(f"Worker {min(silent)} fell silent. Then: {failure}"))
+                raise worker_lost(f"Worker {min(silent)} stopped responding, and then: {failure}")
             self._exchange()
 
     def _watch_for_room(self) -> None:
@@ -145,10 +145,3 @@ class Attempt:
             self._spare_granted, self._spare_changed = granted, now
         settled = now - self._spare_changed > _GROWTH_SETTLE_SECONDS
         self._growing |= granted == missing or (granted > 0 and settled)
-
-
-def _lost(detail: str) -> str:
-    return (
-        "A worker was lost: its node went away, or it was killed, for which running out of "
-        f"memory is the usual cause. {detail}"
-    )

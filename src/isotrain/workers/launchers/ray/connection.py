@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from isotrain.errors import InputError
-from isotrain.system.overrides import environment
+from isotrain.errors import InputError, WorkerLostError
+from isotrain.system.overrides import environment, replaced
 from isotrain.workers.launchers.ray.internals import driver_settings, stop_data_executors
 
 _REMEDY = (
@@ -81,6 +81,13 @@ def fetch(reference: Any, timeout: float | None = None) -> Any:
     return reference.future().result(timeout)
 
 
+def worker_lost(detail: str, who: str = "A worker") -> WorkerLostError:
+    return WorkerLostError(
+        f"{who} was lost: its node went away, or it was killed, usually for running out of "
+        f"memory. {detail}"
+    )
+
+
 class RayLog(logging.Handler):
     """Sends what Ray and its workers say to `ray.log`, holding it until a folder is known."""
 
@@ -101,11 +108,5 @@ class RayLog(logging.Handler):
                 file.writelines(self._held)
                 self._held = []
 
-    @contextlib.contextmanager
-    def capturing(self, name: str) -> Iterator[None]:
-        logger = logging.getLogger(name)
-        before, logger.handlers = logger.handlers, [self]
-        try:
-            yield
-        finally:
-            logger.handlers = before
+    def capturing(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return replaced(logging.getLogger(name), "handlers", [self])

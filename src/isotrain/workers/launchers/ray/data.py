@@ -15,11 +15,11 @@ import ray
 import ray.data
 from ray.data.block import BlockMetadata
 
-from isotrain.errors import IsotrainError, WorkerLostError
+from isotrain.errors import IsotrainError
 from isotrain.system.failures import as_failure
 from isotrain.workers.launchers.failures import pickled
 from isotrain.workers.launchers.machine import claim_device
-from isotrain.workers.launchers.ray.connection import on_node
+from isotrain.workers.launchers.ray.connection import on_node, worker_lost
 from isotrain.workers.launchers.ray.mailbox import Mailbox
 from isotrain.workers.launchers.ray.spec import WorkerShape
 
@@ -66,7 +66,7 @@ def _stream(
                 if isinstance(failure, ray.exceptions.RayError):
                     if (losses := losses + 1) < _MOST_LOSSES_IN_A_ROW:
                         break
-                    raise _lost(failure) from failure
+                    raise worker_lost(f"Ray says: {failure}", _WHO) from failure
                 if failure is not None:
                     raise failure
                 losses = 0
@@ -79,49 +79,36 @@ def _stream(
 
 def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
     """A (result, failure) for each pickled item in `feed`, read as one-row blocks."""
-    with _remote_arguments_allowed():
+    # Ray deprecates the remote arguments, but has no other way yet to limit retries.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         source = ray.data.read_datasource(
             _Feed(feed), override_num_blocks=1, ray_remote_args=on_node() | {"max_retries": 0}
         )
-    source.context.target_max_block_size = 1  # Pass each row on without waiting for more.
-    source.context.execution_no_progress_timeout_s = -1  # The driver may be the slow one.
-    # Ray counts the feed as one input, and warns from its own thread that actors will idle.
-    warnings.filterwarnings("ignore", r"The minimum number of .*MapBatches\(_ItemActor\)")
-    with _remote_arguments_allowed():
+        context = source.context  # The dataset's own copy, so the user's settings don't change.
+        context.target_max_block_size = 1  # Pass each row on without waiting for more.
+        context.execution_no_progress_timeout_s = -1  # The driver may be the slow one.
+        context.execution_options.preserve_order, context.enable_progress_bars = True, False
         mapped = source.map_batches(function, batch_size=1, batch_format="pyarrow", **options)
     batch: Any
     try:
-        with _orderly(mapped.context):
-            for batch in mapped.iter_batches(
-                batch_size=None, batch_format="pyarrow", prefetch_batches=0
-            ):
-                yield from map(pickle.loads, batch["pickle"].to_pylist())
+        for batch in mapped.iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        ):
+            yield from map(pickle.loads, batch["pickle"].to_pylist())
     except ray.exceptions.RayError as error:
         yield None, error
 
 
-def _remote_arguments_allowed() -> contextlib.AbstractContextManager[None]:
-    """Ray deprecates these arguments, but has no other way yet to limit retries."""
-    return warnings.catch_warnings(action="ignore", category=DeprecationWarning)
-
-
-def _lost(error: Exception) -> WorkerLostError:
-    return WorkerLostError(
-        "A Ray Data worker was lost: its node went away, or it was killed, for which running "
-        f"out of memory is the usual cause. Ray says: {error}"
-    )
-
-
 @contextlib.contextmanager
-def _orderly(context: ray.data.DataContext) -> Iterator[None]:
-    """Keep order and draw no bars, then put back the settings, which may be the user's."""
-    options = context.execution_options
-    before = options.preserve_order, context.enable_progress_bars
-    options.preserve_order, context.enable_progress_bars = True, False
+def idle_warning_ignored() -> Iterator[None]:
+    """Ray counts the feed as one input, and so warns from its own thread that actors will idle."""
+    warnings.filterwarnings("ignore", r"The minimum number of .*MapBatches\(_ItemActor\)")
+    added = warnings.filters[0]
     try:
         yield
     finally:
-        options.preserve_order, context.enable_progress_bars = before
+        # `catch_warnings` would also drop the filters that other code has added meanwhile.
+        warnings.filters = [other for other in warnings.filters if other != added]
 
 
 def _actor_options(

@@ -9,6 +9,8 @@ from typing import Any
 from ray import _raylet
 from ray._private import auto_init_hook, ray_constants, utils, worker
 
+from isotrain.system.overrides import replaced
+
 _forwarded = logging.getLogger("ray.forwarded")
 
 
@@ -43,8 +45,7 @@ def driver_settings() -> Iterator[None]:
     """Hold this from before `ray.init` until after `ray.shutdown`."""
     with contextlib.ExitStack() as stack:
         for module, name, value in OVERRIDES:
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
+            stack.enter_context(replaced(module, name, value))
         forget_token()
         stack.callback(forget_token)
         yield

@@ -133,6 +133,7 @@ class RayLauncher(Launcher):
 
         shape, workers = self._workers(log_dir)
         self._capture_data_log()
+        self._cleanup.enter_context(data.idle_warning_ignored())
         stream = data.stream_through_actors(load, items, shape, workers)
         return self._cleanup.enter_context(contextlib.closing(stream))
 
