@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 import torch
 from accelerate import Accelerator
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from isotrain import InputError, IsotrainError
@@ -118,6 +121,67 @@ def test_gradients_are_shared_once_a_step():
         return len(calls)
 
     assert launch(count_reductions, workers=2).value == 2
+
+
+def test_an_unrelated_ddp_model_in_the_loop_still_synchronises():
+    def work():
+        accelerator, gradients = Accelerator(), []
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+        other = DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        for step in Steps(accelerator, DataLoader(torch.ones(6, 1), 1), global_batch_size=6):
+            for batch in step:
+                step.backward(model(batch).sum())
+                other(batch * (1 + accelerator.process_index)).sum().backward()
+                gradients.append(other.module.weight.grad.item())
+                other.zero_grad()
+        return gradients
+
+    assert launch(work, workers=2).value == [1.5] * 3
+
+
+def test_evaluation_bypasses_only_the_accelerators_own_wrapper():
+    def work():
+        accelerator = Accelerator()
+        model = accelerator.prepare(torch.nn.BatchNorm1d(1))
+        other = DistributedDataParallel(torch.nn.BatchNorm1d(1)).eval()
+        for wrapper in (model, other):
+            wrapper.module.running_mean.fill_(accelerator.process_index)
+
+        def measure(batch):
+            model(batch), other(batch)
+            return {"own": model.module.running_mean, "other": other.module.running_mean}
+
+        means = evaluate(accelerator, DataLoader(torch.ones(2, 1), 1), measure)
+        return {name: mean.tolist() for name, mean in means.items()}
+
+    assert launch(work, workers=2).value == {"own": [0, 1], "other": [0, 0]}
+
+
+@pytest.mark.parametrize("how", ["break", "raise", "keep the iterator", "raise in evaluate"])
+def test_leaving_a_loop_early_leaves_nothing_patched(how):
+    def work():
+        accelerator, forward = Accelerator(), DistributedDataParallel.forward
+        model, kept = accelerator.prepare(torch.nn.Linear(1, 1)), []
+        loader = DataLoader(torch.ones(6, 1), 1)
+        with contextlib.suppress(KeyError):
+            if how == "raise in evaluate":
+                evaluate(accelerator, loader, lambda batch: {}["absent"])
+            for step in Steps(accelerator, loader, global_batch_size=6):
+                if how == "keep the iterator":
+                    kept.append(iter(step))
+                for _ in kept[0] if kept else step:
+                    assert DistributedDataParallel.forward is forward
+                    assert not model.require_backward_grad_sync
+                    if how == "raise":
+                        raise KeyError
+                    break
+                break
+        assert DistributedDataParallel.forward is forward
+        assert accelerator.sync_gradients
+        model(torch.tensor([1.0 + accelerator.process_index])).sum().backward()
+        return model.module.weight.grad.item()
+
+    assert launch(work, workers=2).value == 1.5
 
 
 def test_a_worker_with_nothing_to_evaluate_stays_in_step():

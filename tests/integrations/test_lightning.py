@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -269,6 +271,36 @@ def test_training_data_that_changes_size_between_epochs_is_refused():
 
     with pytest.raises(InputError, match="An epoch had 2 steps and now has 3"):
         launch(lambda: trainer_for("ddp", 1, reload_dataloaders_every_n_epochs=1).fit(Growing()))
+
+
+OUTSIDE_LAUNCH = """
+import contextlib, os, sys, torch
+from tests.integrations.test_lightning import Branching, DataLoader, trainer_for
+from tests.support.network import beyond_loopback, listening_sockets
+
+class Failing(Branching):
+    def training_step(self, batch):
+        raise KeyError
+
+def globals_now():
+    return dict(os.environ), sys.excepthook, torch.nn.functional.linear
+
+torch.optim.SGD([torch.zeros(1)])  # The first optimiser makes torch set variables of its own.
+before = globals_now()
+for name in ("ddp", "fsdp", "zero3"):
+    for module in (Branching(), Failing()):
+        with contextlib.suppress(KeyError):
+            trainer_for(name, 1, enable_checkpointing=False).fit(module, DataLoader([0]))
+        assert globals_now() == before, (name, before[0].items() ^ os.environ.items())
+        assert beyond_loopback(listening_sockets(os.getpid())) == []
+"""
+
+
+def test_outside_launch_a_fit_stays_on_loopback_and_leaves_no_setting_behind(
+    pytestconfig, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    subprocess.run([sys.executable, "-c", OUTSIDE_LAUNCH], check=True)
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):

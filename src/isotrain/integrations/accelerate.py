@@ -10,6 +10,7 @@ for epoch in range(steps.epochs_done, 3):
         optimizer.zero_grad()
 """
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -30,8 +31,6 @@ from isotrain.system.overrides import replaced
 from isotrain.user_loop.current import current_worker
 
 __all__ = ["Steps", "evaluate"]
-
-_SYNCED_FORWARD: Callable[..., Any] = DistributedDataParallel.forward
 
 
 class Steps:
@@ -58,7 +57,8 @@ class Steps:
         self._accelerator, self._count_targets = accelerator, count_targets
         self._plan = StepPlan(loader, global_batch_size, seed)
         self._done = 0
-        self._announced = False
+        self._models: list[nn.Module] = []
+        self._wrappers: list[DistributedDataParallel] = []
         accelerator.register_for_checkpointing(self)
 
     def __len__(self) -> int:
@@ -72,12 +72,15 @@ class Steps:
         models, schedulers = _prepared(self._accelerator)
         for scheduler in schedulers:
             scheduler.split_batches = True  # Or it advances once for each worker.
-        if not self._announced:
-            self._announced = True
+        if not self._models:
             self._plan.announce_limits(models, "the DataLoader's batch_size")
+        if self._models != models:
+            self._models, self._wrappers = models, _ddp_wrappers(models)
         count = counter_for(models, self._count_targets)
         for planned in self._plan.rest_of_epoch(self._done + 1, count, self._accelerator.device):
-            yield Step(self._accelerator, planned, self._finish)
+            # Closed here too, in case the user's code still holds an unfinished `iter(step)`.
+            with ExitStack() as no_sync:
+                yield Step(self._accelerator, planned, self._wrappers, no_sync, self._finish)
             if self._done != planned.number:
                 raise InputError(
                     f"Step {planned.number} was left unfinished. Run all of `for batch in step`: "
@@ -105,23 +108,26 @@ class Step:
         self,
         accelerator: Accelerator,
         planned: PlannedStep,
+        wrappers: list[DistributedDataParallel],
+        no_sync: ExitStack,
         on_finish: Callable[[int], None],
     ) -> None:
         self.number = planned.number
         """Counted from 1, over all epochs."""
         self.targets = planned.targets
         self._accelerator, self._planned = accelerator, planned
-        self._on_finish = on_finish
+        self._wrappers, self._no_sync, self._on_finish = wrappers, no_sync, on_finish
         self._share: float | None = None
         self._parts: list[Tensor] = []
 
     def __iter__(self) -> Iterator[Any]:
         accelerator, planned = self._accelerator, self._planned
         for work in planned.passes:
-            with ExitStack() as stack:
+            with self._no_sync as stack:
                 if work is not planned.passes[-1]:
                     stack.enter_context(replaced(accelerator, "sync_gradients", False))
-                    stack.enter_context(replaced(DistributedDataParallel, "forward", _unsynced))
+                    for wrapper in self._wrappers:
+                        stack.enter_context(wrapper.no_sync())
                 before, self._share = len(self._parts), planned.share(work)
                 planned.seed_for(work)
                 device = accelerator.device
@@ -172,9 +178,16 @@ def evaluate(
             )
         return targets, {name: torch.as_tensor(value) for name, value in values.items()}
 
+    def forward(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        # DDP would broadcast buffers, and so wait for workers that have no batch.
+        if wrapper.module in models:
+            return wrapper.module(*args, **kwargs)
+        return ddp_forward(wrapper, *args, **kwargs)
+
+    ddp_forward: Callable[..., Any] = DistributedDataParallel.forward
     with ExitStack() as stack, torch.no_grad():
-        # The wrapper would share buffers, and so wait for workers that have no batch.
-        stack.enter_context(replaced(DistributedDataParallel, "forward", _unwrapped))
+        # Not `_ddp_wrappers`: a wrapper that it missed would hang the workers here.
+        stack.enter_context(replaced(DistributedDataParallel, "forward", forward))
         for model in models:
             for module in model.modules():
                 stack.callback(setattr, module, "training", module.training)
@@ -188,14 +201,13 @@ def evaluate(
     }
 
 
-# An Accelerator keeps no reference to the wrappers that it makes, so these go on the class.
-def _unsynced(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-    with wrapper.no_sync():
-        return _SYNCED_FORWARD(wrapper, *args, **kwargs)
+def _ddp_wrappers(models: list[nn.Module]) -> list[DistributedDataParallel]:
+    """An Accelerator keeps no reference to the wrappers that it makes, so search for them.
 
-
-def _unwrapped(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-    return wrapper.module(*args, **kwargs)
+    A wrapper hidden by `gc.freeze` is missed, and then all-reduces after every micro-batch.
+    """
+    wrappers = (o for o in gc.get_objects() if type(o) is DistributedDataParallel)
+    return [wrapper for wrapper in wrappers if getattr(wrapper, "module", None) in models]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

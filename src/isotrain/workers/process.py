@@ -9,7 +9,7 @@ import platform
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -19,25 +19,29 @@ from isotrain.system.overrides import environment, replaced
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
+def loopback_only() -> AbstractContextManager[None]:
+    """Keep new process groups on loopback. Even a group of one listens on a public address."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return environment({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback})
+
+
+def start_lone_group(device: torch.device) -> None:
+    """Start a default process group of one worker, which sharding libraries need."""
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    with loopback_only(), replaced(sys, "excepthook", sys.excepthook):  # torch installs its own.
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+
+
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """Make sure of a default process group, which sharding libraries need even for one worker."""
-    if dist.is_initialized():
+    """Use the default process group if there is one, or else a group of one for this block."""
+    with ExitStack() as undo:
+        if not dist.is_initialized():
+            start_lone_group(device)
+            undo.callback(dist.destroy_process_group)
+            undo.enter_context(loopback_only())
         yield
-        return
-    # Even a group of one listens on a port, by default at the machine's public address.
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
-    with (
-        environment({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}),
-        replaced(sys, "excepthook", sys.excepthook),  # torch installs its own
-    ):
-        store = dist.HashStore()  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=0, world_size=1)
-        try:
-            yield
-        finally:
-            dist.destroy_process_group()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import inspect
 import socket
 import threading
+import warnings
 
 import pytest
 
@@ -48,3 +49,16 @@ def test_ray_still_reads_the_private_names_that_are_overridden():
     with internals.driver_settings():
         assert current() == [value for _, _, value in internals.OVERRIDES]
     assert current() == before
+
+
+def test_only_the_added_warning_filter_is_removed_afterwards():
+    from isotrain.workers.launchers.ray.data import idle_warning_ignored
+
+    before = list(warnings.filters)
+    with warnings.catch_warnings(record=True) as shown:
+        with idle_warning_ignored():
+            warnings.warn("The minimum number of actors for MapBatches(_ItemActor)", stacklevel=1)
+            warnings.filterwarnings("ignore", "the user's own")
+        assert shown == []
+        assert warnings.filters[0][1].pattern == "the user's own"
+        assert warnings.filters[1:] == before

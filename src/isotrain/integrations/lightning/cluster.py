@@ -2,17 +2,14 @@
 
 import atexit
 import os
-from contextlib import ExitStack
 
+import torch.distributed as dist
 from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 
 from isotrain.integrations.steps import require_world_size
 from isotrain.user_loop.current import current_worker
 from isotrain.workers import group
-from isotrain.workers.process import process_group
-
-_until_exit = ExitStack()
-atexit.register(_until_exit.close)
+from isotrain.workers.process import start_lone_group
 
 
 class RunningWorkers(TorchElasticEnvironment):
@@ -21,9 +18,10 @@ class RunningWorkers(TorchElasticEnvironment):
     def __init__(self) -> None:
         worker = current_worker()
         self.device, self._rank, self._size = worker.device, worker.rank, worker.world_size
-        if worker.world_size == 1:
-            # Outside `launch` there is no group yet. Sharded weights need it after `fit` too.
-            _until_exit.enter_context(process_group(worker.device))
+        if worker.world_size == 1 and not dist.is_initialized():
+            # The group lasts until the process exits, as sharded weights need it after `fit` too.
+            start_lone_group(worker.device)
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         require_world_size(
             group.world_size(), self._size, "Start the workers with isotrain.launch."
         )

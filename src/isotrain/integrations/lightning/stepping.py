@@ -7,7 +7,7 @@ Lightning has no public way to run a second micro-batch within a step, so this u
 import inspect
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from isotrain.integrations.rows import RowReader
 from isotrain.integrations.steps import Pass, StepPlan, require_batch_size
 from isotrain.integrations.targets import CountTargets, counter_for
 from isotrain.system.overrides import replaced
+from isotrain.workers.process import loopback_only
 
 _RECIPE_KEY = "isotrain_recipe"
 
@@ -51,6 +52,7 @@ class Stepping(ParallelStrategy):
         self.cluster_environment, self.parallel_devices = workers, [workers.device]
         self._recipe = recipe
         self._reporter = Reporter()
+        self._until_teardown = ExitStack()
         self._feed: TrainingFeed | None = None
         self._saved_recipe: dict[str, Any] | None = None
         self._evaluating: Pass
@@ -83,13 +85,16 @@ class Stepping(ParallelStrategy):
             loop.inference_mode = False
         trainer.callbacks.append(self._reporter)  # type: ignore[attr-defined]
         self._saved_recipe = None
+        if self.world_size == 1:
+            self._until_teardown.enter_context(loopback_only())
         super().setup_environment()
 
     def teardown(self) -> None:
         # Left there, it would count as a second ModelCheckpoint when ckpt_path is "best".
         trainer: Any = self.module.trainer
         trainer.callbacks = [other for other in trainer.callbacks if other is not self._reporter]
-        super().teardown()
+        with self._until_teardown:
+            super().teardown()
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer, recipe = self.module.trainer, self._recipe

@@ -137,7 +137,6 @@ class Zero(_Sharded, _DeepSpeedAnywhere):
         with deepspeed_adapter.session(workers.device):
             super().__init__(recipe, workers, config=config, logging_level="ERROR")
         self.gathers_weights = stage == 3
-        self._session = ExitStack()
         self._autocasts = False
 
     def block_backward_sync(self) -> Any:
@@ -169,16 +168,12 @@ class Zero(_Sharded, _DeepSpeedAnywhere):
                     f"Under DeepSpeed, the module's own {hook} would have no effect. Remove it, "
                     'or use strategy("ddp") or strategy("fsdp").'
                 )
-        self._session.enter_context(deepspeed_adapter.session(self.root_device))
+        self._until_teardown.enter_context(deepspeed_adapter.session(self.root_device))
         super().setup_environment()
 
     def setup(self, trainer: L.Trainer) -> None:
         super().setup(trainer)
         self.watch_paths()
-
-    def teardown(self) -> None:
-        with self._session:
-            super().teardown()
 
     def _init_optimizers(self) -> Any:
         optimizer, schedule = super()._init_optimizers()
