@@ -180,17 +180,18 @@ def evaluate(
 
     def forward(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         # DDP would broadcast buffers, and so wait for workers that have no batch.
-        if wrapper.module in models:
+        if wrapper.module in modules:
             return wrapper.module(*args, **kwargs)
         return ddp_forward(wrapper, *args, **kwargs)
 
+    modules = set(nn.ModuleList(models).modules())
     ddp_forward: Callable[..., Any] = DistributedDataParallel.forward
     with ExitStack() as stack, torch.no_grad():
         # Not `_ddp_wrappers`: a wrapper that it missed would hang the workers here.
         stack.enter_context(replaced(DistributedDataParallel, "forward", forward))
+        for module in modules:
+            stack.callback(setattr, module, "training", module.training)
         for model in models:
-            for module in model.modules():
-                stack.callback(setattr, module, "training", module.training)
             model.eval()
         batches = measure_all(RowReader(loader, 0), counted)
     return {
@@ -206,8 +207,9 @@ def _ddp_wrappers(models: list[nn.Module]) -> list[DistributedDataParallel]:
 
     A wrapper hidden by `gc.freeze` is missed, and then all-reduces after every micro-batch.
     """
+    modules = set(nn.ModuleList(models).modules())
     wrappers = (o for o in gc.get_objects() if type(o) is DistributedDataParallel)
-    return [wrapper for wrapper in wrappers if getattr(wrapper, "module", None) in models]
+    return [wrapper for wrapper in wrappers if getattr(wrapper, "module", None) in modules]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

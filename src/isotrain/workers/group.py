@@ -65,11 +65,13 @@ def _run_and_share(action: Callable[[], Any], share: Callable[[bytes], list[byte
     except BaseException as error:
         share(cloudpickle.dumps((None, _picklable(error))))
         raise
-    results, failures = zip(*map(pickle.loads, share(outcome)), strict=True)
-    for failure in failures:
+    results = []
+    for index, payload in enumerate(share(outcome)):
+        result, failure = (own, None) if index == rank() else pickle.loads(payload)
         if failure is not None:
             raise failure
-    return [own if index == rank() else result for index, result in enumerate(results)]
+        results.append(result)
+    return results
 
 
 def _picklable(error: BaseException) -> BaseException:
