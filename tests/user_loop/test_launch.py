@@ -43,7 +43,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, caps
     result = count(2, output_dir=tmp_path)
     assert result.value["first"] == 1
     assert [report["epoch"] for report in result.history] == [0, 0, 1, 1]
-    assert f"Passing over {damaged}" in capsys.readouterr().err
+    assert f"Skipping the checkpoint {damaged}" in capsys.readouterr().err
 
 
 def test_checkpoints_behind_a_url_are_downloaded_to_resume(tmp_path):

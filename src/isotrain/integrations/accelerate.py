@@ -34,9 +34,9 @@ __all__ = ["Steps", "evaluate"]
 
 
 class Steps:
-    """One epoch of optimiser steps for each `for`. `accelerator.save_state` keeps its place.
+    """Iterate it for one epoch of optimiser steps. `accelerator.save_state` saves its position.
 
-    `loader` is a plain DataLoader that is not prepared. Its batch size is the micro-batch.
+    Don't pass `loader` to `accelerator.prepare`. Its batch size is the micro-batch size.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Steps:
     def __iter__(self) -> Iterator["Step"]:
         models, schedulers = _prepared(self._accelerator)
         for scheduler in schedulers:
-            scheduler.split_batches = True  # Or it advances once for each worker.
+            scheduler.split_batches = True  # Otherwise each `step()` advances once per worker.
         if not self._models:
             self._plan.announce_limits(models, "the DataLoader's batch_size")
         if self._models != models:
@@ -102,7 +102,7 @@ class Step:
     """Iterate it for this worker's micro-batches, already on the device."""
 
     loss: float
-    """The mean over all workers' targets. It is set once the micro-batches have run."""
+    """The step's mean loss over all workers' targets. It is set once the micro-batches have run."""
 
     def __init__(
         self,
@@ -113,7 +113,7 @@ class Step:
         on_finish: Callable[[int], None],
     ) -> None:
         self.number = planned.number
-        """Counted from 1, over all epochs."""
+        """The step's number, counted from 1 over all epochs."""
         self.targets = planned.targets
         self._accelerator, self._planned = accelerator, planned
         self._wrappers, self._no_sync, self._on_finish = wrappers, no_sync, on_finish
@@ -136,14 +136,14 @@ class Step:
             if len(self._parts) == before:
                 raise InputError(
                     "Call step.backward(loss) for every batch, in place of accelerator.backward: "
-                    "it gives the batch its weight in the step."
+                    "it weights the batch by its share of the step's targets."
                 )
         self.loss = total(float(sum(self._parts)), accelerator.device)
         planned.seed_for_update()
         self._on_finish(self.number)
 
     def backward(self, loss: Tensor) -> None:
-        """`loss` is the mean over the current batch's targets."""
+        """Backpropagate `loss`, which must be the mean over the current batch's targets."""
         if self._share is None:
             raise InputError("Call step.backward(loss) inside `for batch in step`.")
         part = loss * self._share
@@ -161,8 +161,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Call `measure(batch)` on each batch once, in eval mode, and combine what it returns.
 
-    A single number is a mean over the batch's targets, and comes back as the mean over all. A
-    tensor with a value for each row comes back for all rows, in order and padded with -100.
+    A scalar, such as a loss, must be a mean over the batch's targets, and becomes the mean over
+    all targets. Per-row tensors, such as logits, are joined in row order and padded with -100.
     """
     _require_supported(accelerator)
     models, _ = _prepared(accelerator)
@@ -220,7 +220,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _prepared(accelerator: Accelerator) -> tuple[list[nn.Module], list[Any]]:
-    """Only these private lists say what went through `accelerator.prepare`."""
+    """The prepared models and schedulers, which Accelerate lists only in private attributes."""
     if not accelerator._models:
         raise InputError(
             "No model has been prepared, so workers would not share gradients. Call "
@@ -235,7 +235,7 @@ def _require_supported(accelerator: Accelerator) -> None:
     if kind not in replicated or accelerator.parallelism_config is not None:
         raise InputError(
             f"The Accelerate adapter keeps a whole model on each CPU or CUDA worker, and can't "
-            f"honour {kind.value if kind not in replicated else 'parallelism_config'}. Remove it, "
+            f"use {kind.value if kind not in replicated else 'parallelism_config'}. Remove it, "
             "or shard with isotrain.train or the Lightning adapter."
         )
     require_world_size(

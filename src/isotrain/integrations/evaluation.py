@@ -23,7 +23,7 @@ def measure_all(reader: RowReader, measure: Callable[[Any, int], Any]) -> list[A
 
 
 def weighted_mean(means_and_weights: Iterable[tuple[Any, float]]) -> float:
-    """A mean over no targets is NaN, and is left out."""
+    """Skip entries of weight 0, since a mean over no targets is NaN."""
     counted = [(float(mean), weight) for mean, weight in means_and_weights if weight]
     weights = sum(weight for _, weight in counted)
     return sum(mean * weight for mean, weight in counted) / weights if counted else math.nan

@@ -1,4 +1,4 @@
-"""How many targets a batch's mean loss was taken over."""
+"""Count the targets, such as unmasked labels, that a batch's loss averages over."""
 
 import math
 import sys
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from isotrain.errors import InputError
 
 CountTargets = Callable[[Any], Any]
-"""The user's hook: from a collated batch to a number, or a tensor that holds one."""
+"""The user's hook: takes a collated batch, and returns a number or a one-element tensor."""
 Counter = Callable[[Any, int], float]
-"""From a collated batch, and the number of rows in it, to its targets."""
+"""Takes a collated batch and its number of rows, and returns its number of targets."""
 
 _MASKED = -100
 
@@ -25,7 +25,7 @@ def counter_for(models: Iterable[nn.Module], hook: CountTargets | None) -> Count
 
 
 def shifts_labels(model: nn.Module) -> bool:
-    """Whether the outermost transformers model in `model` takes no loss on a row's first label."""
+    """Whether `model`'s outermost transformers model skips a row's first label, like GPT-2."""
     if "transformers.modeling_utils" not in sys.modules:
         return False
     from transformers import PreTrainedModel
@@ -35,10 +35,10 @@ def shifts_labels(model: nn.Module) -> bool:
     found = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
     if found is None or getattr(found.config, "is_encoder_decoder", False):
         return False
-    # Decoders cut out of BART and its kin expect labels that are shifted already.
+    # The decoder-only forms of BART and similar models expect labels that are already shifted.
     if any(type(child).__name__.endswith("DecoderWrapper") for child in found.children()):
         return False
-    # transformers goes by `loss_type` alone, which GPT-2's older class name doesn't give.
+    # `loss_type` is not enough: transformers infers it from the class name, and misses GPT-2's.
     names = {base.__name__ for base in type(found).__mro__}
     return (
         not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())

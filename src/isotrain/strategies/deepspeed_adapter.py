@@ -36,8 +36,8 @@ def session(device: torch.device) -> Iterator[None]:
         "DS_ACCELERATOR": device.type,
         "LOCAL_RANK": str(local_rank if device.index is None else device.index),
         "OMPI_COMM_WORLD_LOCAL_RANK": None,  # DeepSpeed insists that it equals LOCAL_RANK.
-        "LOCAL_SIZE": "1",  # Or else each reduction on a CPU runs numactl.
-        # Importing DeepSpeed sets this one.
+        "LOCAL_SIZE": "1",  # Otherwise each reduction on a CPU runs numactl.
+        # Importing DeepSpeed sets this variable. Listing it here restores it afterwards.
         "PYTORCH_NVML_BASED_CUDA_CHECK": os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK"),
     }
     with ExitStack() as undo:
@@ -50,7 +50,7 @@ def session(device: torch.device) -> Iterator[None]:
         undo.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
 
-        # The variable is too late if this process has imported DeepSpeed before.
+        # DS_ACCELERATOR has no effect if this process has already imported DeepSpeed.
         accelerators = import_module(f"deepspeed.accelerator.{device.type}_accelerator")
         accelerator = getattr(accelerators, f"{device.type.upper()}_Accelerator")()
         replace("accelerator.real_accelerator", "ds_accelerator", accelerator)
@@ -58,11 +58,11 @@ def session(device: torch.device) -> Iterator[None]:
         replace("comm.torch", "build_shm_op", lambda: None)
         # With a backend in place, DeepSpeed neither looks for MPI nor starts a group.
         backend = import_module("deepspeed.comm.torch").TorchBackend(None, None, None)
-        # The names that it would call are deprecated, and warn.
+        # By default it calls deprecated torch functions, which warn.
         backend.all_gather_function = dist.all_gather_single
         backend.reduce_scatter_function = dist.reduce_scatter_single
         replace("comm.comm", "cdb", backend)
-        # Its own copy of the group would have another time limit, and outlive the original.
+        # DeepSpeed's copy of the group would have a different timeout, and outlive the original.
         replace("utils.groups", "_WORLD_GROUP", dist.group.WORLD)
         # ZeRO-3 leaves modules on this stack under gradient checkpointing, and swaps `linear`.
         replace("runtime.zero.parameter_offload", "FWD_MODULE_STACK", [])
@@ -71,7 +71,7 @@ def session(device: torch.device) -> Iterator[None]:
 
 
 def partition(parameter: nn.Parameter) -> None:
-    """Keep only this worker's part of `parameter`, for ZeRO-3. Its type is left as it is."""
+    """Keep only this worker's part of `parameter`, for ZeRO-3. Its dtype doesn't change."""
     import deepspeed
 
     holder = nn.ParameterList([parameter])
@@ -117,7 +117,7 @@ def start_engine(
 
 
 def layout(engine: Engine, names: Mapping[Tensor, str]) -> Layout:
-    """Where this worker's share of each trainable parameter lies."""
+    """Find this worker's shard of each trainable parameter in DeepSpeed's flat partitions."""
 
     def place(flat: Tensor, offset: int, parameter: Tensor, start: int, stop: int) -> None:
         if start < stop:
@@ -137,7 +137,7 @@ def layout(engine: Engine, names: Mapping[Tensor, str]) -> Layout:
                 place(flat, offset, member, start, min(start + size, member.ds_numel))
                 offset += size
     else:
-        # Whole parameters are laid end to end, and that is cut evenly.
+        # Whole parameters are laid end to end, and the result is cut evenly between workers.
         (flat,) = zero.single_partition_of_fp32_groups
         placed[flat] = []
         members, positions = zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0]
@@ -151,7 +151,7 @@ def layout(engine: Engine, names: Mapping[Tensor, str]) -> Layout:
 def publish_weights(engine: Engine) -> None:
     """Make the model use weights that were written to the flat partitions."""
     if engine.zero_optimization_stage() == 3:
-        # In fp32 the partitions are the model's own, so only gathered copies can be stale.
+        # In fp32 the model shares the partitions' memory, so only gathered copies can be stale.
         engine.empty_partition_cache()
     else:
         engine.optimizer.update_lp_params()

@@ -1,1 +1,1 @@
-"""`isotrain.launch`: a user's own function on every worker."""
+"""`isotrain.launch`: run a user's own function on every worker."""

@@ -31,11 +31,11 @@ class CurrentWorker(ABC):
 
     @abstractmethod
     def latest_checkpoint(self) -> Path | None:
-        """A local folder to resume from, to be read only. The history goes on from its report."""
+        """The newest checkpoint as a read-only local folder, or None. The history resumes there."""
 
     @abstractmethod
     def dataset(self, name: str) -> IndexedRows:
-        """The whole of a dataset that was given by name, in its own order."""
+        """All the rows of the dataset that was passed as `datasets={name: ...}`, in order."""
 
     def batches(self, name: str, batch_size: int) -> Iterator[Any]:
         """One pass over this worker's share of a dataset, as dicts of tensors on its device.
@@ -53,7 +53,7 @@ class CurrentWorker(ABC):
 
 
 def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """With tensors and arrays as numbers and lists, so that JSON can hold them."""
+    """Convert tensors and arrays to numbers and lists, so that JSON can hold them."""
     if not isinstance(metrics, Mapping):
         raise InputError(
             f"report takes a dict such as {{'loss': 0.5}}, not a {type(metrics).__name__}."

@@ -1,4 +1,4 @@
-"""The folders that a launched function reports. One counts once its manifest is written."""
+"""The checkpoints that a launched function reports. Each is complete once it has a manifest."""
 
 import hashlib
 import json
@@ -41,7 +41,7 @@ class StoredCheckpoint:
 class Checkpoints:
     def __init__(self, folder: Folder, keep: int | None, emit: Listener) -> None:
         self._folder, self._keep, self._emit = folder, keep, emit
-        self._said: set[str] = set()
+        self._notices: set[str] = set()
 
     def newest(self) -> StoredCheckpoint | None:
         for number in reversed(self._numbers()):
@@ -54,7 +54,7 @@ class Checkpoints:
                     if not folder.has(name) or folder.size(name) != size:
                         raise ValueError(f"{name} is missing or has the wrong size")
             except (ValueError, TypeError) as error:
-                self._say(f"Passing over {folder}, which is damaged: {error}.")
+                self._notify_once(f"Skipping the checkpoint {folder}, which is damaged: {error}.")
             else:
                 return stored
         return None
@@ -84,7 +84,7 @@ class Checkpoints:
             if listing[name] != listings[owners[name]][name]
         }
         final = self._folder / _name(numbers[0])
-        # A local folder appears whole under its name. An object store has no rename.
+        # Locally, write under a temporary name and then rename. An object store can't rename.
         staging = self._folder / f"{PARTIAL}{final.name}" if final.local_path else final
 
         @_naming_the_worker()
@@ -92,7 +92,7 @@ class Checkpoints:
             _upload({name: own[name] for name in own if owners[name] == group.rank()}, staging)
             return {name: _digest(own[name]) for name in repeated & own.keys()}
 
-        self._note_clashes(group.on_every_worker(upload), owners)
+        self._warn_of_conflicts(group.on_every_worker(upload), owners)
         sizes = {name: listings[rank][name][0] for name, rank in sorted(owners.items())}
         group.on_first_worker(lambda: self._commit(staging, final, sizes, history))
         return final
@@ -118,11 +118,11 @@ class Checkpoints:
                 (self._folder / _name(number)).remove(MANIFEST)
                 self._folder.remove(_name(number))
 
-    def _note_clashes(self, digests: list[dict[str, str]], owners: dict[str, int]) -> None:
+    def _warn_of_conflicts(self, digests: list[dict[str, str]], owners: dict[str, int]) -> None:
         for rank, files in enumerate(digests):
             for name, digest in files.items():
                 if digest != digests[owners[name]][name]:
-                    self._say(
+                    self._notify_once(
                         f"Workers {owners[name]} and {rank} reported different files called "
                         f"{name}, and only worker {owners[name]}'s is kept. To keep both, put "
                         "the rank in the name."
@@ -133,9 +133,9 @@ class Checkpoints:
         matches = filter(None, map(_NAME.fullmatch, self._folder.names()))
         return sorted(int(match[1]) for match in matches if match[0] == _name(int(match[1])))
 
-    def _say(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _notify_once(self, text: str) -> None:
+        if text not in self._notices:
+            self._notices.add(text)
             self._emit(Notice(text))
 
 
@@ -155,7 +155,7 @@ def _files_in(source: Path) -> dict[str, Path]:
     if not source.is_dir():
         raise InputError(
             f"The reported checkpoint {source} is not a folder on worker {group.rank()}'s "
-            "machine. Save into a folder and report that, or on this worker report None."
+            "machine. Save into a folder and report that, or pass checkpoint=None on this worker."
         )
     files = (file for file in source.rglob("*") if file.is_file() and file.name != MANIFEST)
     return {file.relative_to(source).as_posix(): file for file in files}

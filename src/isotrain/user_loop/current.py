@@ -1,4 +1,4 @@
-"""What a user's function sees of the worker that it runs on, wherever that is."""
+"""Find the `CurrentWorker` for the calling code, however that code was started."""
 
 import functools
 import os
@@ -45,13 +45,13 @@ def as_current_worker(worker: CurrentWorker) -> Iterator[None]:
 
 
 class _Unmanaged(CurrentWorker):
-    """A process that nothing supervises. Reports are printed, and there is nowhere to keep them."""
+    """A process outside `launch` and Ray Train. It prints reports and stores no checkpoints."""
 
     def __init__(self) -> None:
         self.rank, self.world_size, index = 0, 1, 0
         device_type = local_hardware("auto", 1).device_type
         if under_torchrun():
-            # Left open: the process group is to last as long as the script does.
+            # The launcher is never closed, since the script is a worker until it exits.
             self._launcher = open_launcher(Placement()).__enter__()
             names = "RANK", "WORLD_SIZE", "LOCAL_RANK"
             self.rank, self.world_size, index = (int(os.environ.get(name, 0)) for name in names)

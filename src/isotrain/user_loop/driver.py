@@ -1,4 +1,4 @@
-"""The driver's half of `launch`."""
+"""The part of `launch` that runs in the caller's process: set up, start workers, show progress."""
 
 import json
 import math
@@ -56,11 +56,11 @@ def launch(
             lambda: _open_folder(options.output_dir, cleanup, emit, stop.set)
         )
         logs = log_folder(folder, cleanup)
-        listener = _Follower(folder, emit)
+        listener = _ProgressListener(folder, emit)
         if launcher.leads:
             cleanup.callback(listener.write_history)
         if launcher.name in ("local", "ray"):
-            emit(Notice(f"All that the workers print goes to {folder / 'logs'}."))
+            emit(Notice(f"The workers' output is saved in {folder / 'logs'}."))
         shared = {}
         for name, dataset in datasets.items():
             emit(Activity(f"Reading the dataset {name!r}"))
@@ -76,8 +76,8 @@ def launch(
             return launcher.run(job, Supervision(logs, listener, stop, options.max_failures))
         except WorkerLostError as error:
             raise WorkerLostError(
-                f"{error}\nLaunch again with output_dir={str(folder)!r} to go on from the last "
-                "checkpoint, or give max_failures to have that done for you."
+                f"{error}\nLaunch again with output_dir={str(folder)!r} to resume from the last "
+                "checkpoint, or set max_failures to restart automatically."
             ) from None
 
 
@@ -106,7 +106,7 @@ def _open_folder(
     return folder, invocation
 
 
-class _Follower:
+class _ProgressListener:
     """Shows what rank 0 reports and prints, and keeps the history in the output folder."""
 
     def __init__(self, folder: Folder, emit: Listener) -> None:
@@ -137,6 +137,6 @@ class _Follower:
             self._emit(Notice(describe_report(self._unshown)))
             self._unshown, self._shown_at = None, time.monotonic()
         if self._history:
-            with suppress(IsotrainError):  # The result and each checkpoint hold it too.
+            with suppress(IsotrainError):  # The result and the checkpoints hold the history too.
                 lines = "".join(json.dumps(report) + "\n" for report in self._history)
                 self._folder.write(HISTORY, lines.encode())

@@ -1,4 +1,4 @@
-"""What makes one worker's process look like any other's, whichever launcher started it."""
+"""Give a launched function the same environment under every launcher."""
 
 import os
 import sys
@@ -18,13 +18,13 @@ from isotrain.workers.process import process_group
 
 @contextmanager
 def as_under_torchrun(worker: Worker) -> Iterator[None]:
-    """Torchrun's variables and a process group, even for one worker in the user's process.
+    """Provide torchrun's variables and a process group, even to one worker in the user's process.
 
-    Given the variables alone, Accelerate would open a port of its own on every interface.
+    With the variables but no group, Accelerate would start one that listens on every interface.
     """
     variables: dict[str, str | None] = {
-        "OMP_NUM_THREADS": str(torch.get_num_threads()),  # Or Accelerate chooses anew.
-        "MASTER_PORT": os.environ.get("MASTER_PORT"),  # Accelerate leaves one behind.
+        "OMP_NUM_THREADS": str(torch.get_num_threads()),  # Otherwise Accelerate changes it.
+        "MASTER_PORT": os.environ.get("MASTER_PORT"),  # Accelerate sets it and never unsets it.
         **accelerate_environment(worker.device.type),
     }
     if worker.world_size == 1:
@@ -37,16 +37,16 @@ def as_under_torchrun(worker: Worker) -> Iterator[None]:
                 f"This process is already one of {dist.get_world_size()} workers, so it can't "
                 "launch others. Call the function directly; current_worker() works there too."
             )
-        stack.enter_context(_group_kept())
-        _forget_accelerate()
-        stack.callback(_forget_accelerate)
+        stack.enter_context(_default_group_kept())
+        _reset_accelerate()
+        stack.callback(_reset_accelerate)
         yield
 
 
 @contextmanager
 def prints_copied(send: Callable[[str], None]) -> Iterator[None]:
     """Pass what is printed to `send` as well, in whole lines."""
-    copy = _Copy(sys.stdout, send)
+    copy = _Tee(sys.stdout, send)
     try:
         with redirect_stdout(copy):
             yield
@@ -54,10 +54,10 @@ def prints_copied(send: Callable[[str], None]) -> Iterator[None]:
         copy.finish()
 
 
-class _Copy:
+class _Tee:
     def __init__(self, stream: Any, send: Callable[[str], None]) -> None:
         self._stream, self._send = stream, send
-        self._sender: int | None = os.getpid()  # A forked loader must keep off the connection.
+        self._sender: int | None = os.getpid()  # A forked DataLoader worker must not send.
         self._unsent = ""
 
     def write(self, text: str) -> int:
@@ -65,7 +65,7 @@ class _Copy:
             lines, newline, self._unsent = (self._unsent + text).rpartition("\n")
             if newline:
                 self._send(lines + newline)
-        self._stream.write(text)  # Ray's stream returns nothing.
+        self._stream.write(text)  # Under Ray this returns None, not a count.
         return len(text)
 
     def flush(self) -> None:
@@ -81,8 +81,8 @@ class _Copy:
 
 
 @contextmanager
-def _group_kept() -> Iterator[None]:
-    """`Accelerator.end_training` destroys the default group, which the launcher still needs."""
+def _default_group_kept() -> Iterator[None]:
+    """Stop `Accelerator.end_training` destroying the default group, which the launcher needs."""
     destroy = dist.destroy_process_group
 
     def destroy_unless_default(group: dist.ProcessGroup | None = None) -> None:
@@ -93,8 +93,8 @@ def _group_kept() -> Iterator[None]:
         yield
 
 
-def _forget_accelerate() -> None:
-    """Accelerate keeps one state for the life of a process, and resets it only in private."""
+def _reset_accelerate() -> None:
+    """Accelerate's state is global to the process, and only private methods can reset it."""
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()

@@ -18,7 +18,7 @@ from isotrain.workers.launchers.machine import accelerate_environment
 
 
 def trainer_worker() -> CurrentWorker | None:
-    """None unless this process is a worker of Ray Train's."""
+    """The current worker, or None if this process is not a Ray Train worker."""
     try:
         context = ray.train.get_context()
     except RuntimeError:
@@ -38,7 +38,7 @@ class _TrainerWorker(CurrentWorker):
         context = ray.train.get_context()
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
         self.device = get_device()
-        os.environ.update(accelerate_environment(self.device.type))
+        os.environ.update(accelerate_environment(self.device.type))  # Ends with Ray's process.
         self._datasets: dict[str, IndexedRows] = {}
         self._downloads = ExitStack()
 

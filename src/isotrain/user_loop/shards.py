@@ -12,7 +12,7 @@ from isotrain.errors import InputError
 def shard(rows: int, batch_size: int, rank: int, workers: int) -> Iterator[range]:
     """The rows of each of a worker's batches. Every worker gets the same number of batches.
 
-    The last is made from the one before where need be, and is empty only if that can't be done.
+    A last batch that would be empty takes a row from the one before, if that has one to spare.
     """
     own = range(rank, rows, workers)
     batches = -(-rows // (batch_size * workers))

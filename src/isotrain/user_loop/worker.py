@@ -1,4 +1,4 @@
-"""The workers' half of `launch`."""
+"""The part of `launch` that runs on each worker: call the function, and handle its reports."""
 
 import socket
 import time
@@ -23,7 +23,7 @@ from isotrain.workers.launchers.base import SharedFolder, Worker
 from isotrain.workers.launchers.in_process import DriverWorker
 
 INVOCATION = ".invocation"
-# Each report to Ray Train waits for its controller, so those without a checkpoint are sampled.
+# A report to Ray Train blocks on its controller, so most reports without a checkpoint are not sent.
 _SECONDS_BETWEEN_FORWARDS = 10.0
 
 
@@ -69,8 +69,8 @@ class _LaunchedWorker(CurrentWorker):
     def report(self, metrics: Mapping[str, Any], checkpoint: Location | None = None) -> None:
         plain = plain_metrics(metrics)
         due = time.monotonic() > self._next_forward
-        votes = self._meet((checkpoint is not None, self._worker.stop_requested(), due))
-        saving, stopping, forwarding = map(any, zip(*votes, strict=True))
+        flags = self._gather_flags((checkpoint is not None, self._worker.stop_requested(), due))
+        saving, stopping, forwarding = map(any, zip(*flags, strict=True))
         if saving:
             self.check_storage()
             source = None if checkpoint is None else Path(checkpoint)
@@ -81,7 +81,7 @@ class _LaunchedWorker(CurrentWorker):
             self._worker.report(plain, str(self._latest) if saving else None)
             self._next_forward = time.monotonic() + _SECONDS_BETWEEN_FORWARDS
         if saving and stopping:
-            raise StoppedError(f"Stopped after saving {self._latest}. Run it again to go on.")
+            raise StoppedError(f"Stopped after saving {self._latest}. Run it again to resume.")
 
     def latest_checkpoint(self) -> Path | None:
         stored = self._checkpoints.newest()
@@ -115,7 +115,7 @@ class _LaunchedWorker(CurrentWorker):
         folder = self._job.folder
         try:
             shared = folder.read(INVOCATION).decode() == self._job.invocation
-        except Exception:  # Each store's client has errors of its own, for credentials too.
+        except Exception:  # Each object store's client has its own exception classes.
             shared = False
         for rank, (node, sees) in enumerate(group.gather((socket.gethostname(), shared))):
             if not sees:
@@ -127,7 +127,7 @@ class _LaunchedWorker(CurrentWorker):
         self._storage_checked = True
 
     def finish(self, value: Any) -> LaunchResult:
-        self._meet(None)
+        self._gather_flags(None)
         return LaunchResult(
             metrics=self._history[-1] if self._history else {},
             history=self._history,
@@ -135,15 +135,15 @@ class _LaunchedWorker(CurrentWorker):
             value=value,
         )
 
-    def _meet(self, vote: tuple[bool, ...] | None) -> list[Any]:
-        """A worker that has returned votes None, so one that reports alone doesn't wait for it."""
-        votes = group.gather(vote)
-        returned = [rank for rank, other in enumerate(votes) if other is None]
-        if 0 < len(returned) < len(votes):
-            reporting = next(rank for rank, other in enumerate(votes) if other is not None)
+    def _gather_flags(self, own: tuple[bool, ...] | None) -> list[Any]:
+        """A worker whose function has returned sends None, so an extra `report` can't hang."""
+        flags = group.gather(own)
+        returned = [rank for rank, other in enumerate(flags) if other is None]
+        if 0 < len(returned) < len(flags):
+            reporting = next(rank for rank, other in enumerate(flags) if other is not None)
             raise InputError(
                 f"Worker {reporting} called report after worker {returned[0]} had returned. "
                 "Call report on every worker, the same number of times; only rank 0's metrics "
                 "are kept."
             )
-        return votes
+        return flags

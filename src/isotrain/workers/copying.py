@@ -1,4 +1,4 @@
-"""Get one dataset's rows to every worker, with a driver to share them or without one."""
+"""Make a dataset's rows readable on every worker, whether or not there is a driver."""
 
 import itertools
 from collections.abc import Callable
@@ -22,10 +22,10 @@ OnLeader = Callable[[Callable[[], Any]], Any]
 def stored_for_workers(
     dataset: Any, name: str, launcher: Launcher, cleanup: ExitStack
 ) -> tuple[IndexedRows, SharedFolder]:
-    """The rows for the driver, and their files for the workers, until `cleanup` closes."""
+    """Return the rows for the driver and their folder for workers. `cleanup` deletes the files."""
     if launcher.name == "torchrun":
         rows = indexed_together(dataset, name, launcher.on_leader)
-        cleanup.callback(len, rows)  # The files last as long as `rows` is held.
+        cleanup.callback(len, rows)  # Keeps `rows` alive: its files are deleted with it.
         return rows, LocalFolder(rows.folder)
     folder = cleanup.enter_context(scratch_folder())
     write_rows(dataset, folder, name)
@@ -35,7 +35,7 @@ def stored_for_workers(
 def indexed_together(
     dataset: Any, name: str, on_leader: OnLeader = group.on_first_worker
 ) -> IndexedRows:
-    """Every worker calls this. One reads the dataset, so an unseeded shuffle can't differ."""
+    """Call this on all workers. Only one reads `dataset`, so all get even a random order alike."""
     with ExitStack() as cleanup:
         own = cleanup.enter_context(scratch_folder())
 
@@ -49,7 +49,7 @@ def indexed_together(
             for file in FILES:
                 _copy(source / file, None if visible else own / file, on_leader)
         if visible and source != own:
-            # The leader's files go when it drops them, and a link keeps them for this worker.
+            # The leader deletes its files when it is done. A hard link keeps them for this worker.
             try:
                 for file in FILES:
                     (own / file).hardlink_to(source / file)

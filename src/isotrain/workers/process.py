@@ -1,6 +1,6 @@
-"""Changes to the whole process that last only as long as a strategy does.
+"""Process-wide settings that a strategy needs while it runs.
 
-A lone worker runs in the user's own process, which must be left as it was found.
+A single worker runs in the user's own process, so the settings must be undone afterwards.
 """
 
 import ctypes
@@ -59,7 +59,7 @@ def prompt_release(device: torch.device) -> Iterator[None]:
     try:
         yield
     finally:
-        # The old values can't be read. These are the ones that glibc's own tuning tends to.
+        # The old values can't be read. glibc's automatic tuning converges on these.
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 

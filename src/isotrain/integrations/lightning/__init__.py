@@ -24,10 +24,10 @@ def strategy(
     seed: int | None = None,
     count_targets: CountTargets | None = None,
 ) -> "Strategy":
-    """A strategy for one Trainer, to be made in the worker.
+    """Make a strategy for one Trainer. Call this on the worker.
 
-    `global_batch_size` rows make a step, and the training DataLoader's batch size is the
-    micro-batch. `seed` is by default the one given to `lightning.seed_everything`, or else 0.
+    Each optimiser step uses `global_batch_size` rows, in micro-batches of the DataLoader's batch
+    size. `seed` defaults to the one given to `lightning.seed_everything`, or else 0.
     """
     if name not in _NAMES:
         raise InputError(
@@ -40,10 +40,10 @@ def strategy(
             f"This strategy needs {' and '.join(missing)}. Run "
             f'`pip install ".[{",".join(missing)}]"` in isotrain\'s folder.'
         )
-    from isotrain.integrations.lightning.stepping import Recipe
+    from isotrain.integrations.lightning.stepping import StepOptions
     from isotrain.integrations.lightning.strategies import Fsdp, Replicated, Zero
 
-    recipe = Recipe(global_batch_size, seed, count_targets)
+    options = StepOptions(global_batch_size, seed, count_targets)
     if name.startswith("zero"):
-        return Zero(recipe, stage=int(name[-1]))
-    return Replicated(recipe) if name == "ddp" else Fsdp(recipe)
+        return Zero(options, stage=int(name[-1]))
+    return Replicated(options) if name == "ddp" else Fsdp(options)

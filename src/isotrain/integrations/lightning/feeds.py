@@ -14,7 +14,7 @@ from isotrain.workers import group
 
 
 class TrainingFeed:
-    """One item for each optimiser step: this worker's first micro-batch. `step` has the rest.
+    """Yields one item per optimiser step: this worker's first micro-batch. `step` has the rest.
 
     So `limit_train_batches`, `val_check_interval` and `batch_idx` count steps on any layout.
     """
@@ -31,7 +31,7 @@ class TrainingFeed:
         return self.plan.order.steps_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
-        """Follows the step count alone: Lightning's other counters depend on where it saved."""
+        """Resume from `global_step` alone. Lightning's other counters depend on when it saved."""
         while True:
             length = int(self._trainer.num_training_batches)
             epoch, done = divmod(self._trainer.global_step, length)
@@ -49,7 +49,7 @@ class TrainingFeed:
 
 
 class EvaluationFeed:
-    """The batches that one process would see, dealt out in turn. Fillers end the last round."""
+    """One process's batches, shared round-robin. A worker that is one short gets a filler batch."""
 
     def __init__(
         self,

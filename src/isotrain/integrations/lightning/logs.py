@@ -1,4 +1,4 @@
-"""Turns each micro-batch's `self.log` into one value for the whole step."""
+"""Combines the values that micro-batches pass to `self.log` into one value for the whole step."""
 
 import copy
 import inspect
@@ -15,7 +15,7 @@ from isotrain.integrations.steps import Pass
 from isotrain.workers import group
 
 _LOG = inspect.signature(L.LightningModule.log)
-_DECIDED_HERE = "self", "name", "value", "batch_size", "sync_dist_group"
+_NOT_FORWARDED = "self", "name", "value", "batch_size", "sync_dist_group"
 _REDUCTIONS = {"sum": sum, "max": max, "min": min}
 
 
@@ -30,12 +30,12 @@ class StepLogs:
 
         def log(*args: Any, **kwargs: Any) -> None:
             given = _LOG.bind(self._module, *args, **kwargs).arguments
-            if isinstance(given["value"], Metric):  # It keeps its own sums, and syncs them.
+            if isinstance(given["value"], Metric):  # A Metric accumulates and syncs by itself.
                 real_log(*args, **kwargs)
             elif work.micro_batch is not None:
                 weight = given.get("batch_size")
                 weight = work.targets if weight is None else float(weight)
-                options = {k: v for k, v in given.items() if k not in _DECIDED_HERE}
+                options = {k: v for k, v in given.items() if k not in _NOT_FORWARDED}
                 value = given["value"]
                 value = value.detach().clone() if hasattr(value, "detach") else value
                 self._records.append((work.micro_batch, given["name"], value, weight, options))
@@ -43,11 +43,11 @@ class StepLogs:
         with ExitStack() as stack:
             stack.enter_context(shadowed(self._module, "log", log))
             if work.micro_batch is None:
-                stack.enter_context(_leaving_no_trace(self._module))
+                stack.enter_context(_metrics_restored(self._module))
             yield
 
     def publish(self) -> None:
-        """All workers call this together, and log the same values."""
+        """Log the combined values. All workers must call this together."""
         own: list[Any] = [
             (index, name, float(value), *rest) for index, name, value, *rest in self._records
         ]
@@ -70,7 +70,7 @@ class StepLogs:
 
 @contextmanager
 def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
-    """Put `value` in front of a method, and leave no attribute behind."""
+    """Override a method on one object. Unlike `replaced`, this leaves no instance attribute."""
     before = {name: vars(owner)[name]} if name in vars(owner) else {}
     vars(owner)[name] = value
     try:
@@ -81,8 +81,8 @@ def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextmanager
-def _leaving_no_trace(module: L.LightningModule) -> Iterator[None]:
-    """Undo what a filler adds to the module's torchmetrics, and to its lists of outputs."""
+def _metrics_restored(module: L.LightningModule) -> Iterator[None]:
+    """Undo what a filler batch adds to the module's torchmetrics, and to its lists of outputs."""
     lists = [(value, len(value)) for value in vars(module).values() if isinstance(value, list)]
     states = [
         (metric, name, copy.copy(state) if isinstance(state, list) else state.clone())

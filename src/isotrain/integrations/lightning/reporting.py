@@ -17,7 +17,7 @@ CHECKPOINT = "checkpoint.ckpt"
 
 
 class Reporter(Checkpoint):
-    """A `Checkpoint`, because those run after the module has logged at the end of an epoch."""
+    """Subclasses `Checkpoint`, so that it runs after the module has logged at an epoch's end."""
 
     def __init__(self) -> None:
         self._latest: dict[str, Any] = {}
@@ -34,8 +34,8 @@ class Reporter(Checkpoint):
             if trainer.global_step % trainer.num_training_batches:
                 # Lightning counts an epoch that was cut short as done, and would resume too late.
                 progress: Any = trainer.fit_loop.epoch_progress
-                for tally in (progress.total, progress.current):
-                    cleanup.enter_context(replaced(tally, "processed", tally.processed - 1))
+                for tracker in (progress.total, progress.current):
+                    cleanup.enter_context(replaced(tracker, "processed", tracker.processed - 1))
             trainer.save_checkpoint(folder / CHECKPOINT, weights_only=False)
             self._report(trainer, folder if folder.is_dir() else None)
             trainer.strategy.barrier()

@@ -1,4 +1,4 @@
-"""What all the strategies add to Lightning's own: isotrain's steps, seeds and loss scale.
+"""The mixin that gives a Lightning strategy isotrain's steps, seeds and loss weighting.
 
 Lightning has no public way to run a second micro-batch within a step, so this uses its private
 `_current_fx_name` and `_on_before_batch_transfer`, and two flags of its connectors and loops.
@@ -33,7 +33,7 @@ _RECIPE_KEY = "isotrain_recipe"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class StepOptions:
     global_batch_size: int
     seed: int | None
     count_targets: CountTargets | None
@@ -43,14 +43,14 @@ class Recipe:
 
 
 class Stepping(ParallelStrategy):
-    """Comes before one of Lightning's strategies in a class's bases."""
+    """List it before the Lightning strategy among a class's bases."""
 
     averages_gradients = True
 
-    def __init__(self, recipe: Recipe, workers: RunningWorkers, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, options: StepOptions, workers: RunningWorkers, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.cluster_environment, self.parallel_devices = workers, [workers.device]
-        self._recipe = recipe
+        self._options = options
         self._reporter = Reporter()
         self._until_teardown = ExitStack()
         self._feed: TrainingFeed | None = None
@@ -74,13 +74,13 @@ class Stepping(ParallelStrategy):
         return call()
 
     def _configure_launcher(self) -> None:
-        """The workers are running already."""
+        """Start no processes, since the workers are already running."""
 
     def setup_environment(self) -> None:
         trainer = self.module.trainer
         _require_supported(trainer, self.module)
         trainer._accelerator_connector.use_distributed_sampler = False
-        # Sharded weights are gathered into tensors that inference mode would freeze.
+        # Weights gathered under inference mode could not be used for training afterwards.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False
         trainer.callbacks.append(self._reporter)  # type: ignore[attr-defined]
@@ -90,25 +90,25 @@ class Stepping(ParallelStrategy):
         super().setup_environment()
 
     def teardown(self) -> None:
-        # Left there, it would count as a second ModelCheckpoint when ckpt_path is "best".
+        # Otherwise Lightning takes the reporter for a second ModelCheckpoint in ckpt_path="best".
         trainer: Any = self.module.trainer
         trainer.callbacks = [other for other in trainer.callbacks if other is not self._reporter]
         with self._until_teardown:
             super().teardown()
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        trainer, recipe = self.module.trainer, self._recipe
+        trainer, options = self.module.trainer, self._options
         if trainer.predicting:
             return dataloader
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if recipe.seed is None else recipe.seed
-        count = counter_for([self.module], recipe.count_targets)
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if options.seed is None else options.seed
+        count = counter_for([self.module], options.count_targets)
         if trainer.training:
-            plan = StepPlan(dataloader, recipe.global_batch_size, seed)
+            plan = StepPlan(dataloader, options.global_batch_size, seed)
             if self._feed and trainer.global_step and len(self._feed) != plan.order.steps_per_epoch:
                 raise InputError(
                     f"An epoch had {len(self._feed)} steps and now has "
-                    f"{plan.order.steps_per_epoch}, but rows follow from the step's number. Keep "
-                    "the training data's size, or go on with a new Trainer."
+                    f"{plan.order.steps_per_epoch}, but isotrain picks rows by step number. Keep "
+                    "the training data the same size, or continue with a new Trainer."
                 )
             self._feed = TrainingFeed(plan, dataloader.dataset, count, trainer, self.root_device)
             return self._feed
@@ -129,7 +129,7 @@ class Stepping(ParallelStrategy):
         super().on_train_start()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """The first micro-batch. Lightning clears gradients next, so `backward` runs the rest."""
+        """Run the first micro-batch. `backward` runs the rest, after Lightning clears gradients."""
         assert self._feed is not None
         _require_no_accumulation(self.module.trainer)  # A callback can change it.
         batch, self._step_arguments, self._logs = args[0], args[1:], StepLogs(self.module)
@@ -180,7 +180,7 @@ class Stepping(ParallelStrategy):
             if work is step.passes[-1]:
                 output = self.run_module(call)
             else:
-                with self.block_backward_sync():  # DDP decides during the forward pass.
+                with self.block_backward_sync():  # DDP reads this flag in the forward pass.
                     output = self.run_module(call)
         if output is None:
             raise InputError(
@@ -204,7 +204,7 @@ class Stepping(ParallelStrategy):
         super().setup_optimizers(trainer)
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self.optimizers):
             raise InputError(
-                "LBFGS steers by the loss that training_step returns, which is one micro-batch's "
+                "LBFGS uses the loss that training_step returns, which covers one micro-batch "
                 "and differs between workers. Choose an optimiser that uses only gradients."
             )
 
@@ -218,7 +218,7 @@ def _require_supported(trainer: L.Trainer, module: L.LightningModule) -> None:
         )
     for name in ("training_step", "validation_step", "test_step"):
         if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters:
-            raise InputError(f"{name} must take a batch, not dataloader_iter: isotrain feeds it.")
+            raise InputError(f"isotrain reads the data, so {name} can't take dataloader_iter.")
     for name in ("limit_val_batches", "limit_test_batches"):
         if 0 < getattr(trainer, name) < 1:
             raise InputError(

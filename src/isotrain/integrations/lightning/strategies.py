@@ -1,4 +1,4 @@
-"""Lightning's DDP, FSDP2 and DeepSpeed strategies, on workers that are running, on CPU or CUDA."""
+"""Lightning's DDP, FSDP2 and DeepSpeed strategies, adapted to running CPU or CUDA workers."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -19,25 +19,25 @@ from torch.distributed.tensor import DTensor
 from isotrain.errors import InputError, RunError
 from isotrain.integrations.lightning.cluster import RunningWorkers
 from isotrain.integrations.lightning.logs import shadowed
-from isotrain.integrations.lightning.stepping import Recipe, Stepping
+from isotrain.integrations.lightning.stepping import StepOptions, Stepping
 from isotrain.strategies import deepspeed_adapter
 from isotrain.strategies.blocks import find_blocks
 from isotrain.strategies.fsdp import copy_views
 from isotrain.strategies.lockstep import ModuleOrder
 
-# ZeRO steps flat pieces of many parameters, which is right only if each element is on its own.
+# ZeRO updates flat slices that span parameters, so the optimiser must treat elements independently.
 _ELEMENTWISE = {"SGD", "Adam", "AdamW", "FusedAdam", "Adamax", "NAdam", "RAdam", "RMSprop"}
 _ELEMENTWISE |= {"Adagrad", "Adadelta"}
 
 
 class Replicated(Stepping, DDPStrategy):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, options: StepOptions) -> None:
         # One process allows unused parameters, so several must too.
-        super().__init__(recipe, RunningWorkers(), find_unused_parameters=True)
+        super().__init__(options, RunningWorkers(), find_unused_parameters=True)
 
 
 class _Sharded(Stepping):
-    """Stops a model whose path depends on its data, where the backend would hang."""
+    """Raises an error if workers run different modules, which would hang a sharded model."""
 
     gathers_weights = True
     _order: ModuleOrder | None = None
@@ -60,14 +60,14 @@ class _Sharded(Stepping):
 
 
 class Fsdp(_Sharded, ModelParallelStrategy):
-    """Lightning's FSDPStrategy refuses a CPU, and this one leaves the sharding to the module."""
+    """Built on ModelParallelStrategy, as FSDPStrategy refuses a CPU. `_shard` does the sharding."""
 
     averages_gradients = False
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, options: StepOptions) -> None:
         workers = RunningWorkers()
         super().__init__(
-            recipe, workers, data_parallel_size=workers.world_size(), tensor_parallel_size=1
+            options, workers, data_parallel_size=workers.world_size(), tensor_parallel_size=1
         )
         self._root: _Root | None = None
 
@@ -75,7 +75,7 @@ class Fsdp(_Sharded, ModelParallelStrategy):
         if self._root is None or self._root.module is not self.module:
             self._root = self._shard()
         self.watch_paths()
-        with shadowed(self.module, "configure_model", lambda: None):  # It insists on one.
+        with shadowed(self.module, "configure_model", lambda: None):  # Lightning requires it.
             super().setup(trainer)
 
     def run_module(self, call: Callable[[], Any]) -> Any:
@@ -94,7 +94,7 @@ class Fsdp(_Sharded, ModelParallelStrategy):
             )
         self.precision_plugin.convert_module(self.module)
         for tensor in chain(self.module.parameters(), self.module.buffers()):
-            # As DDP and DeepSpeed do. Or each shard would come from another initialisation.
+            # Start from rank 0's weights, as DDP does, or shards would mix initialisations.
             first = tensor.detach().to(self.root_device).contiguous()
             dist.broadcast(first, src=0)
             tensor.detach().copy_(first)
@@ -120,7 +120,7 @@ class _Root(nn.Module):
 
 
 class _DeepSpeedAnywhere(DeepSpeedStrategy):
-    """Without Lightning's checks for CUDA, and on the process group that is there."""
+    """DeepSpeedStrategy without its checks for CUDA, using the existing process group."""
 
     setup_distributed = DDPStrategy.setup_distributed
 
@@ -129,24 +129,24 @@ class _DeepSpeedAnywhere(DeepSpeedStrategy):
 
 
 class Zero(_Sharded, _DeepSpeedAnywhere):
-    def __init__(self, recipe: Recipe, stage: int) -> None:
+    def __init__(self, options: StepOptions, stage: int) -> None:
         workers = RunningWorkers()
         # DeepSpeed is given the device's index, and can't take None.
         workers.device = torch.device(workers.device.type, workers.device.index or 0)
         config = deepspeed_adapter.base_config(stage, workers.device)
         with deepspeed_adapter.session(workers.device):
-            super().__init__(recipe, workers, config=config, logging_level="ERROR")
+            super().__init__(options, workers, config=config, logging_level="ERROR")
         self.gathers_weights = stage == 3
         self._autocasts = False
 
     def block_backward_sync(self) -> Any:
-        """Lightning takes the engine for DDP. Stage 1 waits anyway, and the others can't."""
+        """Do nothing: stage 1 already reduces once a step, and stages 2 and 3 can't defer it."""
         return nullcontext()
 
     def run_module(self, call: Callable[[], Any]) -> Any:
         with ExitStack() as stack:
             if self._autocasts:
-                # Inside the step methods, since the engine turns off an autocast around it.
+                # Wrap the step methods, since DeepSpeed's engine disables an outer autocast.
                 bf16 = torch.autocast(self.root_device.type, torch.bfloat16, cache_enabled=False)
                 for name in ("training_step", "validation_step", "test_step", "predict_step"):
                     method = bf16(getattr(self.module, name))
@@ -155,7 +155,7 @@ class Zero(_Sharded, _DeepSpeedAnywhere):
 
     def setup_environment(self) -> None:
         precision = self.precision_plugin.precision
-        if precision == "bf16-mixed":  # To DeepSpeed it means bf16 weights, and no autocast.
+        if precision == "bf16-mixed":  # DeepSpeed would use bf16 weights instead of autocast.
             self.precision_plugin, self._autocasts = DeepSpeedPrecision("32-true"), True
         elif precision != "32-true":
             raise InputError(
@@ -186,7 +186,7 @@ class Zero(_Sharded, _DeepSpeedAnywhere):
         return optimizer, schedule
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        """The engine saves its own, and Lightning would only drop this copy."""
+        """DeepSpeed saves the optimiser state itself, and Lightning would discard this copy."""
         return {}
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""The TrainingArguments that would tie a run to its layout."""
+"""Refuse the TrainingArguments that would make the result depend on the number of workers."""
 
 from transformers import TrainingArguments
 
@@ -12,15 +12,15 @@ def require_supported(args: TrainingArguments) -> None:
     reasons = {
         "gradient_accumulation_steps": (
             args.gradient_accumulation_steps != 1 or accumulation.get("num_steps", 1) != 1,
-            "Multiply it into global_batch_size: a step accumulates as much as that takes.",
+            "Multiply it into global_batch_size: each step accumulates up to that many rows.",
         ),
         "average_tokens_across_devices=False": (
             not args.average_tokens_across_devices,
-            "A mean of each worker's mean depends on the number of workers.",
+            "The average of the workers' own mean losses depends on the number of workers.",
         ),
         "auto_find_batch_size": (
             args.auto_find_batch_size,
-            "The micro-batch decides dropout, so choose per_device_train_batch_size yourself.",
+            "The batch size affects dropout masks, so set per_device_train_batch_size yourself.",
         ),
         "dataloader_drop_last": (
             args.dataloader_drop_last,
@@ -28,19 +28,19 @@ def require_supported(args: TrainingArguments) -> None:
         ),
         "train_sampling_strategy": (
             args.train_sampling_strategy not in ("random", "sequential"),
-            "Only random and sequential can be had. isotrain.train sorts rows by length.",
+            "Only random and sequential are supported. To group by length, use isotrain.train.",
         ),
         "ignore_data_skip": (
             args.ignore_data_skip,
-            "It would replay rows, and resuming reads none of the skipped ones anyway.",
+            "It would repeat rows, and resuming already skips rows without reading them.",
         ),
         "batch_eval_metrics": (
             args.batch_eval_metrics,
-            "Shrink what is kept of each batch with preprocess_logits_for_metrics instead.",
+            "To save memory, shrink each batch's logits with preprocess_logits_for_metrics.",
         ),
         "optim": (
             "lomo" in str(args.optim).lower() or "layerwise" in str(args.optim).lower(),
-            "This optimiser steps during the backward pass, before the step's gradient is whole.",
+            "This optimiser steps during the backward pass, before all gradients are summed.",
         ),
         "deepspeed": (args.deepspeed, _SHARDING),
         "fsdp": (args.fsdp, _SHARDING),
@@ -51,6 +51,6 @@ def require_supported(args: TrainingArguments) -> None:
             raise InputError(f"Remove {name} from the TrainingArguments. {reason}")
     if args.n_gpu > 1:
         raise InputError(
-            f"Trainer would spread this one process over {args.n_gpu} GPUs, with other dropout "
+            f"Trainer would spread this one process over {args.n_gpu} GPUs, changing dropout "
             "masks. Start a worker for each GPU with isotrain.launch, or set CUDA_VISIBLE_DEVICES."
         )

@@ -15,9 +15,9 @@ RECIPE_FILE = "isotrain_recipe.json"
 
 
 class Reporter(TrainerCallback):
-    """One report for each step that logs, evaluates or saves, and one that sums up the run.
+    """One report for each step that logs, evaluates or saves, and a final summary.
 
-    Reports are collective, so they follow only events that Trainer raises on every worker.
+    All workers must report together, so only events that Trainer raises on every worker report.
     """
 
     def __init__(self, recipe: Callable[[], dict[str, Any]]) -> None:

@@ -1,7 +1,7 @@
-"""Trainer's own loop runs, with isotrain's micro-batches as its accumulation steps.
+"""Run Trainer's own loop, with isotrain's micro-batches as its gradient accumulation steps.
 
-The methods with a leading underscore are Trainer's. It has no public way to count targets, to
-leave fillers out of its totals, or to make a loader that Accelerate doesn't pad.
+This overrides private methods of Trainer, which has no public way to count targets, to leave
+filler batches out of its totals, or to make a loader that Accelerate doesn't pad.
 """
 
 import json
@@ -39,7 +39,7 @@ from isotrain.workers.copying import indexed_together
 
 
 class Trainer(transformers.Trainer):
-    """`global_batch_size` rows make a step. `per_device_train_batch_size` is the micro-batch."""
+    """A step has `global_batch_size` rows, in micro-batches of `per_device_train_batch_size`."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Trainer(transformers.Trainer):
             return super().train(checkpoint, *args, **options)
 
     def _run_epoch(self, *args: Any, **options: Any) -> None:
-        # Trainer looks at the limit only after a step, so resuming a finished run would take one.
+        # Trainer checks max_steps only after a step, so a finished run would take one more.
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
         else:
@@ -156,7 +156,7 @@ class Trainer(transformers.Trainer):
         super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        """Only `prediction_step` still asks, about one batch."""
+        """Count the targets in one batch. Only `prediction_step` calls this."""
         (batch,) = batch_samples
         if "labels" not in batch:
             return None
@@ -204,7 +204,7 @@ class Trainer(transformers.Trainer):
         return counter_for([self._module], self._count_targets)
 
     def _as_items(self, batch: Any, targets: float) -> Tensor | None:
-        """The batch's own count, so that a loss that divides by it is a mean like any other."""
+        """`num_items_in_batch` for this batch alone, so that the model's loss is a plain mean."""
         return torch.tensor(targets, device=self.args.device) if "labels" in batch else None
 
     def _mean_losses(self) -> AbstractContextManager[None]:
@@ -226,7 +226,7 @@ class _MicroBatches:
 
     step: PlannedStep
     passes: list[Pass | None]
-    """What each batch of the current step is for. None is a place that no worker fills."""
+    """The pass for each batch of the current step. None marks padding that all workers skip."""
 
     def __init__(self, plan: StepPlan, dataset: Any, count: Counter, device: torch.device) -> None:
         self.plan, self.dataset, self._count, self._device = plan, dataset, count, device
@@ -242,7 +242,7 @@ class _MicroBatches:
         first = self._epoch * self.plan.order.steps_per_epoch + self.skip_once + 1
         self.skip_once, places = 0, self.plan.most_passes
         for step in self.plan.rest_of_epoch(first, self._count, self._device):
-            # Empty places come first, since gradients are shared in the last.
+            # Padding comes first, since gradients are all-reduced in the step's last batch.
             self.step, self.passes = step, [*[None] * (places - len(step.passes)), *step.passes]
             for work in self.passes:
                 yield (work or step.passes[0]).batch

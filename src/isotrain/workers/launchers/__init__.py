@@ -15,9 +15,9 @@ LAUNCHERS = {
 
 
 def open_launcher(placement: Placement, *, restartable: bool = False) -> Launcher:
-    """The launcher for `placement`, not yet entered.
+    """Choose the launcher for `placement`. Use it in a `with` block.
 
-    A `restartable` job must be able to die without the driver, so even one worker gets a process.
+    If `restartable`, even one worker gets its own process, so that the driver survives its death.
     """
     if under_torchrun():
         name = "torchrun"

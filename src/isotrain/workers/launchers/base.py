@@ -1,4 +1,4 @@
-"""What a launcher offers the driver, and what it offers each worker."""
+"""The interfaces between a launcher, the driver (the process that starts a job) and workers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Hardware:
-    """What the workers will run on, which need not be what the driver has."""
+    """The workers' device type, which may differ from the driver's."""
 
     device_type: Literal["cpu", "cuda"]
     supports_bf16: bool = False
@@ -32,12 +32,12 @@ class SharedFolder(Protocol):
     """A folder of the driver's that a worker on any node can read. It can be pickled."""
 
     def local_path(self) -> Path:
-        """The folder on the caller's node, copied there first if need be."""
+        """The folder's path on the caller's node. It is copied there first if necessary."""
 
 
 class Worker(ABC):
-    """One of the processes that run a job. Its device and threads are set, and with several
-    workers so is torch's default process group, which takes CPU tensors on any device type."""
+    """One process of a job, with its device and threads already set. With several workers,
+    torch's default process group is ready too, and accepts CPU tensors even on GPU workers."""
 
     rank: int
     world_size: int
@@ -49,15 +49,15 @@ class Worker(ABC):
 
     @abstractmethod
     def stop_requested(self) -> bool:
-        """Whether the driver has asked the job to wind up. Cheap; workers may learn it late."""
+        """Whether the driver has asked the job to stop. Cheap, but workers may briefly disagree."""
 
     def report(self, metrics: Mapping[str, Any], checkpoint: str | None = None) -> None:  # noqa: B027
-        """Tell the cluster's own tooling of progress. Every worker must call it together."""
+        """Pass progress to Ray Train, if it runs the job. All workers must call this together."""
 
 
 @dataclass
 class Supervision:
-    """How the driver follows and steers a job."""
+    """How the driver monitors, stops and restarts a job."""
 
     log_dir: Path
     """A local folder that receives whatever the workers and their libraries print."""
@@ -72,7 +72,7 @@ class Launcher(ABC):
 
     name: str
     leads: bool = True
-    """False in all but one process where the driver's code itself runs once per worker."""
+    """Under torchrun, every worker runs the driver's code, and this is True on rank 0 only."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -90,7 +90,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def hardware(self) -> Hardware:
-        """Choose the device type, or raise InputError with what is wanted and what there is."""
+        """Choose the device type, or raise InputError if there is too little hardware."""
 
     @abstractmethod
     def run(self, job: Callable[[Worker], Result], supervision: Supervision) -> Result:
@@ -110,8 +110,8 @@ class Launcher(ABC):
     ) -> Iterator[Result]:
         """Call `load` once on each worker and stream `items` through what it returns.
 
-        Results come in the order of `items`, of which only a few are held at once. A process
-        that doesn't lead must still exhaust the iterator, which yields it nothing.
+        Results come in the order of `items`, and only a few are in memory at once. Where `leads`
+        is False, the iterator yields nothing but must still be exhausted.
         """
 
     def preprocess(
@@ -121,11 +121,11 @@ class Launcher(ABC):
         return map(function, items)
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
-        """Run `action` once, and give its result or its exception to every driver process."""
+        """Run `action` where `leads` is True. Every driver process gets its result or exception."""
         return action()
 
     def share(self, folder: Path) -> SharedFolder:
-        """Make a folder that won't change readable by every worker."""
+        """Make `folder` readable by every worker. Its files must not change afterwards."""
         return LocalFolder(folder)
 
 

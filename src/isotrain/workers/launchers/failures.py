@@ -1,4 +1,4 @@
-"""How a worker's exception becomes the driver's."""
+"""Choose which worker's error the driver raises, and how long it waits for the other workers."""
 
 import pickle
 
@@ -6,7 +6,7 @@ import cloudpickle
 
 from isotrain.errors import InputError, IsotrainError, StoppedError
 
-# A failure is often met by every worker, and one may still be finishing a checkpoint.
+# The other workers often hit the same error. After a stop, they may still be saving a checkpoint.
 _GRACE_SECONDS = 2.0
 _GRACE_SECONDS_AFTER_STOP = 600.0
 
@@ -17,7 +17,7 @@ def grace_seconds(failure: IsotrainError) -> float:
 
 
 def first_cause(failures: list[IsotrainError]) -> IsotrainError:
-    """The earliest failure, where a stop counts only if nothing else went wrong."""
+    """The earliest failure. A requested stop is returned only if nothing else went wrong."""
     return next((f for f in failures if not isinstance(f, StoppedError)), failures[0])
 
 

@@ -1,4 +1,4 @@
-"""What this machine offers, and how a worker takes its share."""
+"""Detect this machine's cores and GPUs, and assign them to workers."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def claim_device(device_type: str, index: int) -> torch.device:
 
 
 def describe_device(device: torch.device) -> str:
-    """Its model, which decides the kernels that run and so the last bits of a result."""
+    """The device's model name. It decides which kernels run, and so how results are rounded."""
     import torch
 
     if device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Under torchrun, where every process runs the driver's code and is one worker."""
+"""The launcher under torchrun, where every process runs the driver's code and is one worker."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ from isotrain.workers.launchers.base import Hardware, Item, Launcher, Result, Su
 from isotrain.workers.launchers.failures import first_cause, grace_seconds
 from isotrain.workers.launchers.in_process import DriverWorker
 
-# The others wait for as long as the leader tokenises or exports.
-_PATIENCE = timedelta(days=7)
+# The other workers wait for as long as the leader (rank 0) tokenises or exports.
+_CONTROL_TIMEOUT = timedelta(days=7)
 _ITEMS_PER_ROUND_PER_WORKER = 4
 
 
@@ -85,12 +85,12 @@ class TorchrunLauncher(Launcher):
                 result = job(DriverWorker(self._rank, self._size, self._device, supervision))
         except IsotrainError as error:
             failure = error
-        self._world.settle(failure)
+        self._world.finish_job(failure)
         return self.on_leader(lambda: result)  # type: ignore[no-any-return]
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
         self._end_map()
-        if self._world.broken:  # The others are out of reach, but the leader may have to tidy up.
+        if self._world.broken:  # Collectives no longer work, but the leader must still clean up.
             if self.leads:
                 return action()
             raise self._world.broken
@@ -118,7 +118,7 @@ class TorchrunLauncher(Launcher):
     def _deal(
         self, work: Callable[[list[Item]], bytes], items: Iterable[Item]
     ) -> Generator[Any, None, None]:
-        """The leader's side of `map`: deal out a round of items, and collect the results."""
+        """The leader's side of `map`: scatter a round of items, and gather the results."""
         ending: IsotrainError | None = RunError("Worker 0 did not ask for all the results.")
         try:
             source = iter(items)
@@ -146,7 +146,7 @@ class TorchrunLauncher(Launcher):
         yield from ()
 
     def _end_map(self) -> None:
-        """Release the others from a map that the leader left unfinished."""
+        """If the leader left a map unfinished, tell the other workers to stop waiting for items."""
         stream, self._open_map = self._open_map, None
         if stream is not None:
             stream.close()
@@ -169,7 +169,7 @@ class _World:
                 world_size=self._size,
             )
             atexit.register(self._close)
-        self.control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self.control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
 
     def scatter(self, payloads: list[bytes] | None) -> bytes:
         box: list[Any] = [None]
@@ -181,11 +181,11 @@ class _World:
         dist.gather_object(payload, box, dst=0, group=self.control)
         return box or []
 
-    def settle(self, failure: IsotrainError | None) -> None:
+    def finish_job(self, failure: IsotrainError | None) -> None:
         """Wait for every worker to end the job, and raise the first failure if there was one.
 
         This uses the store, since the peers of a failed worker may be stuck in a collective.
-        They come free when its process exits, and then find its failure here, ahead of their own.
+        That collective fails when the worker exits, and they then raise its error, not their own.
         """
         self._jobs += 1
         store = PrefixStore(f"job-{self._jobs}", self._store)
@@ -210,11 +210,12 @@ class _World:
             raise failure if failure is not None and str(failure) == str(cause) else cause
 
     def _open_store(self) -> Store:
-        # torchrun names a file in <a folder for this attempt on this node>/<local rank>/.
+        # On one node, use a file store, which opens no port. torchrun's error file shows where:
+        # it is in <a folder for this attempt on this node>/<local rank>/.
         error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
         if os.environ.get("LOCAL_WORLD_SIZE") == str(self._size) and error_file.is_absolute():
             for name, value in machine.LOOPBACK_COLLECTIVES.items():
-                os.environ.setdefault(name, value)
+                os.environ.setdefault(name, value)  # Kept, for the groups that are made later.
             if error_file.parent.is_dir() and error_file.parent.name == str(self._rank):
                 return FileStore(str(error_file.parent.parent / "isotrain-store"))
         store: Store = next(rendezvous("env://"))[0]

@@ -69,8 +69,8 @@ class WorkerGroup:
                     case rank, "result", result:
                         results[rank] = pickle.loads(result)
                     case _, "failure", failure:
-                        # A worker that raises stays connected, so a peer's connection error
-                        # can only follow a death, which `_receive` raises during the grace.
+                        # Wait before raising: this may be a connection error caused by another
+                        # worker's death, and `_receive` will then raise that death instead.
                         failures.append(failure)
                         deadline = min(deadline, time.monotonic() + grace_seconds(failure))
         if not failures:
@@ -88,7 +88,7 @@ class WorkerGroup:
         threads: int,
     ) -> Iterator[Result]:
         source = iter(items)
-        # Each worker's first answer says that it has loaded, so a failed load is always seen.
+        # Each worker first replies to `load`, so a failed load is seen even with no items.
         owed: list[list[int | None]] = [[None] for _ in range(self.size)]
         finished: dict[int | None, bytes] = {}
         sent = yielded = 0
@@ -165,7 +165,7 @@ class WorkerGroup:
         )
 
     def _receive(self) -> Message | None:
-        """The next message if one comes soon. Raises once a dead worker's messages are read."""
+        """The next message, or None after a short wait. Raises if a worker has died."""
         for child in self._children:
             if child.process.poll() is not None:
                 child.kill()  # Processes that it forked would hold its connection open.

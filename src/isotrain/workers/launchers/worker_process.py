@@ -26,7 +26,7 @@ from isotrain.system.failures import as_failure
 from isotrain.workers.launchers.base import Worker
 from isotrain.workers.launchers.machine import BACKENDS, claim_device
 
-# SIGTERM is held back until there is a handler for it.
+# SIGTERM is blocked until `serve` has installed its handler.
 _BOOTSTRAP = """\
 import sys; sys.path[:] = sys.argv[4:]
 import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -63,7 +63,7 @@ def main() -> None:
 
 def _import_all(modules: list[str]) -> None:
     for name in modules:
-        with suppress(Exception):  # A job that needs the module will meet the error again.
+        with suppress(Exception):  # A job that needs the module will raise the error itself.
             importlib.import_module(name)
 
 
@@ -83,7 +83,7 @@ class ChildWorker(Worker):
         return self._stop or self._terminated
 
     def serve(self) -> None:
-        """Carry out orders until the driver kills this process, or dies."""
+        """Run the driver's requests until it kills this process, or dies itself."""
         signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         threading.Thread(target=self._listen, daemon=True).start()
@@ -164,6 +164,6 @@ class ChildWorker(Worker):
             self._follow_driver()
 
     def _follow_driver(self) -> None:
-        """The driver is dead: tidy up for it, and end this process with all that it started."""
+        """The driver has died: remove its scratch folder, then kill this process group."""
         shutil.rmtree(self._scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The driver's side of one try at a job on Ray Train."""
+"""The driver's side of one attempt at a job on Ray Train, with a fixed number of workers."""
 
 import contextlib
 import math
@@ -11,20 +11,20 @@ import ray
 from isotrain.errors import IsotrainError, RunError, StoppedError, WorkerLostError
 from isotrain.workers.launchers.base import Supervision
 from isotrain.workers.launchers.failures import first_cause, grace_seconds
-from isotrain.workers.launchers.ray.capacity import Slots, any_left, live_nodes
+from isotrain.workers.launchers.ray.capacity import Slots, any_node_lost, live_nodes
 from isotrain.workers.launchers.ray.connection import fetch, on_node, worker_lost
 from isotrain.workers.launchers.ray.coordinator import Coordinator
 from isotrain.workers.launchers.ray.spec import AttemptSpec
 
 _POLL_SECONDS = 0.1
-_ROLL_CALL_SECONDS = 15.0
-_WIND_DOWN_SECONDS = 10.0
-# Nodes often join in a burst, and each resize costs a checkpoint and a start.
+_HEARTBEAT_TIMEOUT_SECONDS = 15.0
+_SHUTDOWN_SECONDS = 10.0
+# Wait before growing: nodes often join in a burst, and each resize costs a save and a restart.
 _GROWTH_SETTLE_SECONDS = 5.0
 
 
-class Grown(Exception):
-    """The job wound up because the cluster has room for more workers."""
+class ClusterGrew(Exception):
+    """The job was stopped so that it can restart with more workers."""
 
 
 class Attempt:
@@ -47,21 +47,21 @@ class Attempt:
             actor: Any = ray.remote(Coordinator)
             self._coordinator = actor.options(**on_node()).remote(self._spec, job)
             self._cleanup.callback(ray.kill, self._coordinator)
-            self._cleanup.callback(self._dismiss)
+            self._cleanup.callback(self._shut_down)
             while not (self._finished or self._all_answered()):
                 if time.monotonic() > self._deadline:
-                    self._call_the_roll()
+                    self._require_workers_alive()
                     break
                 self._exchange()
                 if self._supervision.stop.is_set() and not self._nodes:
                     raise StoppedError("Stopped before the workers had started.")
-                self._watch_for_room()
+                self._watch_for_capacity()
             if self._failures:
                 failure = first_cause(list(self._failures.values()))
                 ours = self._growing and not self._supervision.stop.is_set()
-                raise Grown if ours and isinstance(failure, StoppedError) else failure
+                raise ClusterGrew if ours and isinstance(failure, StoppedError) else failure
             # Let Ray Train record the run as finished. The result is safe whatever happens now.
-            deadline = time.monotonic() + _WIND_DOWN_SECONDS
+            deadline = time.monotonic() + _SHUTDOWN_SECONDS
             with contextlib.suppress(WorkerLostError):
                 while not self._finished and time.monotonic() < deadline:
                     self._exchange()
@@ -69,15 +69,15 @@ class Attempt:
 
     def lost_a_node(self) -> bool:
         all_started = len(self._nodes) == self._spec.workers
-        return any_left(set(self._nodes.values()) if all_started else self._nodes_at_start)
+        return any_node_lost(set(self._nodes.values()) if all_started else self._nodes_at_start)
 
-    def _dismiss(self) -> None:
-        """Let Ray Train end by itself. If killed, it keeps its CPUs from Ray Data for minutes."""
-        deadline = time.monotonic() + _WIND_DOWN_SECONDS
+    def _shut_down(self) -> None:
+        """Let Ray Train end by itself. If killed, it blocks Ray Data's CPUs for minutes."""
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
         with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
             while self._nodes and not self._finished and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
-                self._finished = fetch(self._coordinator.dismiss.remote(), _WIND_DOWN_SECONDS)
+                self._finished = fetch(self._coordinator.shut_down.remote(), _SHUTDOWN_SECONDS)
 
     def _all_answered(self) -> bool:
         return len(self._results) + len(self._failures) == self._spec.workers
@@ -117,25 +117,25 @@ class Attempt:
                 case "broken":
                     self._finished = True
 
-    def _call_the_roll(self) -> None:
-        """A failure is only the echo of a death unless every other worker is still alive.
+    def _require_workers_alive(self) -> None:
+        """Raise WorkerLostError if a worker is silent: its death probably caused the failure.
 
-        Ray can take longer to miss a node than its peers take to meet a closed connection.
+        The other workers can get a connection error before Ray notices that a node is gone.
         """
         while silent := [
             rank
             for rank in self._nodes.keys() - self._results.keys() - self._failures.keys()
             if self._last_heard.get(rank, 0) < self._deadline
         ]:
-            if time.monotonic() > self._deadline + _ROLL_CALL_SECONDS:
+            if time.monotonic() > self._deadline + _HEARTBEAT_TIMEOUT_SECONDS:
                 failure = first_cause(list(self._failures.values()))
                 raise worker_lost(f"Worker {min(silent)} stopped responding, and then: {failure}")
             self._exchange()
 
-    def _watch_for_room(self) -> None:
+    def _watch_for_capacity(self) -> None:
         now = time.monotonic()
         missing = self._most_workers - self._spec.workers
-        # Asking before this group is placed could take its resources.
+        # Wait until this attempt's workers are placed, or the spare slots could take their CPUs.
         if not missing or len(self._nodes) < self._spec.workers or now < self._next_look:
             return
         self._next_look = now + 1

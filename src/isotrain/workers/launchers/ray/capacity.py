@@ -1,4 +1,4 @@
-"""What a cluster can give now. Its totals include busy nodes, and dead ones it hasn't missed."""
+"""Count the workers that fit on a cluster. Ray's totals include busy and recently dead nodes."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ _SETTLE_SECONDS = 3.0
 
 
 class Slots:
-    """Requests for one worker's resources each. An autoscaler sees those that are pending."""
+    """One placement group for each wanted worker. Pending groups make an autoscaler add nodes."""
 
     def __init__(self, shape: WorkerShape, count: int) -> None:
         self._groups = [placement_group([shape.resources]) for _ in range(count)]
@@ -35,7 +35,7 @@ class Slots:
 def wait_for_workers(
     shape: WorkerShape, fewest: int, most: int, timeout: float, stop: threading.Event | None = None
 ) -> int:
-    """How many workers fit, once that is at least `fewest` and has stopped rising."""
+    """Wait until at least `fewest` workers fit and the number has stopped rising, and return it."""
     started = changed = time.monotonic()
     granted = 0
     with Slots(shape, most) as slots:
@@ -67,8 +67,8 @@ def live_nodes() -> set[str]:
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 
 
-def any_left(nodes: Iterable[str]) -> bool:
-    """Whether one of `nodes` is gone. Ray may not know yet, so each is asked to run something."""
+def any_node_lost(nodes: Iterable[str]) -> bool:
+    """Whether one of `nodes` is gone. Ray may not know yet, so run a task on each node."""
     time.sleep(_SETTLE_SECONDS)  # A node that shuts down ends its workers first.
     ping = ray.remote(max_retries=0)(lambda: None)
     try:

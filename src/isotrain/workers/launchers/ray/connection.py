@@ -1,4 +1,4 @@
-"""Join a Ray cluster as a driver, quietly, and leave the process as it was."""
+"""Connect the driver to a Ray cluster, capture Ray's logs, and undo its changes afterwards."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ _REMEDY = (
 
 
 def check_address(address: str, timeout: float) -> None:
-    """Refuse an address that can't work, which Ray itself would try for minutes."""
+    """Refuse an address that can't work, which Ray itself would retry for minutes."""
     if address == "auto":
         return
     try:
@@ -39,7 +39,7 @@ def check_address(address: str, timeout: float) -> None:
 
 @contextlib.contextmanager
 def connected(address: str, runtime_env: dict[str, Any] | None) -> Iterator[None]:
-    # Ray points this variable at its own debugger, and leaves it so.
+    # Ray points this variable at its own debugger, and never restores it.
     debugger = {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}
     with driver_settings(), environment(debugger):
         try:
@@ -71,7 +71,7 @@ def _signal_handlers_kept() -> Iterator[None]:
 
 
 def on_node(node_id: str | None = None) -> dict[str, Any]:
-    """Options for a helper that takes no CPU, on the given node or else the caller's."""
+    """Options for a task or actor that reserves no CPU, on `node_id` or else the caller's node."""
     node_id = node_id or ray.get_runtime_context().get_node_id()
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, False)}
 
@@ -89,7 +89,7 @@ def worker_lost(detail: str, who: str = "A worker") -> WorkerLostError:
 
 
 class RayLog(logging.Handler):
-    """Sends what Ray and its workers say to `ray.log`, holding it until a folder is known."""
+    """Writes Ray's and its workers' output to `ray.log`, buffering it until `write_to`."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)

@@ -20,7 +20,7 @@ class Coordinator:
         self._spec, self._job = spec, job
         self._messages: list[tuple[int, str, Any]] = []
         self._heard: set[int] = set()
-        self._stop = self._dismissed = False
+        self._stop = self._shutting_down = False
         self._pointers = 0
         self._ending: tuple[str, Any] | None = None
         os.environ.update(spec.environment)
@@ -28,7 +28,7 @@ class Coordinator:
         threading.Thread(target=self._train, args=(myself,), daemon=True).start()
 
     def exchange(self, stop: bool) -> list[tuple[int, str, Any]]:
-        """For the driver: pass on `stop`, and take the messages since the last call."""
+        """Called by the driver: record `stop`, and return the messages since the last call."""
         self._stop = stop
         messages, self._messages = self._messages, []
         messages += [(rank, "alive", None) for rank in self._heard]
@@ -44,15 +44,15 @@ class Coordinator:
 
     def heartbeat(self, rank: int) -> tuple[bool, bool]:
         self._heard.add(rank)
-        return self._stop, self._dismissed
+        return self._stop, self._shutting_down
 
-    def dismiss(self) -> bool:
-        """Tell the workers to give up, and say whether Ray Train has ended."""
-        self._dismissed = True
+    def shut_down(self) -> bool:
+        """Tell the workers to exit, and return whether Ray Train has ended."""
+        self._shutting_down = True
         return self._ending is not None
 
     def write_pointer(self, checkpoint: str) -> str:
-        """A folder naming a checkpoint, which Ray Train may keep or delete in its place."""
+        """Make a folder that only names `checkpoint`, so that Ray Train never owns the real one."""
         self._pointers += 1
         folder = self._spec.storage / f"pointer-{self._pointers}"
         folder.mkdir()

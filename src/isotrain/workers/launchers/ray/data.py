@@ -1,4 +1,4 @@
-"""Ordered maps on Ray Data, over a stream from the driver."""
+"""Map a function over a stream of the driver's items with Ray Data, keeping their order."""
 
 import contextlib
 import functools
@@ -78,7 +78,7 @@ def _stream(
 
 
 def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
-    """A (result, failure) for each pickled item in `feed`, read as one-row blocks."""
+    """Yield (result, failure) for each pickled item in `feed`. Each item is a one-row block."""
     # Ray deprecates the remote arguments, but has no other way yet to limit retries.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         source = ray.data.read_datasource(
@@ -144,12 +144,12 @@ class _Feed(ray.data.Datasource):
 
 
 class _ItemActor:
-    """Loads once. A failure to load waits for the first call, as Ray would only retry it."""
+    """Calls `load` once. Its error is raised at the first item, as Ray retries a constructor."""
 
     def __init__(self, load: bytes, shape: WorkerShape, mailbox: Mailbox) -> None:
         import torch
 
-        mailbox.enrol_this_actor()
+        mailbox.register_this_actor()
         self._failure: IsotrainError | None = None
         try:
             torch.set_num_threads(shape.threads)
@@ -167,7 +167,7 @@ class _ItemActor:
 
 
 def _apply(function: Callable[[Any], Any], batch: pa.Table) -> pa.Table:
-    """A failure travels as a result, so the driver meets the first one in the items' order."""
+    """Return errors as values, so that the driver raises the first one in the items' order."""
     outcomes = []
     for payload in batch["pickle"].to_pylist():
         try:

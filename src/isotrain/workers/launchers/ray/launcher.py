@@ -27,7 +27,7 @@ from isotrain.workers.launchers.base import (
 )
 from isotrain.workers.launchers.failures import pickled
 from isotrain.workers.launchers.machine import local_hardware, threads_for, usable_cores
-from isotrain.workers.launchers.ray.attempt import Attempt, Grown
+from isotrain.workers.launchers.ray.attempt import Attempt, ClusterGrew
 from isotrain.workers.launchers.ray.capacity import wait_for_workers
 from isotrain.workers.launchers.ray.connection import RayLog, check_address, connected, fetch
 from isotrain.workers.launchers.ray.private_node import PrivateNode
@@ -44,11 +44,11 @@ class RayLauncher(Launcher):
     name = "ray"
 
     def __init__(self, placement: Placement, spare_cpus: int = 0) -> None:
-        """A Ray started here has `spare_cpus` beyond the workers', however few cores there are."""
+        """If it starts Ray, Ray gets at least one CPU for each worker, plus `spare_cpus`."""
         super().__init__(placement)
         self._spare_cpus = spare_cpus
         self.reports: list[dict[str, Any]] = []
-        """The metrics that Ray Train recorded with each checkpoint, in the last try at a job."""
+        """The metrics that Ray Train recorded with each checkpoint, in a job's last attempt."""
         self._cleanup = contextlib.ExitStack()
         self._log = RayLog()
         self._node: PrivateNode | None = None
@@ -107,7 +107,7 @@ class RayLauncher(Launcher):
                 attempt = Attempt(spec, most, supervision)
                 try:
                     result: Result = attempt.run(payload)
-                except Grown:
+                except ClusterGrew:
                     reason = "The cluster has room for more workers."
                 except WorkerLostError as lost:
                     if supervision.stop.is_set():
@@ -144,7 +144,7 @@ class RayLauncher(Launcher):
             return super().preprocess(function, items)
         from isotrain.workers.launchers.ray import data
 
-        # With no CPU to be had, Ray Data would wait for ever.
+        # Fail if no CPU is free, since Ray Data would wait for ever.
         wait_for_workers(WorkerShape("cpu", 1, 1), 1, 1, self.placement.cluster_timeout)
         tasks = min(_MOST_PREPROCESS_TASKS, int(ray.cluster_resources().get("CPU", 1)))
         self._capture_data_log()
@@ -155,7 +155,7 @@ class RayLauncher(Launcher):
         return super().share(folder) if self._node else ClusterFolder.of(folder)
 
     def connect(self) -> None:
-        """Be connected from now on, for the user's Ray Data and for launchers opened later."""
+        """Connect at once, so that the user's Ray Data and later launchers use this Ray."""
         self._join_own_node()
         self._cleanup.enter_context(environment(self._train_environment()))
         import ray.data  # noqa: F401
@@ -194,7 +194,7 @@ class RayLauncher(Launcher):
     def _train_environment(self) -> dict[str, str]:
         settings = {
             "RAY_CHDIR_TO_TRIAL_DIR": "0",
-            # A report waits for the controller's next look at the workers.
+            # Each report blocks until the controller's next health check.
             "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
             "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(max(self.placement.cluster_timeout, 30)),
             "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",

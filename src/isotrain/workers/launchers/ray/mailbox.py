@@ -21,13 +21,13 @@ class Mailbox:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        # After a failure, Ray Data leaves its actors and their GPUs to the garbage collector.
+        # After a failure, Ray Data's actors would hold their GPUs until garbage collection.
         with contextlib.suppress(ray.exceptions.RayError):
             for actor in self.drain("actors"):
                 ray.kill(actor)
         ray.kill(self._queues)
 
-    def enrol_this_actor(self) -> None:
+    def register_this_actor(self) -> None:
         """Have the calling actor killed when the mailbox closes."""
         self.put("actors", [ray.get_runtime_context().current_actor])
 

@@ -1,7 +1,7 @@
 """A one-node Ray for this run alone, which stays on loopback and dies with the driver.
 
-`ray.init()` in the driver would put Ray in reach of Ctrl-C, take the driver out of its process
-group on a Mac, and need a false HOME for the whole program. So a keeper process starts it.
+A child process, the keeper, starts Ray. If the driver called `ray.init()`, Ctrl-C would reach Ray,
+the driver would leave its process group on a Mac, and the whole program would need a false HOME.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ def loopback_environment(scratch: Path) -> dict[str, str]:
         "AWS_EC2_METADATA_DISABLED": "true",
         "RAY_TMPDIR": str(scratch),
         "RAY_USAGE_STATS_ENABLED": "0",
-        # Ray can report even an opt-out; no client can open this URL.
+        # Ray can send a report even when usage stats are off, so give it an unusable URL.
         "RAY_USAGE_STATS_REPORT_URL": "disabled://none",
         # Despite its name, this makes the node's address loopback on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -69,7 +69,7 @@ class PrivateNode:
             **loopback_environment(self.scratch),
             **self.credentials,
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
-            # Every worker needs `worker_environment`, so one started ahead would go unused.
+            # Prestarted workers would go unused, as they lack `worker_environment`.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
@@ -92,7 +92,7 @@ class PrivateNode:
         ):
             return str(address)
         raise RunError(
-            "Ray did not start on this machine. --launcher local needs no Ray. Its output ends:\n"
+            "Ray did not start on this machine. Use --launcher local, or see Ray's last output:\n"
             + self._log.read()[-2000:]
         )
 
@@ -125,7 +125,7 @@ def _keep(scratch: Path, cpus: int, driver: int) -> None:
 
 
 def _end_everything(scratch: Path) -> None:
-    # Ray gives its workers process groups of their own.
+    # Ray's workers have their own process groups, so `killpg` alone would miss them.
     descendants = psutil.Process().children(recursive=True)
     for process in reversed(descendants):
         with contextlib.suppress(psutil.Error):

@@ -16,7 +16,7 @@ from isotrain.workers.launchers.ray.connection import on_node
 _CHUNK_BYTES = 32 * 2**20
 
 Listing = tuple[tuple[str, int, int], ...]
-"""Each file's relative path, size, and time of change."""
+"""Each file's relative path, size, and modification time."""
 
 
 @dataclass(frozen=True)

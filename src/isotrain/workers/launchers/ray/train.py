@@ -36,7 +36,7 @@ class _SharedGpus(Backend):
 
 @dataclass
 class _OwnProcessGroup(BackendConfig):
-    """Ray's `TorchConfig` opens a port on every interface, and loads torch in the controller."""
+    """Replaces `TorchConfig`, which listens on all interfaces and loads torch in the controller."""
 
     backend: str
 
@@ -60,7 +60,7 @@ def fit(spec: AttemptSpec, coordinator: Any) -> list[dict[str, Any]]:
         run_config=ray.train.RunConfig(
             name=spec.storage.name,
             storage_path=str(spec.storage.parent),
-            # The driver decides what is tried again: Ray Train would retry users' exceptions.
+            # The driver decides what to retry. Ray Train would also retry users' exceptions.
             failure_config=ray.train.FailureConfig(  # type: ignore[call-arg]
                 max_failures=0, controller_failure_limit=0, max_preemption_failures=0
             ),
@@ -75,7 +75,7 @@ class RayWorker(Worker):
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
         self._spec, self._coordinator = spec, coordinator
         self._stop = self._failed = False
-        self._dismissed = threading.Event()
+        self._shutting_down = threading.Event()
 
     def emit(self, event: Event) -> None:
         self._coordinator.post.remote(self.rank, "event", cloudpickle.dumps(event))
@@ -95,7 +95,7 @@ class RayWorker(Worker):
     def work(self) -> None:
         node = ray.get_runtime_context().get_node_id()
         job, self._stop = ray.get(self._coordinator.check_in.remote(self.rank, node))
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
         try:
             self._take_device()
             if self.world_size > 1:
@@ -108,21 +108,21 @@ class RayWorker(Worker):
             self._failed = True
             self._coordinator.post.remote(self.rank, "failure", failure)
             # Stay connected, so that no peer fails with a connection error instead.
-            self._dismissed.wait()
+            self._shutting_down.wait()
             raise failure from None
         ray.get(self._coordinator.post.remote(self.rank, "result", payload))
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         try:
             while True:
-                self._stop, dismissed = ray.get(self._coordinator.heartbeat.remote(self.rank))
-                if dismissed:
+                self._stop, shutting_down = ray.get(self._coordinator.heartbeat.remote(self.rank))
+                if shutting_down:
                     if not self._failed:
                         break
-                    self._dismissed.set()
+                    self._shutting_down.set()
                 time.sleep(_HEARTBEAT_SECONDS)
         finally:
-            os._exit(1)  # The driver has gone, or given up on this group: write nothing more.
+            os._exit(1)  # The driver has died or ended this attempt, so write nothing more.
 
     def _take_device(self) -> None:
         import torch
