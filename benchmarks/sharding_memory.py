@@ -23,7 +23,7 @@ from pathlib import Path
 
 import psutil
 
-from isotrain.strategies import STRATEGIES
+from isotrain.config.registry import STRATEGIES
 
 STEPS = 3
 WORDS = ["the", "a", "worker", "model", "holds", "saves", "every", "small", "part", "again"]

@@ -65,8 +65,9 @@ def describe_run(run: Path) -> dict[str, Any]:
     record = json.loads((run / "run.json").read_text())
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     files = sorted([*run.glob("model/*"), *run.glob("adapter/*.safetensors"), *run.glob("conf*/*")])
-    kept = ("recipe", "defaulted", "fingerprint", "fingerprints", "total_steps", "exported_step")
+    kept = ("recipe", "fingerprint", "fingerprints", "total_steps", "exported_step")
     return {name: record[name] for name in kept} | {
+        "defaulted": sorted(record["defaulted"]),
         "log": [line | {"seconds": None} for line in lines],
         "files": {
             str(file.relative_to(run)): hashlib.sha256(file.read_bytes()).hexdigest()

@@ -14,7 +14,7 @@ from benchmarks.speed.ours import SWITCHES
 from benchmarks.speed.running import Measured, alternate, ratios, run, spread
 from benchmarks.speed.works import WORKS
 from isotrain.engine.plan import Budget, cut, share_out
-from isotrain.workloads.text.defaults import MICRO_BATCH_TOKENS
+from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
 
 _NOT_USED = {
     "classification": ["output layer in chunks"],

@@ -11,6 +11,7 @@ from isotrain.config.loading import load_options
 from isotrain.config.own_code import CustomOptions, LaunchOptions
 from isotrain.errors import InputError
 from isotrain.progress import watching
+from isotrain.progress.trackers import tracking
 from isotrain.results import LaunchResult, TrainResult
 
 if TYPE_CHECKING:
@@ -27,14 +28,12 @@ def train(config: Location | None = None, **options: Any) -> TrainResult:
     For a model of your own, `model` is a function that builds an `nn.Module`, `train_data` a
     map-style dataset, and `loss` a function from (model, batch) to a sum and a count.
     """
+    settings: TrainOptions | CustomOptions
     if _is_own_model(options):
-        own = load_options(CustomOptions, config, options)
-        with watching(quiet=own.quiet) as emit:
-            from isotrain.workloads.custom.train import train as train_own_model
-
-            return train_own_model(own, emit)
-    settings = load_options(TrainOptions, config, options)
-    with watching(quiet=settings.quiet) as emit:
+        settings = load_options(CustomOptions, config, options)
+    else:
+        settings = load_options(TrainOptions, config, options)
+    with watching(quiet=settings.quiet) as show, tracking(settings.report_to, show) as emit:
         from isotrain.commands.train import train as run_training
 
         return run_training(settings, emit)
@@ -92,10 +91,7 @@ def export(checkpoint: Location, output: Location, *, quiet: bool = False) -> st
     settings = load_options(ExportOptions, None, given)
     with watching(quiet=settings.quiet) as emit:
         from isotrain.commands.export import export as run_export
-        from isotrain.commands.refusal import refuse_own_model
-        from isotrain.runs.storage import Folder
 
-        refuse_own_model(Folder.at(settings.checkpoint))
         return run_export(settings, emit)
 
 

@@ -21,6 +21,14 @@ class Activity:
 
 
 @dataclass(frozen=True)
+class RunOpened:
+    """This process holds the lock on the run folder at `location`."""
+
+    location: str
+    finished: bool
+
+
+@dataclass(frozen=True)
 class TrainingStarted:
     completed_steps: int
     total_steps: int
@@ -70,6 +78,6 @@ class Printed:
     text: str
 
 
-TrainingEvent = TrainingStarted | StepFinished | Evaluated
+TrainingEvent = RunOpened | TrainingStarted | StepFinished | Evaluated
 Event = Notice | Activity | TrainingEvent | Restarting | Reported | HistoryReplaced | Printed
 Listener = Callable[[Event], None]

@@ -9,10 +9,9 @@ import torch
 import transformers
 
 import isotrain
-from isotrain.engine.feed import Feed
-from isotrain.engine.plan import cut, share_out
+from isotrain.config.registry import STRATEGIES
 from isotrain.engine.step import Stepper
-from isotrain.strategies import STRATEGIES
+from isotrain.workloads.text.workload import TextExamples
 from tests.support import reference
 from tests.support.runs import Run, assert_same_run, before_the_job, largest_difference
 from tests.support.tiny import make_rows, write_rows
@@ -58,13 +57,12 @@ def test_twenty_steps_with_dropout_agree_on_every_layout(
     expected, options = alone(task)
 
     def note_who_works(worker):
-        def noting(self, *step, real=Feed.rounds_of_step, **settings):
-            for work in real(self, *step, **settings):
-                if work.micro_batch is not None:
-                    (tmp_path / f"worked-{os.getpid()}").touch()
-                yield work
+        def noting(self, *step, real=Stepper.take):
+            if any(planned.index is not None for planned in self.feed.plan(step[0])):
+                (tmp_path / f"worked-{os.getpid()}").touch()
+            return real(self, *step)
 
-        return mock.patch.object(Feed, "rounds_of_step", noting)
+        return mock.patch.object(Stepper, "take", noting)
 
     before_the_job(monkeypatch, note_who_works)
     run = train(task, **options, workers=workers, strategy=strategy)
@@ -124,14 +122,13 @@ def test_control_averaging_each_workers_own_mean_is_caught(train, alone, monkeyp
 
         take = Stepper.take
 
-        def faulty(self, step, votes):
-            examples, rows = self.feed.examples, self.order.rows_of(step)
-            shares = share_out(
-                cut(rows, examples.lengths(rows), self.feed.budget), worker.world_size
-            )
-            own = sum(examples.weights(piece.rows).sum() for piece in shares[worker.rank])
-            with mock.patch.object(examples, "weights", return_value=own * worker.world_size):
-                return take(self, step, votes)
+        def faulty(self, step, request):
+            examples = self.feed.examples
+            own = sum(examples.target_counts(each.draw.rows).sum() for each in self.feed.plan(step))
+            with mock.patch.object(
+                TextExamples, "target_counts", return_value=own * worker.world_size
+            ):
+                return take(self, step, request)
 
         return mock.patch.object(Stepper, "take", faulty)
 

@@ -11,9 +11,9 @@ import torch
 
 import isotrain
 from isotrain import InputError, RunError, StoppedError
+from isotrain.config.registry import STRATEGIES
 from isotrain.runs import lock
 from isotrain.runs.storage import Folder
-from isotrain.strategies import STRATEGIES
 from tests.support.runs import Run, assert_same_run, before_the_job, largest_difference, rewind
 from tests.support.tiny import make_rows, write_rows
 
@@ -169,7 +169,9 @@ def test_a_resumed_run_keeps_the_defaults_that_it_started_with(options, monkeypa
     run = run_with(options)
     expected = run.model_bytes
     rewind(run, 4)
-    monkeypatch.setattr("isotrain.workloads.text.defaults._learning_rate", lambda recipe, task: 0.5)
+    monkeypatch.setattr(
+        "isotrain.workloads.text.preparation._learning_rate", lambda recipe, task: 0.5
+    )
     assert run_with(options).model_bytes == expected
 
 

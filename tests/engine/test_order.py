@@ -37,7 +37,7 @@ def test_a_trillion_rows_need_no_memory():
     assert 10**11 < rows.mean() < 9 * 10**11
 
 
-def test_the_order_is_that_of_numerics_version_1():
+def test_the_order_that_stored_runs_depend_on_never_changes():
     assert RowOrder(1000, 6, 0).rows_of(2).tolist() == [495, 114, 171, 330, 120, 695]
 
 

@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isotrain.engine.plan import Budget, cut, join, share_out
+from isotrain.engine.order import Draw
+from isotrain.engine.plan import Budget, Sharing, cut, join, plan_step, share_out
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 row_lengths = st.lists(st.integers(1, 20) | st.integers(1, 600), min_size=1, max_size=80)
@@ -66,3 +67,30 @@ def test_rows_of_mixed_length_waste_little_on_padding():
 
 def test_equal_rows_are_cut_into_equal_parts():
     assert [len(piece.rows) for piece in pieces_of([128] * 16, Budget(1024, 4))] == [4, 4, 4, 4]
+
+
+@seeded
+@given(row_lengths, budgets, st.integers(1, 9), st.builds(Sharing, *[st.booleans()] * 3))
+def test_a_step_runs_each_row_once_in_the_same_micro_batch_on_any_workers(
+    lengths, budget, workers, sharing
+):
+    positions = np.arange(len(lengths))
+    shares = plan_step(
+        Draw(positions + 100, positions % 3), np.array(lengths), budget, workers, sharing
+    )
+    real = [planned for share in shares for planned in share if planned.index is not None]
+    drawn = [
+        pair
+        for planned in real
+        for pair in zip(planned.draw.rows, planned.draw.epochs, strict=True)
+    ]
+    assert sorted(drawn) == [(100 + position, position % 3) for position in positions]
+    assert {m.index: m.rows.tolist() for planned in real for m in planned.micro_batches} == {
+        m.index: m.rows.tolist() for m in pieces_of(lengths, budget)
+    }
+    for share in filter(None, shares):
+        assert [planned.last for planned in share] == [False] * (len(share) - 1) + [True]
+    if sharing.lockstep:
+        assert len(set(map(len, shares))) == 1
+    else:
+        assert len(real) == sum(map(len, shares))

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+from isotrain.config.resolved import ResolvedRecipe
 from isotrain.engine.schedule import Schedule
 
 
@@ -11,7 +12,10 @@ def test_rates_equal_those_of_transformers(decay, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
     name = "constant_with_warmup" if decay == "constant" else decay
     theirs = transformers.get_scheduler(name, optimizer, warmup, 10)
+    recipe = ResolvedRecipe.model_construct(
+        lr_scheduler=decay, learning_rate=0.3, warmup_steps=warmup
+    )
     for step in range(1, 11):
-        assert Schedule(decay, 0.3, warmup, 10).rate(step) == pytest.approx(theirs.get_last_lr()[0])
+        assert Schedule(recipe, 10).rate(step) == pytest.approx(theirs.get_last_lr()[0])
         optimizer.step()
         theirs.step()

@@ -59,7 +59,7 @@ def test_dropout_and_resuming_do_not_depend_on_the_workers(save_at):
     for workers in (1, 2):
         resumed = launch(fit, job, None, True, workers=workers).value
         assert_same(resumed, alone, cases.STEPS - save_at)
-    with pytest.raises(InputError, match="global_batch_size was 5 and is now 4"):
+    with pytest.raises(InputError, match="global_batch_size was 5, now 4"):
         launch(fit, job, None, True, 4)
 
 

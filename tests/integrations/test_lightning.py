@@ -131,7 +131,7 @@ def test_dropout_and_resuming_do_not_depend_on_the_workers(name):
         assert_same(resumed.value, alone, cases.STEPS - step)
         assert (resumed.metrics["epoch"], resumed.metrics["step"]) == (1, 6)
     if name == "ddp":
-        with pytest.raises(InputError, match="global_batch_size was 5 and is now 4"):
+        with pytest.raises(InputError, match="global_batch_size was 5, now 4"):
             launch(lambda: fit(job, name, first_epoch, global_batch_size=4))
     if name == "zero2":
         with pytest.raises(InputError, match="saved by 2 workers, so 1 can't load it"):

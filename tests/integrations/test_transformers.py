@@ -80,7 +80,7 @@ def test_dropout_and_resuming_do_not_depend_on_the_workers():
     for step in (3, 4):
         resumed = launch(fit, job, f"out/checkpoint-{step}", workers=2).value
         assert_same(resumed, alone, cases.STEPS - step)
-    with pytest.raises(InputError, match="seed was 42 and is now 1"):
+    with pytest.raises(InputError, match="seed was 42, now 1"):
         launch(lambda: fit(job, "out/checkpoint-4", seed=1))
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import isotrain
-from isotrain.strategies import STRATEGIES
+from isotrain.config.registry import STRATEGIES
 from tests.support import reference
 from tests.support.runs import assert_same_run, rewind
 

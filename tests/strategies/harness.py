@@ -8,14 +8,18 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from isotrain.strategies import STRATEGIES, strategy_class
-from isotrain.strategies.base import Objective, Setup
+from isotrain.config.recipe import Optimization
+from isotrain.config.registry import STRATEGIES
+from isotrain.strategies import strategy_class
+from isotrain.strategies.base import Setup
 from isotrain.strategies.deepspeed_adapter import BUCKET_ELEMENTS
+from isotrain.strategies.objective import LossOutput, Objective, PassInfo
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers import group
 from tests.strategies import cases
 from tests.strategies.cases import Outcome
 
+ON_CPU = PassInfo(torch.device("cpu"))
 reference = cache(cases.reference)
 SHARDED = [name for name in STRATEGIES if name != "ddp"]
 
@@ -34,11 +38,21 @@ def grid(default, *axes):
     return [pytest.param(*c, marks=() if c in default else pytest.mark.full) for c in combinations]
 
 
+def summed_loss(model, batch, info):
+    return LossOutput(cases.summed_loss(model, batch)[0])
+
+
 def open_strategy(name, case):
     def build():
-        return Objective(case.build(), cases.summed_loss, torch.bfloat16 if case.bf16 else None)
+        return Objective(case.build(), summed_loss, torch.bfloat16 if case.bf16 else None)
 
-    rule = UpdateRule(case.optimizer, case.weight_decay, case.max_grad_norm)
+    rule = UpdateRule(
+        Optimization(
+            optimizer=case.optimizer,
+            weight_decay=case.weight_decay,
+            max_grad_norm=case.max_grad_norm,
+        )
+    )
     setup = Setup(build, rule, torch.device("cpu"), case.frozen_dtype)
     return open_with_buckets(name, setup, case.bucket_elements)
 
@@ -68,7 +82,7 @@ def train(name, case, *, stop=None, after=None):
 def evaluate(strategy, case):
     strategy.objective.eval()
     with torch.no_grad():
-        losses = [strategy.forward(case.batch(0, 0))[0].item() for _ in range(2)]
+        losses = [strategy.forward(case.batch(0, 0), ON_CPU)[0].item() for _ in range(2)]
     strategy.objective.train()
     assert losses[0] == losses[1]
     return losses[0]
@@ -84,7 +98,7 @@ def take_step(strategy, case, step, scale=1.0):
     total = torch.zeros(1)
     for position, (index, batch, weight) in enumerate(rounds, 1):
         torch.manual_seed(cases.seed(step, index))
-        loss = strategy.forward(batch)[0] * weight
+        loss = strategy.forward(batch, ON_CPU)[0] * weight
         strategy.backward(loss, last=position == len(rounds))
         total += loss.detach()
     norm, total = strategy.update(case.rate(step), total)

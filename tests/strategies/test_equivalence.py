@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from isotrain.strategies import STRATEGIES
+from isotrain.config.registry import STRATEGIES
 from isotrain.workers import group
 from tests.strategies.cases import ARCHITECTURES, Case
 from tests.strategies.harness import (

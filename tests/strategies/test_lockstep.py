@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
+from isotrain.config.registry import STRATEGIES
 from isotrain.errors import RunError
-from isotrain.strategies import STRATEGIES
 from isotrain.workers import group
 from tests.strategies.cases import Case
 from tests.strategies.harness import assert_matches, on_workers, open_strategy, take_step, train

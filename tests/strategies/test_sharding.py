@@ -6,15 +6,17 @@ import pytest
 import torch
 from torch import nn
 
+from isotrain.config.recipe import Optimization
 from isotrain.errors import InputError
 from isotrain.strategies import strategy_class
-from isotrain.strategies.base import Objective, Setup
+from isotrain.strategies.base import Setup
 from isotrain.strategies.blocks import find_blocks
+from isotrain.strategies.objective import LossOutput, Objective
 from isotrain.strategies.optimizer import UpdateRule
 from tests.strategies import cases
-from tests.strategies.harness import on_workers, open_with_buckets
+from tests.strategies.harness import ON_CPU, on_workers, open_with_buckets
 
-RULE = UpdateRule("adamw", 0.0, 0.0)
+RULE = UpdateRule(Optimization(weight_decay=0, max_grad_norm=0))
 BATCH = {"inputs": torch.ones(2, 8)}
 
 
@@ -30,7 +32,7 @@ class Stack(nn.Module):
 
 
 def objective_of(model):
-    return Objective(model, lambda model, batch: (model(batch["inputs"]).sum(), None), None)
+    return Objective(model, lambda model, batch, _: LossOutput(model(batch["inputs"]).sum()), None)
 
 
 def most_whole_layers(strategy):
@@ -54,7 +56,7 @@ def most_whole_layers(strategy):
         for layer in opened.objective.model.layers:
             layer.register_forward_pre_hook(lambda layer, _inputs: note(layer.weight))
         for last in (False, False, True):  # DeepSpeed prefetches once it has seen a pass.
-            opened.backward(opened.forward(BATCH)[0], last=last)
+            opened.backward(opened.forward(BATCH, ON_CPU)[0], last=last)
         opened.update(0.1, torch.zeros(1))
         saved = sum(len(piece.values) for piece in opened.state().slices)
     return loading, max(counts), saved

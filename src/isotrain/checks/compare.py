@@ -73,7 +73,7 @@ def compare(first: Folder, second: Folder) -> Comparison:
         settings=runs[0].record.differences(runs[1].record, "{} is {} in A and {} in B")
     )
     found.steps = min(len(run.lines) for run in runs)
-    bounds = BOUNDS["bf16" if all(r.record.recipe["precision"] == "bf16" for r in runs) else "fp32"]
+    bounds = BOUNDS["bf16" if all(r.record.recipe.precision == "bf16" for r in runs) else "fp32"]
     differences = [
         _compare_step(one, other, bounds.at(one["step"]), found)
         for one, other in zip(runs[0].lines, runs[1].lines, strict=False)
@@ -153,7 +153,7 @@ def _compare_weights(
                 "checkpoint in both."
             )
             return None
-        optimizer = runs[0].record.recipe["optimizer"]
+        optimizer = runs[0].record.recipe.optimizer
         distance = weights.distance(*pair, key_biases=optimizer.lower() == "sgd")
     found.weights, bounds = distance.largest, bounds.at(step)
     summed_rates = sum(line["learning_rate"] for line in runs[0].lines[:step])

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import numpy as np
 
-from isotrain.commands.train import describe_plan, tokenize_all
 from isotrain.config.commands import TrainOptions
 from isotrain.config.layout import Placement
 from isotrain.data.cache import TokenCache
@@ -14,8 +14,8 @@ from isotrain.data.views import BATCH_ROWS
 from isotrain.events import Event, Listener, Notice
 from isotrain.system import library_logs
 from isotrain.workers.launchers.in_process import InProcessLauncher
-from isotrain.workloads.text.defaults import make_record
-from isotrain.workloads.text.inputs import open_inputs
+from isotrain.workloads.recipe import describe_plan
+from isotrain.workloads.text.preparation import TextPreparation
 
 _MOST_LABELS = 20
 _LONGEST_EXAMPLE = 3000
@@ -31,11 +31,14 @@ def dry_run(options: TrainOptions, emit: Listener) -> str:
         else:
             emit(event)
 
-    launcher = InProcessLauncher(Placement())
-    with library_logs.captured():
-        inputs = open_inputs(options, keep_notices, weights=False)
-        train, held_out = caches = tokenize_all(inputs, launcher, options, keep_notices)
-        record = make_record(options, inputs, caches, launcher.hardware(), None)
+    with library_logs.captured(), ExitStack() as cleanup:
+        preparation = TextPreparation(options, None, keep_notices, weights=False)
+        record = preparation.read_data(InProcessLauncher(Placement()), cleanup)
+        inputs, train, held_out = (
+            preparation.inputs,
+            preparation.train_cache,
+            preparation.eval_cache,
+        )
         example = inputs.task.describe_example(train.read(np.arange(1))[0])
 
     lines = [*notices, "", *_describe_cache("Training", train)]
@@ -43,7 +46,7 @@ def dry_run(options: TrainOptions, emit: Listener) -> str:
         lines += _describe_cache("Evaluation", held_out)
         shared = _overlap(inputs.train_table, inputs.eval_table)
         lines.append(f"Overlap: {shared:,} evaluation rows have the same input as a training row.")
-    lines.append(f"Plan: {describe_plan(record, train)}")
+    lines.append(f"Plan: {describe_plan(preparation.describe_data(), record)}")
     if counts := inputs.task.label_counts():
         lines += ["", f"Labels ({len(counts):,}):", *_describe_counts(counts)]
     if len(example) > _LONGEST_EXAMPLE:

@@ -7,14 +7,13 @@ from isotrain.commands.trained import TrainedModel, open_inference
 from isotrain.config.commands import EvaluateOptions
 from isotrain.data.cache import TokenCache
 from isotrain.engine import evaluation
-from isotrain.engine.feed import Feed
 from isotrain.events import Activity, Listener
 from isotrain.models.fast import speed_up
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
 from isotrain.workers.launchers.base import SharedFolder, Supervision, Worker
 from isotrain.workloads.text.inputs import tokenize
-from isotrain.workloads.text.workload import measure
+from isotrain.workloads.text.workload import TextExamples, scores, task_loss
 
 
 def evaluate(options: EvaluateOptions, emit: Listener) -> dict[str, float]:
@@ -43,12 +42,13 @@ class _EvaluationJob:
             if worker.rank == 0:
                 worker.emit(Activity("Evaluating", done))
 
-        task, examples = self.model.task, TokenCache(self.cache.local_path())
-        feed = Feed(examples, task.collate, self.model.budget, worker.device)
+        task, device = self.model.task, worker.device
+        examples = TextExamples(task, TokenCache(self.cache.local_path()), "eval_data")
+        feed = evaluation.evaluation_feed(examples, 0, self.model.budget, device)
         with out_of_memory_explained(INFERENCE_ADVICE):
-            model = self.model.load(worker.device)
-            speed_up(model, worker.device.type)
-            forward = partial(task.loss, model)
+            model = self.model.load(device)
+            speed_up(model, device.type)
+            forward = partial(task_loss, task, model)
             result = evaluation.evaluate(forward, feed, on_progress=show_progress)
         assert result is not None
-        return measure(task, result)
+        return scores(task, result)

@@ -1,42 +1,19 @@
-"""From a checkpoint to a plain Hugging Face folder. Every strategy's model is written this way."""
+"""`isotrain export`, and finding the checkpoint that a user means."""
 
-import math
-import shutil
-import tempfile
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-import psutil
-import torch
-from torch import Tensor, nn
-
+from isotrain.commands.refusal import refuse_own_model
 from isotrain.config.commands import ExportOptions
-from isotrain.config.recipe import Encoding, ModelChoice
 from isotrain.engine import resuming
-from isotrain.engine.seeds import generators_restored, seed_everything
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
-from isotrain.models.building import save_pretrained
-from isotrain.models.source import Source, fetch
 from isotrain.runs.checkpoints import Checkpoint
-from isotrain.runs.publishing import publish
-from isotrain.runs.record import ADAPTER, BLUEPRINT, MODEL, RunRecord, read_record
-from isotrain.runs.state import WEIGHT
+from isotrain.runs.record import RunRecord, read_record
 from isotrain.runs.storage import Folder
 from isotrain.system import library_logs
-from isotrain.system.files import writing
-from isotrain.system.scratch import scratch_folder
-from isotrain.workers.launchers.machine import torch_threads
-from isotrain.workloads.text.tasks.base import Task
-from isotrain.workloads.text.tasks.choosing import task_of_model
-from isotrain.workloads.text.workload import adapt, load
-
-_GENERATION_CONFIG = "generation_config.json"
+from isotrain.workloads.text.export import export_checkpoint
 
 
 def export(options: ExportOptions, emit: Listener) -> str:
-    """`isotrain export`."""
+    refuse_own_model(Folder.at(options.checkpoint))
     destination = Folder.at(options.output)
     if destination.names() or destination.parent.has(destination.name):
         raise InputError(f"{destination} is not empty. Give --output a new folder.")
@@ -67,101 +44,3 @@ def find_checkpoint(location: Folder, emit: Listener) -> tuple[Folder, RunRecord
     checkpoint = checkpoints.open(by_folder[location])
     checkpoint.verify()
     return run, record, checkpoint
-
-
-def save_blueprint(task: Task, base: Source, run: Folder) -> None:
-    """Keep config and tokenizer with the run, so that any checkpoint can become a model."""
-
-    def write(folder: Path) -> None:
-        task.save(folder)
-        if (base.folder / _GENERATION_CONFIG).is_file():
-            shutil.copyfile(base.folder / _GENERATION_CONFIG, folder / _GENERATION_CONFIG)
-
-    publish(run / BLUEPRINT, write)
-
-
-def export_run(
-    run: Folder, task: Task, weights: Path | None, record: RunRecord, checkpoint: Checkpoint
-) -> None:
-    _write_model(task, weights, record, checkpoint, run / MODEL, run / ADAPTER)
-
-
-def export_checkpoint(
-    run: Folder, record: RunRecord, checkpoint: Checkpoint, to: Folder, *, with_adapter: bool
-) -> None:
-    recipe, weights = record.recipe, None
-    if (recipe["lora_rank"] or recipe["freeze"]) and not recipe["from_scratch"]:
-        option = "The checkpoint holds only what was trained, and its base model"
-        base = fetch(recipe["model"], recipe["revision"], weights=True, option=option)
-        if base.fingerprint(weights=True) != record.fingerprints["model"]:
-            raise InputError(f"{option} {base.name} has changed. Put the original back.")
-        weights = base.folder
-    with scratch_folder() as scratch:
-        blueprint = Source(str(run / BLUEPRINT), (run / BLUEPRINT).download(scratch), None)
-        task = task_of_model(blueprint, Encoding(overlong=recipe["overlong"]))
-        adapter = to / ADAPTER if with_adapter else None
-        _write_model(task, weights, record, checkpoint, to, adapter, blueprint.folder)
-
-
-def _write_model(
-    task: Task,
-    weights: Path | None,
-    record: RunRecord,
-    checkpoint: Checkpoint,
-    to: Folder,
-    adapter_to: Folder | None,
-    blueprint: Path | None = None,
-) -> None:
-    recipe = record.recipe
-    choice = ModelChoice.model_validate({name: recipe[name] for name in ModelChoice.model_fields})
-    with generators_restored(), scratch_folder() as scratch, torch.no_grad():
-        seed_everything(recipe["seed"], "weights")
-        model: Any = adapt(load(task.architecture, weights), choice)
-        _fill(model, checkpoint, recipe["precision"], scratch)
-        if choice.lora_rank:
-            settings = model.peft_config["default"]
-            settings.base_model_name_or_path, settings.revision = choice.model, choice.revision
-            with writing(scratch):
-                model.save_pretrained(scratch / ADAPTER, save_embedding_layers=False)
-                task.save(scratch / ADAPTER)
-            (scratch / ADAPTER / "README.md").unlink(missing_ok=True)  # peft's is a blank form.
-            # The last bits of a matrix product depend on the thread count.
-            with torch_threads(1 if recipe.get("exact") else torch.get_num_threads()):
-                model = model.merge_and_unload()
-        inherits = model.can_generate() and not choice.from_scratch
-        if inherits and blueprint and (blueprint / _GENERATION_CONFIG).is_file():
-            model.generation_config = model.generation_config.from_pretrained(blueprint)
-        task.adjust_for_export(model)
-
-        def write(folder: Path) -> None:
-            task.save(folder)
-            save_pretrained(model, folder)
-
-        publish(to, write)
-        if choice.lora_rank and adapter_to is not None:
-            publish(adapter_to, lambda f: shutil.copytree(scratch / ADAPTER, f, dirs_exist_ok=True))
-
-
-def _fill(model: nn.Module, checkpoint: Checkpoint, precision: str, scratch: Path) -> None:
-    """Give the model its trained values, all in fp32."""
-    saved = resuming.open_state(checkpoint, model)
-    size = sum(parameter.numel() for parameter in model.parameters()) * 4
-    spill_to = scratch if size > psutil.virtual_memory().available / 2 else None
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            values = saved.read(name, WEIGHT, 0, parameter.numel()).view(parameter.shape)
-        else:
-            # Training saw frozen weights rounded to its precision.
-            values = parameter.to(torch.bfloat16) if precision == "bf16" else parameter
-        parameter.data = _allocate(parameter.shape, spill_to).copy_(values)
-    resuming.restore_buffers(model, saved)
-
-
-def _allocate(shape: torch.Size, spill_to: Path | None) -> Tensor:
-    """Backed by a file if need be, so that a driver can export a model larger than its memory."""
-    if spill_to is None or not math.prod(shape):
-        return torch.empty(shape, dtype=torch.float32)
-    with tempfile.TemporaryFile(dir=spill_to) as file:
-        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=math.prod(shape))).view(
-            shape
-        )

@@ -23,6 +23,7 @@ from isotrain.runs.storage import Folder
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
 from isotrain.workloads.text.predictor import Answers, Chunk, Predictor
+from isotrain.workloads.text.tasks.predicting import PredictingTask
 
 _CHUNK_ROWS = 512
 _GENERATION_CHUNK_ROWS = 32
@@ -44,13 +45,15 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
         stack.enter_context(stopping_on_signals("Run the same command again to go on." * resumes))
         inference = stack.enter_context(open_inference(options, data, emit, labelled=False))
         task, table = inference.task, inference.table
+        if not isinstance(task, PredictingTask):
+            raise InputError(f"{task.name} has no prediction. Use isotrain evaluate instead.")
         if options.text_pair is not None and "text_pair" not in inference.roles.columns:
             raise InputError("The model was not trained on sentence pairs. Drop --text-pair.")
         generation = task.resolve_generation(options.only(Generation))
         names = _unused_names(list(task.output_types), table.columns, emit)
         launcher = stack.enter_context(inference.launcher)
         model = inference.model_for_workers()
-        load = _Loader(model, generation)
+        load = _Loader(task, model, generation)
         if not launcher.leads:
             deque(launcher.map(load, (), inference.logs), maxlen=0)
             return None
@@ -82,15 +85,16 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
 
 @dataclass(frozen=True)
 class _Loader:
+    task: PredictingTask
     model: TrainedModel
     generation: Generation
 
     def __call__(self, device: torch.device) -> Callable[[Chunk], Answers]:
         with out_of_memory_explained(INFERENCE_ADVICE):
             loaded = self.model.load(device)
-        if not self.model.task.generated_columns:
+        if not self.task.generated_columns:
             speed_up(loaded, device.type)
-        predictor = Predictor(self.model.task, loaded, self.generation, self.model.budget)
+        predictor = Predictor(self.task, loaded, self.generation, self.model.budget)
         return out_of_memory_explained(INFERENCE_ADVICE)(predictor)
 
 
@@ -98,7 +102,7 @@ def _answered(
     inference: Inference, load: _Loader, saved: SavedAnswers | None, emit: Listener
 ) -> Iterator[tuple[Rows, Answers]]:
     """Each batch of input with its answers: first those saved, then new ones from the workers."""
-    size = _GENERATION_CHUNK_ROWS if inference.task.generated_columns else _CHUNK_ROWS
+    size = _GENERATION_CHUNK_ROWS if load.task.generated_columns else _CHUNK_ROWS
     batches = inference.table.batches(size)
     replayed = saved.chunks if saved else 0
     if saved and replayed:

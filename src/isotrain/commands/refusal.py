@@ -1,10 +1,9 @@
 """A run of a user's own model holds weights and no code, so no command can rebuild its model."""
 
+from isotrain.config.resolved import CustomRecipe
 from isotrain.errors import InputError
-from isotrain.runs.record import MODEL, OWN_MODEL, read_record
+from isotrain.runs.record import MODEL, WEIGHTS, read_record
 from isotrain.runs.storage import Folder
-
-WEIGHTS = "model.safetensors"
 
 
 def refuse_own_model(location: Folder) -> None:
@@ -14,7 +13,7 @@ def refuse_own_model(location: Folder) -> None:
     if record is None and inside and not location.has("config.json"):
         run = location.parent if location.name == MODEL else location.parent.parent
         record = read_record(run)
-    if record is not None and record.recipe["task"] == OWN_MODEL:
+    if record is not None and isinstance(record.recipe, CustomRecipe):
         wait = "" if record.status == "finished" else "Finish its training. "
         raise InputError(
             f"{run} trained a model from your own code, and holds only its weights, so evaluate, "

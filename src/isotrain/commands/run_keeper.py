@@ -5,18 +5,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from isotrain.commands.exact import exactness_warning
-from isotrain.errors import InputError, IsotrainError, StoppedError
+from isotrain.errors import IsotrainError, StoppedError
 from isotrain.events import Listener, Notice, TrainingStarted
 from isotrain.runs import lock
 from isotrain.runs.checkpoints import MANIFEST
 from isotrain.runs.record import (
     MODEL,
-    RESUMABLE_CHANGES,
     LayoutUse,
     RunRecord,
     library_versions,
     read_output_folder,
 )
+from isotrain.runs.resume import check_resume
 from isotrain.runs.storage import PARTIAL, Folder
 
 
@@ -61,15 +61,15 @@ class RunKeeper:
             workers=started.workers,
             strategy=strategy,
             launcher=launcher,
-            device=self.record.recipe["device_type"],
+            device=self.record.recipe.device_type,
             threads_per_worker=started.threads_per_worker,
             hardware=started.hardware,
             versions=library_versions(),
         )
-        if self.record.recipe.get("exact"):
+        if self.record.recipe.exact:
             earlier = self.record.layouts[-1:] if started.completed_steps else []
-            if doubts := exactness_warning(earlier, use):
-                self._emit(Notice(doubts))
+            if warning := exactness_warning(earlier, use):
+                self._emit(Notice(warning))
         self.update(layouts=[*self.record.layouts, use])
 
     def update(self, **changes: object) -> RunRecord:
@@ -82,22 +82,15 @@ class RunKeeper:
         if previous is None:
             return wanted
         changes = previous.differences(wanted)
-        if not has_progress(self.folder, previous):
-            if changes:
-                self._emit(
-                    Notice(f"The earlier run in {self.folder} saved nothing, and is replaced.")
-                )
-            return wanted if changes else previous
-        if refused := [line for name, line in changes.items() if name not in RESUMABLE_CHANGES]:
-            raise InputError(
-                f"{self.folder} holds a run with another recipe:\n  " + "\n  ".join(refused) + "\n"
-                "To resume it, use the earlier values. To train with the new ones, choose another "
-                "--output-dir; to start from its weights, also give its model as --model."
-            )
+        if changes and not has_progress(self.folder, previous):
+            self._emit(Notice(f"The earlier run in {self.folder} saved nothing, and is replaced."))
+            return wanted
+        remedy = "choose another --output-dir; to start from its weights, give its model as --model"
+        notices = check_resume(changes, self.folder, remedy)
         if previous.status == "finished":
             return previous
-        for line in changes.values():
-            self._emit(Notice(f"{line}. The rows are the same, but dropout is drawn anew."))
+        for notice in notices:
+            self._emit(Notice(notice))
         return previous.model_copy(update={"recipe": wanted.recipe, "defaulted": wanted.defaulted})
 
     def _note_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:

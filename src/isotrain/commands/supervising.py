@@ -2,20 +2,28 @@
 
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from isotrain.commands.exact import weight_hashes
 from isotrain.commands.run_keeper import RunKeeper
 from isotrain.commands.train_worker import TrainingJob
-from isotrain.config.commands import Bookkeeping
-from isotrain.config.layout import Layout
+from isotrain.config.commands import Bookkeeping, TrainOptions
+from isotrain.config.own_code import CustomOptions
 from isotrain.errors import IsotrainError, WorkerLostError
-from isotrain.events import Activity, Event, Listener, Notice, Restarting, TrainingStarted
-from isotrain.progress import tensorboard
+from isotrain.events import (
+    Activity,
+    Event,
+    Listener,
+    Notice,
+    Restarting,
+    RunOpened,
+    TrainingStarted,
+)
 from isotrain.results import TrainResult
-from isotrain.runs.checkpoints import Checkpoint, DamagedCheckpointError
+from isotrain.runs.checkpoints import DamagedCheckpointError, EvaluationState
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.publishing import log_folder
 from isotrain.runs.record import MODEL, RunRecord
@@ -25,7 +33,8 @@ from isotrain.system.library_logs import LibraryLogs
 from isotrain.system.memory import TRAINING_ADVICE
 from isotrain.system.signals import stopping_on_signals
 from isotrain.workers.launchers.base import Launcher, Supervision
-from isotrain.workloads.text.workload import Workload
+from isotrain.workloads.base import Preparation
+from isotrain.workloads.recipe import describe_plan
 
 
 class Interrupts:
@@ -53,105 +62,84 @@ class Interrupts:
 
 @dataclass(frozen=True)
 class Supervisor:
+    """Locks the run folder, runs the workers, and exports the model."""
+
     folder: Folder
     launcher: Launcher
-    layout: Layout
-    bookkeeping: Bookkeeping
+    options: TrainOptions | CustomOptions
+    preparation: Preparation
     interrupts: Interrupts
     library_logs: LibraryLogs
     emit: Listener
 
-    def train(
-        self,
-        wanted: RunRecord,
-        workload: Callable[[], Workload],
-        begin: Callable[[], None],
-        export: Callable[[RunRecord, Checkpoint], None],
-    ) -> TrainResult:
-        """`begin` and `export` run on the leader, before the workers start and after they end."""
+    def run(self, wanted: RunRecord) -> TrainResult:
         keeper, launcher = RunKeeper(self.folder, self.emit), self.launcher
-        if self.bookkeeping.report_to:
-            tensorboard.check_installed()
         with ExitStack() as cleanup:
             record = launcher.on_leader(
                 lambda: keeper.open(wanted, cleanup, self.interrupts.stop.set)
             )
-            mirror = None
-            if self.bookkeeping.report_to and launcher.leads:
-                mirror = cleanup.enter_context(tensorboard.mirrored(self.folder))
+            if launcher.leads:
+                self.emit(RunOpened(self.folder.url, finished=record.status == "finished"))
             if record.status == "finished":
-                if mirror:
-                    mirror.start_over(record.total_steps)
-                if launcher.on_leader(lambda: self._lacks_model(record)):
-                    launcher.on_leader(lambda: self._export(export, record))
+                launcher.on_leader(lambda: self._restore_missing_model(record))
                 return self._result(record, trained=False)
 
             logs = log_folder(self.folder, cleanup)
             if launcher.leads:
                 self.library_logs.write_to(logs)
-            launcher.on_leader(begin)
-            supervision = Supervision(
-                logs, self._listener(keeper, mirror), self.interrupts.stop, self.layout.max_failures
-            )
-            self.emit(Activity("Starting the workers"))
-            # A driver that doesn't lead hears no events, and its worker's vote stops the others.
-            self.interrupts.training = not launcher.leads
-            try:
-                final_step, standing = launcher.run(self._job(record, workload()), supervision)
-            except WorkerLostError as error:
-                raise WorkerLostError(
-                    f"{error}\nRun the same command again to go on from the last checkpoint, or "
-                    f"add --max-failures to have that done for you. {TRAINING_ADVICE}"
-                ) from None
-            finally:
-                self.interrupts.training = False
+            launcher.on_leader(lambda: self.preparation.write_files(self.folder))
+            last_step, state = self._train(record, keeper, logs)
+            record = launcher.on_leader(lambda: self._finish(keeper, last_step, state.best_step))
+            return self._result(record, trained=True)
 
-            def finish() -> RunRecord:
-                exported = standing.best_step or final_step
-                done = keeper.update(final_step=final_step, exported_step=exported)
-                self.emit(Activity("Writing the model"))
-                try:
-                    self._export(export, done)
-                except DamagedCheckpointError as error:
-                    if exported == final_step:
-                        raise
-                    self.emit(Notice(f"{error} It was the best. Exporting the last step instead."))
-                    exported = final_step
-                    self._export(export, keeper.update(exported_step=exported))
-                hashes = weight_hashes(self.folder) if done.recipe.get("exact") else {}
-                metrics = self._metrics_at(exported)
-                done = keeper.update(status="finished", metrics=metrics, sha256=hashes)
-                self._write_report()
-                return done
-
-            return self._result(launcher.on_leader(finish), trained=True)
-
-    def _job(self, record: RunRecord, workload: Workload) -> TrainingJob:
-        kept = self.bookkeeping
-        return TrainingJob(
-            self.folder,
-            record,
-            workload,
-            self.layout.strategy,
-            kept.eval_steps,
-            kept.save_steps,
-            kept.save_minutes * 60,
-            kept.keep_checkpoints,
-        )
-
-    def _listener(self, keeper: RunKeeper, mirror: tensorboard.Mirror | None) -> Listener:
+    def _train(
+        self, record: RunRecord, keeper: RunKeeper, logs: Path
+    ) -> tuple[int, EvaluationState]:
         def listen(event: Event) -> None:
-            if mirror:
-                mirror.show(event)
-            if isinstance(event, TrainingStarted) and self.launcher.leads:
-                keeper.note_layout(event, self.layout.strategy, self.launcher.name)
+            if isinstance(event, TrainingStarted) and launcher.leads:
+                keeper.note_layout(event, options.strategy, launcher.name)
             if isinstance(event, TrainingStarted | Restarting):
                 self.interrupts.training = isinstance(event, TrainingStarted)
             if isinstance(event, Restarting):
                 event = Notice(f"Restarting from the last checkpoint. {event.reason}")
             self.emit(event)
 
-        return listen
+        launcher, options = self.launcher, self.options
+        self.emit(Activity("Starting the workers"))
+        self.emit(Notice(describe_plan(self.preparation.describe_data(), record)))
+        workload = self.preparation.workload(launcher)
+        job = TrainingJob(
+            self.folder, record, workload, options.strategy, options.only(Bookkeeping)
+        )
+        # A driver that doesn't lead never hears TrainingStarted. Its worker stops the others.
+        self.interrupts.training = not launcher.leads
+        try:
+            return launcher.run(
+                job, Supervision(logs, listen, self.interrupts.stop, options.max_failures)
+            )
+        except WorkerLostError as error:
+            raise WorkerLostError(
+                f"{error}\nRun the same command again to go on from the last checkpoint, or add "
+                f"--max-failures to have that done for you. {TRAINING_ADVICE}"
+            ) from None
+        finally:
+            self.interrupts.training = False
+
+    def _finish(self, keeper: RunKeeper, last_step: int, best_step: int | None) -> RunRecord:
+        exported = best_step or last_step
+        self.emit(Activity("Writing the model"))
+        try:
+            self._export(keeper.update(final_step=last_step, exported_step=exported))
+        except DamagedCheckpointError as error:
+            if exported == last_step:
+                raise
+            self.emit(Notice(f"{error} It was the best. Exporting the last step instead."))
+            exported = last_step
+            self._export(keeper.update(exported_step=exported))
+        hashes = weight_hashes(self.folder) if keeper.record.recipe.exact else {}
+        record = keeper.update(status="finished", metrics=self._metrics_at(exported), sha256=hashes)
+        self._write_report()
+        return record
 
     def _write_report(self) -> None:
         try:
@@ -159,15 +147,16 @@ class Supervisor:
         except IsotrainError as error:
             self.emit(Notice(f"The model is whole, but there is no report. {error}"))
 
-    def _lacks_model(self, record: RunRecord) -> bool:
-        has_source = record.exported_step in record.checkpoints(self.folder).steps()
-        return has_source and not (self.folder / MODEL).names()
+    def _restore_missing_model(self, record: RunRecord) -> None:
+        has_checkpoint = record.exported_step in record.checkpoints(self.folder).steps()
+        if has_checkpoint and not (self.folder / MODEL).names():
+            self._export(record)
 
-    def _export(self, export: Callable[[RunRecord, Checkpoint], None], record: RunRecord) -> None:
-        gc.collect()  # A lone worker's model, which its hooks hold in cycles, is still in memory.
+    def _export(self, record: RunRecord) -> None:
+        gc.collect()  # Frees the model of a worker that ran in this process. Hooks make it cyclic.
         checkpoint = record.checkpoints(self.folder).open(record.exported_step or 0)
         checkpoint.verify()
-        export(record, checkpoint)
+        self.preparation.export(self.folder, record, checkpoint)
 
     def _metrics_at(self, step: int) -> dict[str, float]:
         records = [record for record in read_metrics(self.folder) if record["step"] == step]

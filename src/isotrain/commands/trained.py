@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from isotrain.commands.export import export_checkpoint, find_checkpoint
+from isotrain.commands.export import find_checkpoint
 from isotrain.commands.refusal import refuse_own_model
 from isotrain.config.commands import InferenceOptions
 from isotrain.config.reading import Reading
@@ -27,7 +27,8 @@ from isotrain.system import library_logs
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers.launchers import open_launcher
 from isotrain.workers.launchers.base import Launcher, SharedFolder
-from isotrain.workloads.text.defaults import MICRO_BATCH_TOKENS
+from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
+from isotrain.workloads.text.export import export_checkpoint
 from isotrain.workloads.text.inputs import with_roles
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import read_settings, task_of_model

@@ -1,6 +1,6 @@
 """The options of each command, put together from the groups."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -8,6 +8,7 @@ from isotrain.config.layout import Layout, Placement
 from isotrain.config.options import Options, PathText, option
 from isotrain.config.reading import Reading
 from isotrain.config.recipe import Batching, Columns, Encoding, Recipe
+from isotrain.config.registry import TrackerName
 
 
 class Display(Options):
@@ -28,7 +29,7 @@ class Bookkeeping(Options):
     save_steps: int | None = option(None, "Also save a checkpoint every N steps.", ge=1)
     save_minutes: float = option(10, "Save a checkpoint at least this often.", gt=0)
     keep_checkpoints: int = option(2, "Newest checkpoints to keep, besides the best.", ge=1)
-    report_to: Literal["tensorboard"] | None = option(None, "Also write the metrics for this tool.")
+    report_to: TrackerName | None = option(None, "Also write the metrics for this tool.")
 
 
 class TrainOptions(Display, Reading, Layout, Bookkeeping, Recipe):

@@ -9,6 +9,7 @@ import yaml
 from pydantic import field_validator, model_validator
 
 from isotrain.config.options import Options, option
+from isotrain.config.registry import StrategyName
 
 
 class Placement(Options):
@@ -85,7 +86,7 @@ class Placement(Options):
 class Layout(Placement):
     """Sharding and recovery"""
 
-    strategy: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = option(
+    strategy: StrategyName = option(
         "ddp", "How weights, gradients and optimiser state are shared between workers."
     )
     gradient_checkpointing: bool = option(

@@ -1,9 +1,13 @@
 """The base of all option groups."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from isotrain.errors import InputError
 
 Group = TypeVar("Group", bound="Options")
 PathText = Annotated[
@@ -24,10 +28,28 @@ class Options(BaseModel):
         values = {name: getattr(self, name) for name in group.model_fields}
         return cast(Group, group.model_construct(given, **values))
 
+    def check_task(self, task: str) -> None:
+        """Refuse an option that was given and would have no effect on `task`."""
+        for name, field in type(self).model_fields.items():
+            for scope in field.metadata:
+                foreign = isinstance(scope, _ForTasks) and task not in scope.names
+                if foreign and getattr(self, name) != field.default:
+                    raise InputError(
+                        f"{flag(name)} is for {' and '.join(scope.names)}, and the task is {task}. "
+                        "Drop the option, or change --task."
+                    )
 
-def option(default: Any, description: str, **limits: Any) -> Any:
-    """Declare an option. `description` is its text in `--help`."""
-    return Field(default, description=description, **limits)
+
+@dataclass(frozen=True)
+class _ForTasks:
+    names: Sequence[str]
+
+
+def option(default: Any, description: str, *, tasks: Sequence[str] = (), **limits: Any) -> Any:
+    """Declare an option, with its text for `--help`. With `tasks`, all other tasks refuse it."""
+    field = Field(default, description=description, **limits)
+    field.metadata += [_ForTasks(tasks)] if tasks else []
+    return field
 
 
 def flag(name: str) -> str:

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from isotrain.config.commands import Bookkeeping, Display
 from isotrain.config.layout import Layout, Placement
 from isotrain.config.options import PathText, option
-from isotrain.config.recipe import Batching, Optimization
+from isotrain.config.recipe import CustomSettings
 
 Function = Callable[..., Any]
 
@@ -19,7 +19,7 @@ class LaunchOptions(Display, Placement):
     keep_checkpoints: int | None = option(None, "Newest checkpoints to keep. Default: all.", ge=1)
 
 
-class CustomOptions(Display, Layout, Bookkeeping, Optimization, Batching):
+class CustomOptions(Display, Layout, Bookkeeping, CustomSettings):
     model: Any = option(None, "A function without arguments that builds the nn.Module.")
     train_data: Any = option(None, "A map-style dataset, a path, a DataFrame or a Ray Dataset.")
     eval_data: Any = option(None, "The same, to evaluate on.")
@@ -27,8 +27,6 @@ class CustomOptions(Display, Layout, Bookkeeping, Optimization, Batching):
     collate: Function | None = option(None, "From a list of rows to a batch. Default: torch's.")
     metrics: Function | None = option(None, "From an evaluation's tensor terms to numbers.")
     optimizer: Any = option("adamw", "adamw, sgd, or a function from the model to an optimiser.")
-    higher_is_better: bool | None = option(None, "Which way best_metric improves.")
-    micro_batch_size: int | None = option(None, "Most rows in a forward pass. Default: 32.", ge=1)
     row_length: Function | None = option(None, "From a row to its length, to batch by tokens.")
     dataloader_workers: int = option(0, "Processes that read ahead for each worker.", ge=0)
 

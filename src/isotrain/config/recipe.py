@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from isotrain.config.options import Options, PathText, flag, option
+from isotrain.config.registry import TaskName
 
-TaskName = Literal["classification", "regression", "token-classification", "causal-lm", "sft"]
 Precision = Literal["fp32", "bf16"]
 
 
@@ -45,7 +45,9 @@ class Encoding(Options):
         None, "What to do with a row longer than --max-length. Default: truncate, and say so."
     )
     chat_template: PathText | None = option(
-        None, "For sft: a Jinja template, or a file with one, to use in place of the model's."
+        None,
+        "For sft: a Jinja template, or a file with one, to use in place of the model's.",
+        tasks=["sft"],
     )
 
 
@@ -98,7 +100,9 @@ class TrainingData(Options):
     train_split: str | None = option(None, "Split of a dataset to train on. Default: train.")
     eval_split: str | None = option(None, "Split to evaluate on, of --eval-data or --train-data.")
     class_weights: Literal["none", "balanced"] = option(
-        "none", "balanced makes every class count equally in the training loss."
+        "none",
+        "balanced makes every class count equally in the training loss.",
+        tasks=["classification"],
     )
 
     @model_validator(mode="after")
@@ -148,4 +152,11 @@ class Optimization(Options):
 
 
 class Recipe(Optimization, Batching, Columns, Encoding, TrainingData, ModelChoice):
-    pass
+    """The recipe of a built-in task."""
+
+
+class CustomSettings(Optimization, Batching):
+    """The recipe of a user's own model, apart from the code and the data."""
+
+    micro_batch_size: int | None = option(None, "Most rows in a forward pass. Default: 32.", ge=1)
+    higher_is_better: bool | None = option(None, "Which way best_metric improves.")

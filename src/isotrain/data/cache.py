@@ -20,7 +20,7 @@ from isotrain.system.locations import cache_root
 
 Indices = NDArray[np.int64]
 Example = dict[str, Sequence[int] | Sequence[float]]
-"""One row for the model: "input_ids", and whatever else its task needs."""
+"""One row for the model. Columns whose names end in "input_ids" hold tokens, and set its length."""
 
 _FORMAT = 1
 _SUMMARY = "summary.json"
@@ -54,13 +54,14 @@ class Encoded:
     """What a batch of input rows became."""
 
     examples: list[Example] = field(default_factory=list)
-    weights: list[float] = field(default_factory=list)
+    target_counts: list[float] = field(default_factory=list)
     rows_used: int = 0
     tally: Tally = field(default_factory=Tally)
 
-    def add(self, example: Example, weight: float) -> None:
+    def add(self, example: Example, target_count: float) -> None:
+        """`target_count` is what the example adds to the denominator of the loss."""
         self.examples.append(example)
-        self.weights.append(weight)
+        self.target_counts.append(target_count)
 
 
 @dataclass(frozen=True)
@@ -90,19 +91,19 @@ class TokenCache:
         dtypes = self.summary.dtypes
         self._values = {name: self._map(f"{name}.values", dtypes[name]) for name in dtypes}
         self._offsets = {name: self._map(f"{name}.offsets", "<i8") for name in dtypes}
-        self._weights = self._map("weights", "<f8")
+        self._target_counts = self._map("weights", "<f8")
 
     def __len__(self) -> int:
         return self.summary.examples
 
     def lengths(self, rows: Indices) -> Indices:
-        offsets = self._offsets["input_ids"]
-        lengths: Indices = offsets[rows + 1] - offsets[rows]
+        columns = [self._offsets[name] for name in _token_columns(self._offsets)]
+        lengths: Indices = np.sum([ends[rows + 1] - ends[rows] for ends in columns], axis=0)
         return lengths
 
-    def weights(self, rows: Indices) -> NDArray[np.float64]:
-        weights: NDArray[np.float64] = self._weights[rows]
-        return weights
+    def target_counts(self, rows: Indices) -> NDArray[np.float64]:
+        counts: NDArray[np.float64] = self._target_counts[rows]
+        return counts
 
     def read(self, rows: Indices) -> list[dict[str, Any]]:
         return [
@@ -110,7 +111,7 @@ class TokenCache:
                 name: self._values[name][offsets[row] : offsets[row + 1]]
                 for name, offsets in self._offsets.items()
             }
-            | {"weight": self._weights[row]}
+            | {"weight": self._target_counts[row]}
             for row in rows
         ]
 
@@ -147,6 +148,10 @@ def cached(
         ) from error
 
 
+def _token_columns(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.endswith("input_ids")]
+
+
 def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> None:
     names = ["weights", *(f"{name}.{kind}" for name in dtypes for kind in ("values", "offsets"))]
     hashes = {name: hashlib.sha256() for name in names}
@@ -168,17 +173,17 @@ def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> 
                 append(f"{name}.values", values)
                 append(f"{name}.offsets", totals[name] + np.cumsum([*map(len, rows)], dtype="<i8"))
                 totals[name] += len(values)
-                if name == "input_ids":
+                if name in _token_columns(dtypes):
                     highest_token = max(highest_token, int(values.max(initial=0)))
-            append("weights", np.array(batch.weights, "<f8"))
+            append("weights", np.array(batch.target_counts, "<f8"))
             totals.update(examples=len(batch.examples), rows_used=batch.rows_used)
-            weight += sum(batch.weights)
+            weight += sum(batch.target_counts)
             tally.merge(batch.tally)
 
     summary = Summary(
         examples=totals["examples"],
         rows_used=totals["rows_used"],
-        tokens=totals["input_ids"],
+        tokens=sum(totals[name] for name in _token_columns(dtypes)),
         weight=weight,
         highest_token=highest_token,
         tally=tally,

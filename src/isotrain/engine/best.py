@@ -13,14 +13,14 @@ class Selection:
     patience: int | None
 
     def judge(
-        self, standing: EvaluationState, step: int, metrics: dict[str, float]
+        self, state: EvaluationState, step: int, metrics: dict[str, float]
     ) -> EvaluationState:
         value = metrics[self.metric]
         sign = 1 if self.higher_is_better else -1
-        best = standing.best_value
+        best = state.best_value
         if math.isfinite(value) and (best is None or sign * value > sign * best):
             return EvaluationState(best_step=step, best_value=value)
-        return replace(standing, evaluations_since_best=standing.evaluations_since_best + 1)
+        return replace(state, evaluations_since_best=state.evaluations_since_best + 1)
 
-    def exhausted(self, standing: EvaluationState) -> bool:
-        return self.patience is not None and standing.evaluations_since_best >= self.patience
+    def exhausted(self, state: EvaluationState) -> bool:
+        return self.patience is not None and state.evaluations_since_best >= self.patience

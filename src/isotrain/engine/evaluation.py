@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from isotrain.engine.counting import Counted
-from isotrain.engine.feed import Feed
-from isotrain.strategies.base import Batch
+from isotrain.engine.feed import Examples, Feed
+from isotrain.engine.order import RowOrder
+from isotrain.engine.plan import Budget, Sharing
+from isotrain.engine.seeds import generators_restored, seed_everything
+from isotrain.engine.step import add_up, in_order
+from isotrain.errors import InputError
+from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.workers import group
 
 _WINDOW_ROWS = 2048
@@ -21,54 +23,85 @@ _WINDOW_ROWS = 2048
 @dataclass(frozen=True)
 class Evaluation:
     loss: float
-    """The summed loss over the summed weight."""
-    weight: float
-    observations: NDArray[Any]
-    """What the loss function returned beside the loss, joined along the first axis."""
-    counted: Sequence[Counted] = ()
-    """In place of those, for each micro-batch, where the loss does the counting."""
+    """The mean over all targets, as each of `terms` is."""
+    target_count: float
+    terms: dict[str, float]
+    outputs: dict[str, Tensor]
+    """The loss's outputs for the whole dataset, on the CPU."""
+
+
+def evaluation_feed(
+    examples: Examples,
+    seed: int,
+    budget: Budget,
+    device: torch.device,
+    *,
+    lockstep: bool = False,
+    loader_processes: int = 0,
+) -> Feed:
+    """A feed whose steps are consecutive windows of rows. All are in epoch 0, so draws repeat."""
+    windows = RowOrder(len(examples), _WINDOW_ROWS, seed, shuffle=False)
+    last, sharing = windows.steps_per_epoch, Sharing(lockstep=lockstep)
+    return Feed(examples, windows, last, seed, budget, device, sharing, loader_processes)
 
 
 def evaluate(
-    forward: Callable[[Batch], tuple[Tensor, Any]],
+    forward: Callable[[Any, PassInfo], LossOutput],
     feed: Feed,
     *,
-    lockstep: bool = False,
     cancelled: Callable[[], bool] = lambda: False,
     on_progress: Callable[[int], None] = lambda rows_done: None,
 ) -> Evaluation | None:
     """All workers call this together, and all get the result: None if any of them cancelled."""
-    loss_sum = weight = 0.0
-    observations = []
-    for start in range(0, len(feed.examples), _WINDOW_ROWS):
-        rows = np.arange(start, min(start + _WINDOW_ROWS, len(feed.examples)))
-        mine = []
-        with torch.no_grad():
-            for work in feed.rounds(rows, lockstep=lockstep):
-                # Workers in lockstep may leave only where all of them do.
-                if cancelled() and not lockstep:
+    known_count = 0.0
+    results: list[LossOutput] = []
+    for window in range(1, feed.last_step + 1):
+        own = {}
+        with torch.no_grad(), generators_restored():
+            for planned, batch in feed.passes(window):
+                # In lockstep, a worker that left early would keep the others waiting.
+                if cancelled() and not feed.sharing.lockstep:
                     break
-                loss, seen = forward(work.batch)
-                if work.micro_batch is not None:
-                    mine.append((work.micro_batch, loss, seen))
-        on_host = [(i, float(loss), _on_host(seen)) for i, loss, seen in mine]
-        shares = group.gather((cancelled(), on_host))
-        if any(gave_up for gave_up, _ in shares):
+                rows = planned.draw.rows.tolist()
+                seed_everything(feed.seed, "evaluation", rows[0])
+                output = forward(batch, PassInfo(feed.device, rows))
+                if planned.index is not None:
+                    own[planned.index] = output
+        on_cpu = {index: _on_cpu(output) for index, output in own.items()}
+        gave_up, shares = zip(*group.gather((cancelled(), on_cpu)), strict=True)
+        if any(gave_up):
             return None
-        # Added in the order of the cut, so that rounding doesn't depend on the workers.
-        for _, loss_value, seen_values in sorted(r for _, results in shares for r in results):
-            loss_sum += loss_value
-            observations += [] if seen_values is None else [seen_values]
-        weight += float(feed.examples.weights(rows).sum())
-        on_progress(int(rows[-1]) + 1)
-    if feed.counted_by_loss:
-        weight = sum(counted.count for counted in observations)
-        return Evaluation(
-            loss_sum / weight if weight else math.nan, weight, np.empty(0), observations
-        )
-    joined = np.concatenate(observations) if observations else np.empty(0)
-    return Evaluation(loss_sum / weight, weight, joined)
+        results += in_order(shares)
+        window_rows = feed.stream.draw(window).rows
+        if (counts := feed.examples.target_counts(window_rows)) is not None:
+            known_count += float(counts.sum())
+        on_progress(int(window_rows[-1]) + 1)
+
+    counted, terms = add_up([(result.target_count, result.terms) for result in results])
+    count, loss_sum = known_count or counted, 0.0
+    for result in results:
+        loss_sum += float(result.loss_sum)
+    return Evaluation(loss_sum / count if count else math.nan, count, terms, _joined(results))
 
 
-def _on_host(seen: Any) -> Any:
-    return seen.cpu().numpy() if isinstance(seen, Tensor) else seen
+def _on_cpu(output: LossOutput) -> LossOutput:
+    outputs = {name: tensor.cpu() for name, tensor in output.outputs.items()}
+    return output._replace(loss_sum=output.loss_sum.cpu(), outputs=outputs)
+
+
+def _joined(results: Sequence[LossOutput]) -> dict[str, Tensor]:
+    joined = {}
+    for name in dict.fromkeys(name for result in results for name in result.outputs):
+        if any(name in result.terms for result in results):
+            raise InputError(
+                f"The term {name!r} is a tensor of rows in one micro-batch and a single number in "
+                "another. Keep its first axis: squeeze() drops it when there is one row."
+            )
+        try:
+            joined[name] = torch.cat([r.outputs[name] for r in results if name in r.outputs])
+        except RuntimeError as error:
+            raise InputError(
+                f"The term {name!r} can't be joined along its first axis for metrics: {error}. "
+                "Flatten it in loss, or pad it to one shape."
+            ) from None
+    return joined

@@ -1,108 +1,101 @@
-"""Turn planned rows into one worker's batches."""
+"""Read and collate the rows of one worker's passes, for training or for evaluation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from isotrain.engine.order import Indices, RowOrder
-from isotrain.engine.plan import Budget, cut, join, share_out
-from isotrain.strategies.base import Batch
+from isotrain.engine.order import Draw, Indices, Stream
+from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step
+from isotrain.engine.prefetch import Prefetcher
+from isotrain.engine.seeds import seed_everything
 from isotrain.workers import group
 
 
 class Examples(Protocol):
-    """Rows whose size and number of targets are known without loading them."""
+    """A dataset whose rows can be read in any order."""
+
+    @property
+    def name(self) -> str:
+        """Either "train_data" or "eval_data". It is part of the seeds for reading rows."""
 
     def __len__(self) -> int: ...
 
-    def lengths(self, rows: Indices) -> Indices: ...
+    def lengths(self, rows: Indices) -> Indices:
+        """Each row's cost in a forward pass, such as its number of tokens."""
 
-    def weights(self, rows: Indices) -> NDArray[np.float64]:
-        """What each row adds to the loss's denominator: its targets, or its class's weight.
+    def target_counts(self, rows: Indices) -> NDArray[np.float64] | None:
+        """What each row adds to the loss's denominator, or None if only the loss can tell."""
 
-        Where the loss itself counts (see `Counted`), this is only a guess that sets the scale.
-        """
+    def read(self, draw: Draw) -> list[Any]: ...
 
-    def read(self, rows: Indices) -> Any: ...
-
-
-@dataclass(frozen=True)
-class Round:
-    """One forward pass on this worker."""
-
-    batch: Batch
-    micro_batch: int | None
-    """None for a filler, which counts for nothing and only keeps workers in step."""
-    last: bool
-    parts: Sequence[tuple[int, int]] = ()
-    """The index and the row count of each micro-batch in `batch`: one, unless they are joined."""
+    def collate(self, items: list[Any], draw: Draw) -> Any:
+        """Make a batch. It may draw from the global generators, which the feed has seeded."""
 
 
-@dataclass(frozen=True)
-class Turn:
-    """A round before its rows are read. A filler has the rows of the shortest micro-batch."""
-
-    rows: Indices
-    micro_batch: int | None
-    last: bool
+def read_batch(examples: Examples, seed: int, draw: Draw) -> Any:
+    items = examples.read(draw)
+    # A row is in only one micro-batch of an epoch, so the first row identifies the micro-batch.
+    seed_everything(seed, examples.name, "collate", int(draw.epochs[0]), int(draw.rows[0]))
+    return examples.collate(items, draw)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Feed:
     examples: Examples
-    collate: Callable[[Any], Batch]
+    stream: Stream
+    last_step: int
+    seed: int
     budget: Budget
     device: torch.device
-    packed: bool = field(default=False, kw_only=True)
-    """Whether the model skips padding, and draws each micro-batch's dropout by itself."""
-    joins: bool = field(default=False, kw_only=True)
-    """Whether a packed model gets as many micro-batches in a pass as the budget holds."""
-    counted_by_loss: ClassVar[bool] = False
-    """Whether the loss comes with a `Counted`, which overrules the examples' weights."""
+    sharing: Sharing = field(default_factory=Sharing)
+    loader_processes: int = 0
+    """How many processes read ahead of the worker. With none, the worker reads for itself."""
 
-    def rounds(self, rows: Indices, *, lockstep: bool) -> Iterator[Round]:
-        """This worker's part of `rows`."""
-        for turn in self.turns(rows, lockstep=lockstep):
-            needed = turn.rows[-1:] if turn.micro_batch is None else turn.rows
-            parts = [(turn.micro_batch or 0, len(needed))]
-            yield Round(self.batch(needed), turn.micro_batch, turn.last, parts)
+    def __post_init__(self) -> None:
+        self._read = partial(read_batch, self.examples, self.seed)
+        self._prefetcher = Prefetcher(self._read, self.loader_processes)
+        self._next_step: int | None = None
 
-    def rounds_of_step(self, order: RowOrder, step: int, *, lockstep: bool) -> Iterator[Round]:
-        """Steps are asked for in order, so a feed may read ahead."""
-        rows = order.rows_of(step)
-        return self._joined_rounds(rows) if self.joins else self.rounds(rows, lockstep=lockstep)
+    def plan(self, step: int) -> list[PlannedPass]:
+        """This worker's passes in `step`."""
+        draw = self.stream.draw(step)
+        lengths = self.examples.lengths(draw.rows)
+        return plan_step(draw, lengths, self.budget, group.world_size(), self.sharing)[group.rank()]
 
-    def _joined_rounds(self, rows: Indices) -> Iterator[Round]:
-        micro_batches = cut(rows, self.examples.lengths(rows), self.budget)
-        mine = share_out(micro_batches, group.world_size(), packed=True)[group.rank()]
-        passes = join(mine, self.budget.tokens)
-        for members in passes:
-            batch = self.batch(np.concatenate([member.rows for member in members]))
-            parts = [(member.index, len(member.rows)) for member in members]
-            yield Round(batch, members[0].index, members is passes[-1], parts)
-
-    def turns(self, rows: Indices, *, lockstep: bool) -> Iterator[Turn]:
-        micro_batches = cut(rows, self.examples.lengths(rows), self.budget)
-        shares = share_out(micro_batches, group.world_size(), packed=self.packed)
-        mine = shares[group.rank()]
-        count = max(map(len, shares)) if lockstep else len(mine)
-        for position in range(count):
-            last = position == count - 1
-            if position < len(mine):
-                yield Turn(mine[position].rows, mine[position].index, last)
-            else:
-                yield Turn(micro_batches[-1].rows, None, last)
+    def passes(self, step: int) -> Iterator[tuple[PlannedPass, Any]]:
+        """Each of this worker's passes in `step`, with its batch on the device."""
+        if self.loader_processes and step != self._next_step:
+            steps = range(step, self.last_step + 1)
+            self._prefetcher.start(each.draw for later in steps for each in self.plan(later))
+        self._next_step = None  # If the caller stops early, the batches read ahead are of no use.
+        for planned in self.plan(step):
+            batch = self._prefetcher.take() if self.loader_processes else self._read(planned.draw)
+            yield planned, batch if self.device.type == "cpu" else to_device(batch, self.device)
+        self._next_step = step + 1
 
     def close(self) -> None:
-        """End whatever reads ahead."""
+        self._prefetcher.close()
 
-    def batch(self, rows: Indices) -> Batch:
-        batch = self.collate(self.examples.read(rows))
-        if self.device.type == "cpu":
-            return batch
-        # Only a copy from pinned memory lets the host run ahead.
-        return {k: v.pin_memory().to(self.device, non_blocking=True) for k, v in batch.items()}
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move every tensor in a batch, at any depth of dicts, lists and tuples."""
+    if isinstance(value, Tensor):
+        # The host runs ahead of a copy only if that is from pinned memory.
+        pinnable = value.is_cpu and value.layout == torch.strided and value.is_contiguous()
+        source = value.pin_memory() if pinnable and device.type == "cuda" else value
+        return source.to(device, non_blocking=True)
+    if callable(getattr(value, "to", None)):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        kind: Any = type(value)
+        return kind(*items) if hasattr(value, "_fields") else kind(items)
+    return value

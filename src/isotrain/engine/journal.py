@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
-from isotrain.engine.order import RowOrder
+from isotrain.engine.order import Stream
 from isotrain.engine.step import Outcome, PendingOutcome, StopSaveRequest
 from isotrain.errors import DivergedError
 from isotrain.events import Evaluated, Listener, StepFinished
@@ -16,10 +16,10 @@ class Journal:
     """Every worker keeps one, so all notice a bad step together. One of them has the log."""
 
     def __init__(
-        self, order: RowOrder, log: MetricsLog | None, emit: Listener, *, steps_in_flight: int
+        self, stream: Stream, log: MetricsLog | None, emit: Listener, *, steps_in_flight: int
     ) -> None:
         """`steps_in_flight` is how far the host may run ahead of the device's results."""
-        self._order = order
+        self._stream = stream
         self._log = log
         self._emit = emit
         self._steps_in_flight = steps_in_flight
@@ -28,18 +28,18 @@ class Journal:
         self.latest: dict[str, Any] = {}
 
     def add(self, pending: PendingOutcome) -> StopSaveRequest:
-        """Returns the votes of the steps whose results have come in."""
+        """Returns the request of the steps whose results have come in."""
         self._pending.append(pending)
         return self.settle(keep=self._steps_in_flight)
 
     def settle(self, keep: int = 0) -> StopSaveRequest:
         """Record all but the newest `keep` steps. Raises if one of them was not finite."""
-        votes = StopSaveRequest()
+        request = StopSaveRequest()
         while len(self._pending) > keep:
             outcome = self._pending.popleft().wait()
             self._record(outcome)
-            votes = StopSaveRequest(*map(max, votes, outcome.votes))
-        return votes
+            request = StopSaveRequest(*map(max, request, outcome.request))
+        return request
 
     def add_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         self._write({"step": step} | {f"eval_{name}": value for name, value in metrics.items()})
@@ -57,7 +57,7 @@ class Journal:
         started, self._clock = self._clock, time.perf_counter()
         record = {
             "step": outcome.step,
-            "epoch": round(self._order.epochs_done(outcome.step), 6),
+            "epoch": round(outcome.step / self._stream.steps_per_epoch, 6),
             "loss": outcome.loss,
             "grad_norm": outcome.grad_norm,
             "learning_rate": outcome.learning_rate,

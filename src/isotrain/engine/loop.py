@@ -32,44 +32,44 @@ class Loop:
     stop_requested: Callable[[], bool]
     report: Callable[[dict[str, Any], str | None], None]
 
-    def run(self, step: int, standing: EvaluationState) -> tuple[int, EvaluationState]:
+    def run(self, step: int, state: EvaluationState) -> tuple[int, EvaluationState]:
         """Go on from the state after `step`. Returns the last step, which has a checkpoint."""
-        if standing.evaluation_owed:
-            standing = self._close_step(step, standing, StopSaveRequest(save=True))
-        while not self._is_last(step, standing):
+        if state.evaluation_owed:
+            state = self._close_step(step, state, StopSaveRequest(save=True))
+        while not self._is_last(step, state):
             step += 1
             overdue = time.monotonic() - self.saver.saved_at >= self.cadence.save_seconds
             pending = self.stepper.take(
                 step, StopSaveRequest(stop=self.stop_requested(), save=overdue)
             )
-            standing = self._close_step(step, standing, self.journal.add(pending))
+            state = self._close_step(step, state, self.journal.add(pending))
         self.saver.wait()
         self.report(self.journal.latest, self.saver.newest)
-        return step, standing
+        return step, state
 
     def _close_step(
-        self, step: int, standing: EvaluationState, votes: StopSaveRequest
+        self, step: int, state: EvaluationState, request: StopSaveRequest
     ) -> EvaluationState:
         """Evaluate, save and stop, as far as each is due. All workers decide alike."""
-        stop, evaluated = votes.stop, False
-        if self.evaluate and (step % self.cadence.eval_steps == 0 or self._is_last(step, standing)):
+        stop, evaluated = request.stop, False
+        if self.evaluate and (step % self.cadence.eval_steps == 0 or self._is_last(step, state)):
             self.journal.settle()
             metrics = self.evaluate(step)
-            standing = standing.owing_evaluation(metrics is None)
+            state = state.owing_evaluation(metrics is None)
             if metrics is None:
                 stop = True
             else:
                 evaluated = True
                 self.journal.add_evaluation(step, metrics)
                 if self.selection:
-                    standing = self.selection.judge(standing, step, metrics)
+                    state = self.selection.judge(state, step, metrics)
 
-        last = self._is_last(step, standing) and not standing.evaluation_owed
+        last = self._is_last(step, state) and not state.evaluation_owed
         periodic = self.cadence.save_steps and step % self.cadence.save_steps == 0
-        save = last or stop or periodic or votes.save or standing.best_step == step
+        save = last or stop or periodic or request.save or state.best_step == step
         if save:
             self.journal.settle()
-            self.saver.save(step, standing, final=last or stop)
+            self.saver.save(step, state, final=last or stop)
         self.saver.raise_if_failed()
         if stop and not last:
             self.saver.wait()
@@ -78,8 +78,8 @@ class Loop:
             )
         if (save or evaluated) and not last:
             self.report(self.journal.latest, self.saver.newest)
-        return standing
+        return state
 
-    def _is_last(self, step: int, standing: EvaluationState) -> bool:
-        stopped_early = self.selection is not None and self.selection.exhausted(standing)
+    def _is_last(self, step: int, state: EvaluationState) -> bool:
+        stopped_early = self.selection is not None and self.selection.exhausted(state)
         return stopped_early or step >= self.stepper.schedule.total_steps

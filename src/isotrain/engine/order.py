@@ -1,6 +1,11 @@
-"""Which rows make up each step."""
+"""Which rows make up each step.
+
+Stored runs depend on this order, so it must never change. A different order needs a new setting
+in the recipe, which a resume then refuses to change.
+"""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +18,34 @@ _ROUNDS = 8
 
 
 @dataclass(frozen=True)
+class Draw:
+    """Some rows, by their position in the dataset, and the epoch in which each was drawn."""
+
+    rows: Indices
+    epochs: Indices
+
+    def take(self, positions: Indices) -> "Draw":
+        return Draw(self.rows[positions], self.epochs[positions])
+
+
+class Stream(Protocol):
+    """Gives each step's rows. It has no state, so a checkpoint needs only the step's number."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def draw(self, step: int) -> Draw:
+        """Steps count from 1."""
+
+
+@dataclass(frozen=True)
 class RowOrder:
-    """Each epoch is a seeded permutation of the rows, cut into steps. Steps count from 1."""
+    """The stream of one dataset: each epoch is a seeded permutation of its rows, cut into steps."""
 
     rows: int
     global_batch_size: int
     seed: int
+    shuffle: bool = True
 
     @property
     def steps_per_epoch(self) -> int:
@@ -28,14 +55,16 @@ class RowOrder:
         """Counted from 0."""
         return (step - 1) // self.steps_per_epoch
 
-    def epochs_done(self, step: int) -> float:
-        """How far through the data `step` ends: 1.0 at the last step of the first epoch."""
-        return step / self.steps_per_epoch
-
     def rows_of(self, step: int) -> Indices:
         start = (step - 1) % self.steps_per_epoch * self.global_batch_size
         positions = np.arange(start, min(start + self.global_batch_size, self.rows))
+        if not self.shuffle:
+            return positions
         return permute(positions, self.rows, derive(self.seed, "order", self.epoch(step)))
+
+    def draw(self, step: int) -> Draw:
+        rows = self.rows_of(step)
+        return Draw(rows, np.full_like(rows, self.epoch(step)))
 
 
 def permute(positions: Indices, size: int, key: int) -> Indices:

@@ -1,4 +1,7 @@
-"""Cut rows into micro-batches, and share those out. Only the sharing knows the worker count."""
+"""Cut a step's rows into micro-batches, and share those between the workers.
+
+The cut never depends on the number of workers. Only the sharing does.
+"""
 
 import heapq
 from bisect import bisect_left
@@ -9,7 +12,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from isotrain.engine.order import Indices
+from isotrain.engine.order import Draw, Indices
 
 # One more micro-batch is taken to cost as much as this share of a full one.
 _PASS_OVERHEAD = 1 / 16
@@ -29,6 +32,50 @@ class Budget:
     tokens: int
     """The most padded tokens in a micro-batch. A row that is longer goes alone."""
     min_micro_batches: int = 1
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What the model and the strategy allow, or demand, when micro-batches become passes."""
+
+    packed: bool = False
+    """The model skips padding, so a micro-batch costs only its real tokens."""
+    joins: bool = False
+    """A worker may run as many of its micro-batches in one pass as the budget holds."""
+    lockstep: bool = False
+    """Every worker must run the same number of passes."""
+
+
+@dataclass(frozen=True)
+class PlannedPass:
+    """One forward pass on one worker, before its rows are read."""
+
+    draw: Draw
+    micro_batches: Sequence[MicroBatch]
+    index: int | None
+    """That of its first micro-batch. None marks a filler, whose loss counts for nothing."""
+    last: bool
+
+
+def plan_step(
+    draw: Draw, lengths: Indices, budget: Budget, workers: int, sharing: Sharing
+) -> list[list[PlannedPass]]:
+    """Each worker's passes. In lockstep, a worker with too few repeats the shortest as a filler."""
+    micro_batches = cut(np.arange(len(lengths)), lengths, budget)
+    shares = [
+        join(share, budget.tokens) if sharing.joins else [[each] for each in share]
+        for share in share_out(micro_batches, workers, packed=sharing.packed)
+    ]
+    most = max(map(len, shares)) if sharing.lockstep else 0
+
+    def plan_pass(share: list[list[MicroBatch]], position: int) -> PlannedPass:
+        real = position < len(share)
+        members = share[position] if real else micro_batches[-1:]
+        rows = draw.take(np.concatenate([member.rows for member in members]))
+        last = position == max(len(share), most) - 1
+        return PlannedPass(rows, members, members[0].index if real else None, last)
+
+    return [[plan_pass(share, n) for n in range(max(len(share), most))] for share in shares]
 
 
 def cut(rows: Indices, lengths: Indices, budget: Budget) -> list[MicroBatch]:

@@ -38,7 +38,7 @@ class Saver:
         self.newest: str | None = None
         """Where the newest checkpoint that this saver finished is."""
 
-    def save(self, step: int, standing: EvaluationState, *, final: bool = False) -> None:
+    def save(self, step: int, state: EvaluationState, *, final: bool = False) -> None:
         """No step follows a `final` save, so that one needs no copy."""
         self.wait()
         share = self._strategy.state()
@@ -48,7 +48,7 @@ class Saver:
                 slices.append(Slice(name, WEIGHT, tuple(buffer.shape), 0, buffer.flatten()))
         copies = [replace(s, values=s.values.detach().to("cpu", copy=not final)) for s in slices]
         self._writing = Future()
-        arguments = self._writing, step, standing, replace(share, slices=copies)
+        arguments = self._writing, step, state, replace(share, slices=copies)
         # A daemon, so that a worker whose peer died is not kept alive waiting for it.
         Thread(target=self._write, args=arguments, name="checkpoint", daemon=True).start()
         self.saved_at = time.monotonic()
@@ -74,7 +74,7 @@ class Saver:
             dist.destroy_process_group(self._group)
 
     def _write(
-        self, done: Future[None], step: int, standing: EvaluationState, share: StateShare
+        self, done: Future[None], step: int, state: EvaluationState, share: StateShare
     ) -> None:
         folder = self._checkpoints.folder_of(step)
 
@@ -83,7 +83,7 @@ class Saver:
                 self._log.make_durable()
             files = {name: entry for written, _ in shares for name, entry in written.items()}
             steps = {name: count for _, counts in shares for name, count in counts.items()}
-            self._checkpoints.commit(step, standing, files, steps)
+            self._checkpoints.commit(step, state, files, steps)
             self._checkpoints.prune(step, self._keep)
 
         try:

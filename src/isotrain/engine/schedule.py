@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from isotrain.config.resolved import ResolvedRecipe
+
 _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -15,14 +17,12 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 class Schedule:
     """The same rates as transformers' schedules with warm-up. Steps count from 1."""
 
-    decay: str
-    peak_rate: float
-    warmup_steps: int
+    recipe: ResolvedRecipe
     total_steps: int
 
     def rate(self, step: int) -> float:
-        done = step - 1
-        if done < self.warmup_steps:
-            return self.peak_rate * done / self.warmup_steps
-        progress = (done - self.warmup_steps) / (self.total_steps - self.warmup_steps)
-        return self.peak_rate * _DECAYS[self.decay](progress)
+        done, peak, warmup = step - 1, self.recipe.learning_rate, self.recipe.warmup_steps
+        if done < warmup:
+            return peak * done / warmup
+        progress = (done - warmup) / (self.total_steps - warmup)
+        return peak * _DECAYS[self.recipe.lr_scheduler](progress)

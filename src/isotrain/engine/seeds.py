@@ -2,13 +2,13 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 NUMERICS_VERSION = 2
-"""Raise it with any change to the row order, the micro-batch cut or the random draws."""
+"""Raise it when the micro-batch cut or any random draw changes. Older runs resume with a notice."""
 
 
 def derive(*key: int | str) -> int:
@@ -27,6 +27,23 @@ def seed_everything(*key: int | str) -> None:
     torch.default_generator.manual_seed(derive(*key, "torch"))
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(derive(*key, "cuda"))
+
+
+def seed_pass(seed: int, step: int, micro_batch: int | None, *purpose: str) -> None:
+    """Seed the global generators for one forward pass. A filler has no micro-batch."""
+    seed_everything(seed, "step", step, micro_batch or 0, *purpose)
+
+
+def draws_random_numbers(action: Callable[[], object]) -> bool:
+    """Run `action`, and say whether it drew from a global generator on the CPU."""
+    import torch
+
+    def next_numbers(between: Callable[[], object]) -> tuple[float, ...]:
+        seed_everything("probe")
+        between()
+        return random.random(), np.random.random(), torch.rand(()).item()
+
+    return next_numbers(action) != next_numbers(lambda: None)
 
 
 @contextmanager

@@ -1,19 +1,21 @@
 """One training step: a pure function of the recipe and the step's number."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from isotrain.engine.counting import Counted, add_up
 from isotrain.engine.feed import Feed
-from isotrain.engine.order import RowOrder
+from isotrain.engine.plan import PlannedPass
 from isotrain.engine.schedule import Schedule
-from isotrain.engine.seeds import derive, seed_everything
+from isotrain.engine.seeds import derive, seed_pass
 from isotrain.strategies.base import Strategy
+from isotrain.strategies.objective import PassInfo
 from isotrain.workers import group
+
+Value = TypeVar("Value")
 
 
 class StopSaveRequest(NamedTuple):
@@ -30,7 +32,7 @@ class Outcome:
     tokens: int
     loss: float
     grad_norm: float
-    votes: StopSaveRequest
+    request: StopSaveRequest
     terms: Mapping[str, float]
 
 
@@ -53,9 +55,9 @@ class PendingOutcome:
     def wait(self) -> Outcome:
         if self._arrived is not None:
             self._arrived.synchronize()
-        grad_norm, loss, *votes = self._figures.tolist()
+        grad_norm, loss, *request = self._figures.tolist()
         return Outcome(
-            *self._known, loss, grad_norm, StopSaveRequest(*map(bool, votes)), self._terms
+            *self._known, loss, grad_norm, StopSaveRequest(*map(bool, request)), self._terms
         )
 
 
@@ -63,36 +65,56 @@ class PendingOutcome:
 class Stepper:
     strategy: Strategy
     feed: Feed
-    order: RowOrder
     schedule: Schedule
 
-    def take(self, step: int, votes: StopSaveRequest) -> PendingOutcome:
-        rows = self.order.rows_of(step)
-        # Every worker knows the whole step's weight, so the loss is divided once and no more.
-        global_weight = float(self.feed.examples.weights(rows).sum()) or 1.0
-        totals = torch.tensor([0.0, *votes]).to(self.feed.device, non_blocking=True)
-        counts: list[tuple[int, Counted]] = []
+    def take(self, step: int, request: StopSaveRequest) -> PendingOutcome:
+        feed, strategy = self.feed, self.strategy
+        rows = feed.stream.draw(step).rows
+        # Every worker knows the whole step's count of targets, so each loss is divided only once.
+        # Where only the loss can count them, the number of rows stands in until the update.
+        known_counts = feed.examples.target_counts(rows)
+        divisor = float(len(rows) if known_counts is None else known_counts.sum()) or 1.0
+        totals = torch.tensor([0.0, *request]).to(feed.device, non_blocking=True)
+        counted = {}
 
-        for work in self.feed.rounds_of_step(self.order, step, lockstep=self.strategy.lockstep):
-            seed_everything(self.order.seed, "step", step, work.micro_batch or 0)
-            seeds = [(size, derive(self.order.seed, "step", step, i)) for i, size in work.parts]
-            loss_sum, counted = self.strategy.forward(work.batch | {"micro_batches": seeds})
-            loss = loss_sum * 0.0 if work.micro_batch is None else loss_sum / global_weight
-            self.strategy.backward(loss, last=work.last)
+        for planned, batch in feed.passes(step):
+            seed_pass(feed.seed, step, planned.index)
+            output = strategy.forward(batch, self._pass_info(step, planned))
+            loss = output.loss_sum * 0.0 if planned.index is None else output.loss_sum / divisor
+            strategy.backward(loss, last=planned.last)
             totals[0] += loss.detach()
-            if isinstance(counted, Counted) and work.micro_batch is not None:
-                counts.append((work.micro_batch, counted))
+            if planned.index is not None:
+                counted[planned.index] = output.target_count, output.terms
 
-        # Where only the loss can count, that weight was a guess, and the update corrects it.
         correction, terms = 1.0, None
-        if self.feed.counted_by_loss:
-            by_index = dict(pair for share in group.gather(counts) for pair in share)
-            count, terms = add_up([by_index[index] for index in sorted(by_index)])
-            correction = count / global_weight or 1.0
+        if known_counts is None:
+            count, terms = add_up(in_order(group.gather(counted)))
+            correction = count / divisor or 1.0
 
         learning_rate = self.schedule.rate(step)
-        grad_norm, totals = self.strategy.update(learning_rate, totals, correction)
+        grad_norm, totals = strategy.update(learning_rate, totals, correction)
         totals[0] /= correction
-        tokens = int(self.feed.examples.lengths(rows).sum())
         figures = torch.cat([grad_norm.float().reshape(1), totals])
+        tokens = int(feed.examples.lengths(rows).sum())
         return PendingOutcome(step, learning_rate, tokens, figures, terms)
+
+    def _pass_info(self, step: int, planned: PlannedPass) -> PassInfo:
+        key = self.feed.seed, "step", step
+        seeds = [(len(each.rows), derive(*key, each.index)) for each in planned.micro_batches]
+        return PassInfo(self.feed.device, planned.draw.rows.tolist(), seeds)
+
+
+def in_order(shares: Iterable[Mapping[int, Value]]) -> list[Value]:
+    """All workers' results by micro-batch, so that sums round alike on any number of workers."""
+    merged = {index: value for share in shares for index, value in share.items()}
+    return [merged[index] for index in sorted(merged)]
+
+
+def add_up(
+    counted: Sequence[tuple[float | None, Mapping[str, float]]],
+) -> tuple[float, dict[str, float]]:
+    """From each pass's count and terms: the whole count, and each term's mean over it."""
+    count = sum(count or 0.0 for count, _ in counted)
+    names = dict.fromkeys(name for _, terms in counted for name in terms)
+    sums = {name: sum(terms.get(name, 0.0) for _, terms in counted) for name in names}
+    return count, {name: total / (count or 1.0) for name, total in sums.items()}

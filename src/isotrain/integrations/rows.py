@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from isotrain.engine.seeds import seed_everything
 from isotrain.errors import InputError
 from isotrain.workers import group
-from isotrain.workloads.custom.dataset import SeededRows
+from isotrain.workloads.base import Split
+from isotrain.workloads.custom.dataset import DatasetExamples
 
 _PLAIN = "DataLoader(dataset, batch_size=..., shuffle=...)"
 
@@ -18,10 +19,10 @@ _PLAIN = "DataLoader(dataset, batch_size=..., shuffle=...)"
 class RowReader:
     """Keeps the loader's dataset, collate function and processes, but not its sampler."""
 
-    def __init__(self, loader: Any, seed: int, name: str = "eval_data") -> None:
+    def __init__(self, loader: Any, seed: int, name: Split = "eval_data") -> None:
         _require_plain(loader)
         self._loader, self._seed = loader, seed
-        self._seeded = SeededRows(loader.dataset, name, seed, loader.collate_fn)
+        self._seeded = DatasetExamples(loader.dataset, name, seed, loader.collate_fn)
         self.rows = len(loader.dataset)
         self.batch_size: int = loader.batch_size
         self.shuffles = isinstance(loader.sampler, RandomSampler)
@@ -65,7 +66,7 @@ class RowReader:
 class _Epoch(torch.utils.data.Dataset[Any]):
     """The collate function draws on from its last row's seed, so it is layout-free too."""
 
-    rows: SeededRows
+    rows: DatasetExamples
     epoch: int
 
     def __len__(self) -> int:

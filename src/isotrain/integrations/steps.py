@@ -11,11 +11,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm  # The only base that all of them share.
 
 from isotrain.engine.order import RowOrder
-from isotrain.engine.plan import Budget, MicroBatch, cut, share_out
-from isotrain.engine.seeds import NUMERICS_VERSION, seed_everything
+from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step
+from isotrain.engine.seeds import NUMERICS_VERSION, seed_everything, seed_pass
 from isotrain.errors import InputError
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.targets import Counter
+from isotrain.runs.resume import changed_settings, check_resume
 from isotrain.workers import group
 
 
@@ -44,7 +45,7 @@ class PlannedStep:
         return 0.0 if work.micro_batch is None else work.targets / self.targets
 
     def seed_for(self, work: Pass, *purpose: str) -> None:
-        seed_everything(self.seed, "step", self.number, work.micro_batch or 0, *purpose)
+        seed_pass(self.seed, self.number, work.micro_batch, *purpose)
 
     def seed_for_update(self) -> None:
         """Whatever draws between steps, such as a noisy optimiser, must agree on all workers."""
@@ -61,7 +62,9 @@ class StepPlan:
         data_seed = seed if data_seed is None else data_seed
         self._seed = seed
         self._reader = RowReader(loader, data_seed, "train_data")
-        self.order = RowOrder(self._reader.rows, global_batch_size, data_seed)
+        self.order = RowOrder(
+            self._reader.rows, global_batch_size, data_seed, self._reader.shuffles
+        )
         self._first_with_targets: dict[int, int] = {}
 
     @property
@@ -73,6 +76,7 @@ class StepPlan:
             "shuffle": self._reader.shuffles,
             "seed": self._seed,
             "data_seed": self.order.seed,
+            "micro_batch_size": self._reader.batch_size,
             "numerics_version": NUMERICS_VERSION,
         }
 
@@ -81,16 +85,11 @@ class StepPlan:
         return max(map(len, self._shares(1)))
 
     def require_same(self, saved: Mapping[str, Any]) -> None:
-        changes = [
-            f"{name} was {saved.get(name)} and is now {value}"
-            for name, value in self.recipe.items()
-            if saved.get(name) != value
-        ]
-        if changes:
-            raise InputError(
-                f"Resuming would replay or skip rows: {'; '.join(changes)}. Go back to the "
-                "checkpoint's settings, or load only its weights and start a new run."
-            )
+        """Apply the rule for resuming that `isotrain.train` has."""
+        remedy = "load only its weights and start a new run"
+        for notice in check_resume(changed_settings(saved, self.recipe), "The checkpoint", remedy):
+            if group.rank() == 0:
+                print(notice)
 
     def announce_limits(self, models: Iterable[nn.Module], batch_size_name: str) -> None:
         if group.rank():
@@ -116,12 +115,12 @@ class StepPlan:
         epoch, rank = self.order.epoch(first), group.rank()
         numbers = range(first, (epoch + 1) * self.order.steps_per_epoch + 1)
         batches = self._reader.read(
-            epoch, (piece.rows.tolist() for n in numbers for piece in self._shares(n)[rank])
+            epoch, (piece.draw.rows.tolist() for n in numbers for piece in self._shares(n)[rank])
         )
         for number in numbers:
             shares = self._shares(number)
             passes = [
-                Pass(batch, piece.index, count(batch, len(piece.rows)))
+                Pass(batch, piece.index, count(batch, len(piece.draw.rows)))
                 for piece, batch in zip(
                     shares[rank], islice(batches, len(shares[rank])), strict=True
                 )
@@ -133,16 +132,10 @@ class StepPlan:
                 passes.append(self._filler(epoch, count))
             yield PlannedStep(self._seed, number, passes, targets)
 
-    def _shares(self, number: int) -> list[list[MicroBatch]]:
-        if self._reader.shuffles:
-            rows = self.order.rows_of(number)
-        else:
-            size = self.order.global_batch_size
-            start = (number - 1) % self.order.steps_per_epoch * size
-            rows = np.arange(start, min(start + size, self.order.rows))
-        # Lengths aren't known without reading the rows, so each row costs one.
-        pieces = cut(rows, np.ones_like(rows), Budget(self._reader.batch_size))
-        return share_out(pieces, group.world_size())
+    def _shares(self, number: int) -> list[list[PlannedPass]]:
+        draw, budget = self.order.draw(number), Budget(self._reader.batch_size)
+        # Lengths aren't known until the rows are read, so each row costs 1.
+        return plan_step(draw, np.ones_like(draw.rows), budget, group.world_size(), Sharing())
 
     def _filler(self, epoch: int, count: Counter) -> Pass:
         """The dataset's first batch that has a target, read afresh since users' code alters it."""

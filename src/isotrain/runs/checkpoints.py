@@ -48,7 +48,7 @@ class Checkpoint:
     folder: Folder
     step: int
     recipe_fingerprint: str
-    standing: EvaluationState
+    evaluation_state: EvaluationState
     files: dict[str, FileEntry]
     optimizer_steps: dict[str, int]
 
@@ -67,7 +67,7 @@ class Checkpoint:
         require_known_format(manifest.pop("format_version"), folder)
         if not all(re.fullmatch(r"[\w-]+\.safetensors", name) for name in manifest["files"]):
             raise DamagedCheckpointError(folder, f"{MANIFEST} names a file outside the folder")
-        return cls(folder, **manifest | {"standing": EvaluationState(**manifest["standing"])})
+        return cls(folder, evaluation_state=EvaluationState(**manifest.pop("standing")), **manifest)
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Check every `shares`-th file against its checksum."""
@@ -112,7 +112,7 @@ class Checkpoints:
     def commit(
         self,
         step: int,
-        standing: EvaluationState,
+        state: EvaluationState,
         files: dict[str, FileEntry],
         optimizer_steps: dict[str, int],
     ) -> None:
@@ -121,7 +121,7 @@ class Checkpoints:
             "format_version": FORMAT_VERSION,
             "step": step,
             "recipe_fingerprint": self.recipe_fingerprint,
-            "standing": asdict(standing),
+            "standing": asdict(state),
             "files": dict(sorted(files.items())),
             "optimizer_steps": dict(sorted(optimizer_steps.items())),
         }
@@ -139,7 +139,7 @@ class Checkpoints:
             if len(latest) < keep and step not in self.passed_over:
                 with suppress(DamagedCheckpointError):
                     latest.append(self.open(step))
-        kept = {step for c in latest for step in (c.step, c.standing.best_step)}
+        kept = {step for c in latest for step in (c.step, c.evaluation_state.best_step)}
         for step in set(earlier) - kept - {newest}:
             # The manifest goes first, so that a half-removed checkpoint never looks whole.
             self.folder_of(step).remove(MANIFEST)

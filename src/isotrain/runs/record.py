@@ -3,15 +3,17 @@
 import platform
 from contextlib import suppress
 from importlib import metadata
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
 
 from isotrain.config.options import flag
 from isotrain.config.recipe import Columns
+from isotrain.config.resolved import ResolvedRecipe, parse_recipe
 from isotrain.errors import InputError, RunError
 from isotrain.runs.checkpoints import FORMAT_VERSION, Checkpoints, digest, require_known_format
 from isotrain.runs.lock import LOCK
+from isotrain.runs.resume import RESUMABLE_CHANGES, WAS_NOW, changed_settings
 from isotrain.runs.storage import PARTIAL, Folder
 
 RECORD = "run.json"
@@ -19,15 +21,11 @@ MODEL = "model"
 ADAPTER = "adapter"
 BLUEPRINT = "blueprint"
 LOGS = "logs"
-OWN_MODEL = "own-model"
-"""The recipe's task where the model, the data and the loss are the user's own code."""
+WEIGHTS = "model.safetensors"
 
 # What these lead to is fingerprinted, so a file may move, or have a column renamed.
 _LOCATIONS = {"model", "revision", "tokenizer", "chat_template", "train_data", "eval_data"}
 _LOCATIONS |= Columns.model_fields.keys()
-# These keep the rows and the meaning of the loss, and only redraw dropout.
-RESUMABLE_CHANGES = {"micro_batch_tokens", "min_micro_batches", "numerics_version", "device_type"}
-RESUMABLE_CHANGES |= {"micro_batch_size"}
 _LIBRARIES = (
     "isotrain",
     "torch",
@@ -56,8 +54,7 @@ class RunRecord(BaseModel):
     status: Literal["running", "stopped", "failed", "finished"] = "running"
     fingerprint: str = ""
     """Ties checkpoints to this run's recipe. Fixed when the run starts."""
-    recipe: dict[str, Any]
-    """With every default filled in."""
+    recipe: Annotated[SerializeAsAny[ResolvedRecipe], BeforeValidator(parse_recipe)]
     defaulted: list[str]
     """The recipe's settings that isotrain chose. A resume keeps them, whatever it would choose."""
     fingerprints: dict[str, str | None]
@@ -73,28 +70,24 @@ class RunRecord(BaseModel):
     """Of each file of exported weights, for a run with --exact."""
 
     def compute_fingerprint(self) -> str:
-        binding = {k: v for k, v in self.recipe.items() if k not in _LOCATIONS | RESUMABLE_CHANGES}
+        binding = self.recipe.model_dump(exclude=_LOCATIONS | RESUMABLE_CHANGES)
         return digest([binding, self.fingerprints])
 
-    def differences(self, new: "RunRecord", form: str = "{} was {}, now {}") -> dict[str, str]:
-        """A line for each thing that `new` changes, by name: `form` of a label and both values."""
-        lines = {}
-        for name, value in new.recipe.items():
-            # A setting that is newer than the run had no effect on it, unless it is given now.
-            old = self.recipe.get(name, value if name in new.defaulted else None)
-            if name not in _LOCATIONS and old != value:
-                label = name if name in ("numerics_version", "device_type") else flag(name)
-                lines[name] = form.format(label, _show(old), _show(value))
+    def differences(self, new: "RunRecord", form: str = WAS_NOW) -> dict[str, str]:
+        """Describe each thing that `new` changes, by name. `form` takes a label and two values."""
+        current = new.recipe.model_dump(exclude=_LOCATIONS)
+        # A setting that is newer than this run is compared only if the user gives it.
+        known = self.recipe.model_fields_set | (current.keys() - new.defaulted)
+        saved = {name: getattr(self.recipe, name, None) for name in known}
+        lines = changed_settings(saved, current, _label, form)
         for name, checksum in new.fingerprints.items():
-            if (old := self.fingerprints.get(name)) != checksum:
-                was, now = self._describe(name, old), new._describe(name, checksum)
-                lines[name] = form.format(flag(name), was, now)
+            if self.fingerprints.get(name) != checksum:
+                lines[name] = form.format(flag(name), self._describe(name), new._describe(name))
         return lines
 
-    def _describe(self, name: str, checksum: str | None) -> str:
-        if checksum is None:
-            return _show(None)
-        return f"{self.recipe.get(name) or 'derived'} (content {checksum[:10]})"
+    def _describe(self, name: str) -> str:
+        checksum = self.fingerprints.get(name)
+        return f"{getattr(self.recipe, name)} (content {checksum[:10]})" if checksum else "not set"
 
     def checkpoints(self, folder: Folder) -> Checkpoints:
         return Checkpoints(folder / "checkpoints", self.fingerprint)
@@ -155,5 +148,5 @@ class _Versioned(BaseModel):
     format_version: int
 
 
-def _show(value: object) -> str:
-    return "not set" if value is None else str(value)
+def _label(name: str) -> str:
+    return name if name in ("numerics_version", "device_type") else flag(name)

@@ -9,27 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.runs.state import SavedState, StateShare
+from isotrain.strategies.objective import LossOutput, Objective, PassInfo
 from isotrain.strategies.optimizer import UpdateRule
-
-Batch = dict[str, Any]
-LossFunction = Callable[[Any, Batch], tuple[Tensor, Any]]
-"""From a model and a batch: the summed loss, and what the engine's figures and metrics need."""
-
-
-class Objective(nn.Module):
-    """A model with its loss. Strategies wrap this, so sharded weights are whole in the loss."""
-
-    def __init__(self, model: nn.Module, loss: LossFunction, autocast: torch.dtype | None) -> None:
-        super().__init__()
-        self.model = model
-        self.loss = loss
-        self.autocast = autocast
-
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        device_type = next(v for v in batch.values() if isinstance(v, Tensor)).device.type
-        # Autocast over fp32 weights is the one meaning of "bf16" under every strategy.
-        with torch.autocast(device_type, self.autocast, enabled=self.autocast is not None):
-            return self.loss(self.model, batch)
 
 
 @dataclass(frozen=True)
@@ -73,10 +54,10 @@ class Strategy(ABC):
     @abstractmethod
     def __init__(self, setup: Setup) -> None: ...
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Any]:
+    def forward(self, batch: Any, info: PassInfo) -> LossOutput:
         """Run the objective, for training or under `torch.no_grad()` for evaluation."""
-        loss_and_observations: tuple[Tensor, Tensor | None] = self.objective(batch)
-        return loss_and_observations
+        output: LossOutput = self.objective(batch, info)
+        return output
 
     @abstractmethod
     def backward(self, loss: Tensor, *, last: bool) -> None:

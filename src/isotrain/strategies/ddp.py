@@ -66,7 +66,7 @@ class Replicated(Strategy):
         if divisor != 1:
             self._gradients.div_(divisor)
         norm = torch.nn.utils.get_total_norm(self._views)
-        if self._rule.max_grad_norm:
+        if self._rule.recipe.max_grad_norm:
             factor = self._rule.clip_factor(norm)
             if factor.is_cuda or factor != 1:  # On a GPU, looking would wait for the device.
                 self._gradients.mul_(factor)

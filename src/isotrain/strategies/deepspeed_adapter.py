@@ -102,7 +102,7 @@ def start_engine(
 
     bucket, config = BUCKET_ELEMENTS[setup.device.type], base_config(stage, setup.device)
     config["gradient_allreduce_op"] = "mean" if stage == 3 else "sum"
-    config["gradient_clipping"] = setup.rule.max_grad_norm
+    config["gradient_clipping"] = setup.rule.recipe.max_grad_norm
     config["zero_optimization"] |= {
         "sub_group_size": bucket,
         "stage3_prefetch_bucket_size": bucket,

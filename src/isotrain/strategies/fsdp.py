@@ -2,7 +2,7 @@
 
 import math
 from contextlib import ExitStack
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from isotrain.errors import InputError
 from isotrain.runs.state import SavedState, StateShare
-from isotrain.strategies.base import Batch, Setup, Strategy, uncached_casts
+from isotrain.strategies.base import Setup, Strategy, uncached_casts
 from isotrain.strategies.blocks import find_blocks
 from isotrain.strategies.lockstep import ModuleOrder, require_same_gradients
+from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.optimizer import trainable_parameters
 from isotrain.strategies.shards import Shard, ShardOptimizer
 from isotrain.workers import group, process
@@ -47,9 +48,9 @@ class FullySharded(Strategy):
                 _learn_gathered_names(unit, block, name, self._gathered_names)
             self._undo = undo.pop_all()
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Any, info: PassInfo) -> LossOutput:
         with self._order.checking(training=self.objective.training), uncached_casts(self._device):
-            return super().forward(batch)
+            return super().forward(batch, info)
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         require_same_gradients(loss, self._gathered_names)
@@ -68,7 +69,7 @@ class FullySharded(Strategy):
         own_norm = torch.nn.utils.get_total_norm(gradients.values()).to(self._device)
         sums = group.sum_in_place(torch.cat([own_norm.square().view(1), totals.to(self._device)]))
         norm = sums[0].sqrt()
-        if self._rule.max_grad_norm:
+        if self._rule.recipe.max_grad_norm:
             factor = self._rule.clip_factor(norm)
             for gradient in gradients.values():
                 gradient.mul_(factor)

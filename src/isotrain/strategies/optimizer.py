@@ -2,20 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from isotrain.config.recipe import Optimization
+
 
 @dataclass(frozen=True)
 class UpdateRule:
-    optimizer: Literal["adamw", "sgd"]
-    weight_decay: float
-    max_grad_norm: float
-    """0 turns clipping off."""
-    betas: tuple[float, float] = (0.9, 0.999)
-    epsilon: float = 1e-8
+    recipe: Optimization
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
         """A fused optimiser over the trainable parameters, whose rate each step sets."""
@@ -27,16 +23,16 @@ class UpdateRule:
         # Biases and normalisation gains are not decayed.
         vectors = [tensor for tensor, ndim in parts.values() if ndim < 2]
         groups = [
-            {"params": matrices, "weight_decay": self.weight_decay},
+            {"params": matrices, "weight_decay": self.recipe.weight_decay},
             {"params": vectors, "weight_decay": 0.0},
         ]
-        if self.optimizer == "sgd":
+        if self.recipe.optimizer == "sgd":
             return torch.optim.SGD(groups, lr=0.0, fused=True)
-        return torch.optim.AdamW(groups, lr=0.0, betas=self.betas, eps=self.epsilon, fused=True)
+        return torch.optim.AdamW(groups, lr=0.0, fused=True)
 
     def clip_factor(self, norm: Tensor) -> Tensor:
         """What `torch.nn.utils.clip_grad_norm_` multiplies gradients by."""
-        return (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        return (self.recipe.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
 
 
 def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -12,8 +12,9 @@ from torch import Tensor
 from isotrain.errors import InputError
 from isotrain.runs.state import SavedState, StateShare
 from isotrain.strategies import deepspeed_adapter
-from isotrain.strategies.base import Batch, Setup, Strategy, uncached_casts
+from isotrain.strategies.base import Setup, Strategy, uncached_casts
 from isotrain.strategies.lockstep import ModuleOrder, require_same_gradients
+from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.optimizer import trainable_parameters
 from isotrain.strategies.shards import ShardOptimizer
 from isotrain.system.overrides import replaced
@@ -71,9 +72,9 @@ class _Zero(Strategy):
             )
             self._undo = undo.pop_all()
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        loss_and_observations: tuple[Tensor, Tensor | None] = self._engine(batch)
-        return loss_and_observations
+    def forward(self, batch: Any, info: PassInfo) -> LossOutput:
+        output: LossOutput = self._engine(batch, info)
+        return output
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         if self.lockstep:
@@ -159,9 +160,9 @@ class Zero3(_Zero):
         modules = self.objective.model.named_modules()
         self._order = ModuleOrder({name or "the model": module for name, module in modules})
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Any, info: PassInfo) -> LossOutput:
         with self._order.checking(training=self.objective.training), uncached_casts(self._device):
-            return super().forward(batch)
+            return super().forward(batch, info)
 
     def _on_gradient(self, name: str, parameter: Tensor) -> None:
         super()._on_gradient(name, parameter)

@@ -5,6 +5,7 @@ import functools
 import json
 import multiprocessing
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import isotrain
+from isotrain.engine.feed import read_batch
+from isotrain.engine.order import Draw
+from isotrain.engine.prefetch import BatchReader
 from isotrain.errors import RunError
-from isotrain.workloads.custom.dataset import LoaderView, SeededRows
+from isotrain.workloads.custom.dataset import DatasetExamples
 from tests.support.runs import assert_same_run, largest_difference, rewind
 from tests.workloads.custom import cases
 
@@ -218,9 +222,9 @@ def test_tensorboard_gets_the_users_own_terms(train):
 
 
 def test_a_lambda_reaches_a_loader_process_that_is_spawned_and_not_forked():
-    rows = SeededRows(cases.Draws(), "train_data", 0, lambda rows: torch.stack(rows))
-    request = np.array([4, 2]), 1
-    assert torch.equal(pickle.loads(pickle.dumps(LoaderView(rows)))[request], rows.read(*request))
+    rows = DatasetExamples(cases.Draws(), "train_data", 0, lambda rows: torch.stack(rows))
+    read, draw = partial(read_batch, rows, 0), Draw(np.array([4, 2]), np.array([1, 1]))
+    assert torch.equal(pickle.loads(pickle.dumps(BatchReader(read)))[draw], read(draw))
 
 
 @pytest.mark.parametrize("loaders", [0, 2])

@@ -49,7 +49,7 @@ def write_report(folders: Sequence[Folder], to: Folder) -> None:
         runs=runs,
         charts=_charts(runs),
         results=_side_by_side([run.record.metrics for run in runs]),
-        recipe=_side_by_side([run.record.recipe for run in runs]),
+        recipe=_side_by_side([run.record.recipe.model_dump() for run in runs]),
         classes=[(run, *found) for run in runs if (found := _classes(run))],
     )
     to.parent.write(to.name, page.encode(errors="replace"))

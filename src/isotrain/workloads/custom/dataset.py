@@ -1,29 +1,25 @@
-"""Rows of a user's dataset, read with generators seeded by what is read and not by the reader."""
+"""A user's dataset. Each row is read under its own seed, so all workers augment it alike."""
 
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import numpy as np
-from numpy.typing import NDArray
 
-from isotrain.engine.order import Indices
+from isotrain.engine.order import Draw, Indices
 from isotrain.engine.seeds import seed_everything
-from isotrain.errors import IsotrainError
-from isotrain.system.failures import as_failure, error_context
+from isotrain.system.failures import error_context
+from isotrain.workloads.base import Split
 
 
 @dataclass(frozen=True)
-class SeededRows:
-    """The engine's `Examples`. Evaluation has only an epoch 0, so its draws never change."""
+class DatasetExamples:
+    """The engine's `Examples`, over any map-style dataset."""
 
     dataset: Any
-    name: str
-    """The option that it was given as."""
+    name: Split
     seed: int
-    collate: Callable[[list[Any]], Any]
+    collate_function: Callable[[list[Any]], Any]
     row_lengths: Indices | None = None
 
     def __len__(self) -> int:
@@ -32,43 +28,18 @@ class SeededRows:
     def lengths(self, rows: Indices) -> Indices:
         return np.ones_like(rows) if self.row_lengths is None else self.row_lengths[rows]
 
-    def weights(self, rows: Indices) -> NDArray[np.float64]:
-        return np.ones(len(rows))
+    def target_counts(self, rows: Indices) -> None:
+        """Only the user's loss can count them."""
 
     def row(self, row: int, epoch: int = 0) -> Any:
         seed_everything(self.seed, self.name, epoch, row)
         with error_context(f"Reading row {row} of {self.name}"):
             return self.dataset[row]
 
-    def read(self, rows: Indices, epoch: int = 0) -> Any:
-        """The rows, collated."""
-        items = [self.row(row, epoch) for row in rows.tolist()]
-        # A row is in one micro-batch an epoch, so it names that micro-batch.
-        seed_everything(self.seed, self.name, "collate", epoch, int(rows[0]))
-        with error_context(f"Collating rows {_listed(rows)} of {self.name}"):
-            return self.collate(items)
+    def read(self, draw: Draw) -> list[Any]:
+        return list(map(self.row, draw.rows.tolist(), draw.epochs.tolist()))
 
-
-class LoaderView:
-    """What a loader process reads from. A failure comes back as a value, traceback included."""
-
-    def __init__(self, rows: SeededRows) -> None:
-        self._rows = rows
-
-    def __getitem__(self, request: tuple[Indices, int]) -> Any:
-        try:
-            return self._rows.read(*request)
-        except IsotrainError as failure:
-            return as_failure(failure, self._rows.name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Where loaders are spawned, plain pickle would refuse a lambda or a notebook's class.
-        return _unpickled_view, (cloudpickle.dumps(self._rows),)
-
-
-def _unpickled_view(payload: bytes) -> LoaderView:
-    return LoaderView(pickle.loads(payload))
-
-
-def _listed(rows: Indices) -> str:
-    return ", ".join(map(str, rows[:8].tolist())) + " and more" * (len(rows) > 8)
+    def collate(self, items: list[Any], draw: Draw) -> Any:
+        listed = ", ".join(map(str, draw.rows[:8].tolist())) + " and more" * (len(items) > 8)
+        with error_context(f"Collating rows {listed} of {self.name}"):
+            return self.collate_function(items)

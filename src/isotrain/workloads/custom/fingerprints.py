@@ -13,7 +13,7 @@ from torch import Tensor
 
 from isotrain.data.indexed import FILES, IndexedRows
 from isotrain.events import Listener, Notice
-from isotrain.workloads.custom.dataset import SeededRows
+from isotrain.workloads.custom.dataset import DatasetExamples
 
 _SAMPLED_ROWS = 64
 _DEEPEST = 16
@@ -27,7 +27,7 @@ def content_hash(value: Any) -> str:
     return digest.hexdigest()
 
 
-def data_hash(rows: SeededRows, emit: Listener) -> str:
+def data_hash(rows: DatasetExamples, emit: Listener) -> str:
     """Of every row where they are at hand, and otherwise of the length and of some rows."""
     dataset = rows.dataset
     if isinstance(dataset, IndexedRows):

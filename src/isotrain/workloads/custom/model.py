@@ -11,13 +11,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from isotrain.commands.refusal import WEIGHTS
 from isotrain.engine.saving import persistent_buffers
 from isotrain.engine.seeds import seed_everything
 from isotrain.errors import InputError
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.publishing import publish
-from isotrain.runs.record import MODEL, RunRecord
+from isotrain.runs.record import MODEL, WEIGHTS, RunRecord
 from isotrain.runs.slices import SliceReader
 from isotrain.runs.state import WEIGHT
 from isotrain.runs.storage import Folder
@@ -28,7 +27,7 @@ from isotrain.workloads.custom.optimizer import Template, make_template
 
 
 @dataclass(frozen=True)
-class Survey:
+class ModelSummary:
     """All that the driver keeps of the model, which is none of its trainable weights."""
 
     fingerprint: str
@@ -50,7 +49,7 @@ class Survey:
             value = self.untrained[name]
             if value.is_floating_point():
                 # Training saw frozen weights rounded to its precision.
-                rounded = record.recipe["precision"] == "bf16"
+                rounded = record.recipe.precision == "bf16"
                 value = (value.bfloat16() if rounded else value).float()
             return value.clone(memory_format=torch.contiguous_format)
 
@@ -62,7 +61,9 @@ class Survey:
         publish(run / MODEL, write)
 
 
-def survey(function: Callable[[], Any], optimizer: Any, seed: int, strategy: str) -> Survey:
+def summarize(
+    function: Callable[[], Any], optimizer: Any, seed: int, strategy: str
+) -> ModelSummary:
     seed_everything(seed, "weights")
     with error_context("The model function"):
         model = built(function)
@@ -77,7 +78,7 @@ def survey(function: Callable[[], Any], optimizer: Any, seed: int, strategy: str
     if any(parameter() is not None for parameter in parameters):
         gc.collect()
     reused = any(parameter() is not None for parameter in parameters)
-    return Survey(fingerprint, sources, untrained, template, reused)
+    return ModelSummary(fingerprint, sources, untrained, template, reused)
 
 
 def built(function: Callable[[], Any]) -> nn.Module:

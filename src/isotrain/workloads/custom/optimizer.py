@@ -56,7 +56,7 @@ class Template:
         return optimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TemplateRule(UpdateRule):
     template: Template
 

@@ -2,30 +2,26 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from isotrain.config.resolved import CustomRecipe, ResolvedRecipe
 from isotrain.data.indexed import IndexedRows
-from isotrain.engine.counting import Counted, add_up
 from isotrain.engine.evaluation import Evaluation
-from isotrain.engine.feed import Examples, Feed
-from isotrain.engine.plan import Budget
 from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener
 from isotrain.runs.record import RunRecord
-from isotrain.strategies.base import Batch
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers import group
 from isotrain.workers.launchers.base import SharedFolder
-from isotrain.workloads.custom.dataset import SeededRows
-from isotrain.workloads.custom.feed import USER_BATCH, OwnFeed, Reader
+from isotrain.workloads.base import Built, Metrics, Split
+from isotrain.workloads.custom.dataset import DatasetExamples
 from isotrain.workloads.custom.fingerprints import content_hash
+from isotrain.workloads.custom.loss import CheckedLoss
 from isotrain.workloads.custom.model import built, model_hash
-from isotrain.workloads.custom.objective import CheckedLoss
 from isotrain.workloads.custom.optimizer import Template, TemplateRule
 
 
@@ -33,75 +29,64 @@ from isotrain.workloads.custom.optimizer import Template, TemplateRule
 class Source:
     """Rows that travel with the job, or that each node gets as files."""
 
-    rows: SeededRows
+    rows: DatasetExamples
     files: SharedFolder | None = None
 
-    def open(self) -> SeededRows:
+    def open(self) -> DatasetExamples:
         if self.files is None:
             return self.rows
         return replace(self.rows, dataset=IndexedRows(self.files.local_path()))
 
 
-@dataclass
+@dataclass(frozen=True)
 class CustomWorkload:
     record: RunRecord
     model: Callable[[], Any]
     model_is_reused: bool
-    loss_function: Callable[..., Any]
-    metrics: Callable[[dict[str, Tensor]], Mapping[str, Any]] | None
+    loss: Callable[..., Any]
+    compute_metrics: Callable[[dict[str, Tensor]], Mapping[str, Any]] | None
     template: Template | None
-    train: Source
-    held_out: Source | None
+    splits: Mapping[Split, Source]
     loader_processes: int
     shards_weights: bool
-    _loss: CheckedLoss = field(init=False)
 
-    def train_examples(self) -> Examples:
-        return self.train.open()
+    def examples(self, split: Split) -> DatasetExamples | None:
+        return self.splits[split].open() if split in self.splits else None
 
-    def eval_examples(self) -> Examples | None:
-        return self.held_out.open() if self.held_out else None
-
-    def feed(self, examples: Any, recipe: dict[str, Any], device: torch.device) -> Feed:
-        most = recipe["micro_batch_tokens"] or recipe["micro_batch_size"]
-        budget = Budget(most, recipe["min_micro_batches"])
-        reader = Reader(examples, self.loader_processes)
-        return OwnFeed(examples, examples.collate, budget, device, reader, self.record.total_steps)
-
-    def update_rule(self, recipe: dict[str, Any]) -> UpdateRule:
-        if self.template is not None:
-            return TemplateRule("sgd", 0.0, recipe["max_grad_norm"], template=self.template)
-        return UpdateRule(recipe["optimizer"], recipe["weight_decay"], recipe["max_grad_norm"])
-
-    def build(self, emit: Listener) -> nn.Module:
+    def build(self, emit: Listener) -> Built:
         model = built(self.model)
         if self.model_is_reused:
             model = copy.deepcopy(model)
         self._check_agreement(model)
-        keeps_outputs = self.metrics is not None
-        self._loss = CheckedLoss(
-            self.loss_function, keeps_outputs=keeps_outputs, sharded=self.shards_weights, emit=emit
-        )
-        return model
+        keeps = self.compute_metrics is not None
+        loss = CheckedLoss(self.loss, keeps_outputs=keeps, sharded=self.shards_weights, emit=emit)
+        return Built(model, loss)
 
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Any]:
-        return self._loss(model, batch[USER_BATCH])
+    def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule:
+        if self.template is None:
+            return UpdateRule(recipe)
+        return TemplateRule(recipe, self.template)
 
-    def measure(self, evaluation: Evaluation) -> dict[str, float]:
-        figures = {"loss": evaluation.loss} | add_up(evaluation.counted)[1]
-        if self.metrics is not None:
-            computed = self.metrics(_joined(evaluation.counted))
-            figures |= _checked_metrics(computed, figures)
-        best = self.record.recipe["best_metric"]
-        if best is not None and best not in figures:
+    def metrics(self, evaluation: Evaluation) -> Metrics:
+        scores = {"loss": evaluation.loss} | evaluation.terms
+        if self.compute_metrics is not None:
+            if not evaluation.outputs:
+                raise InputError(
+                    "metrics has nothing to work on. Return the tensors that it needs from loss, "
+                    'as in (sum, count, {"logits": logits, "labels": labels}).'
+                )
+            scores |= _checked_metrics(self.compute_metrics(evaluation.outputs), scores)
+        best = self.record.recipe.best_metric
+        if best is not None and best not in scores:
             raise InputError(
-                f"best_metric can't be {best!r}: evaluation gives {', '.join(figures)}."
-                f"{did_you_mean(best, figures)}"
+                f"best_metric can't be {best!r}: evaluation gives {', '.join(scores)}."
+                f"{did_you_mean(best, scores)}"
             )
-        return figures
+        return Metrics(scores)
 
     def higher_is_better(self, metric: str) -> bool:
-        return bool(self.record.recipe["higher_is_better"])
+        assert isinstance(self.record.recipe, CustomRecipe)
+        return bool(self.record.recipe.higher_is_better)
 
     def _check_agreement(self, model: nn.Module) -> None:
         """No strategy copies weights between workers, and under torchrun each has its own data."""
@@ -121,29 +106,6 @@ class CustomWorkload:
                         f"{name} differs between workers 0 and {rank}. Under torchrun every "
                         "process runs the whole script, so seed whatever it draws or splits."
                     )
-
-
-def _joined(parts: Sequence[Counted]) -> dict[str, Tensor]:
-    joined = {}
-    for name in dict.fromkeys(name for part in parts for name in part.outputs):
-        if any(name in part.sums for part in parts):
-            raise InputError(
-                f"The term {name!r} is a tensor of rows in one micro-batch and a single number in "
-                "another. Keep its first axis: squeeze() drops it when there is one row."
-            )
-        try:
-            joined[name] = torch.cat([p.outputs[name] for p in parts if name in p.outputs])
-        except RuntimeError as error:
-            raise InputError(
-                f"The term {name!r} can't be joined along its first axis for metrics: {error}. "
-                "Flatten it in loss, or pad it to one shape."
-            ) from None
-    if not joined:
-        raise InputError(
-            "metrics has nothing to work on. Return the tensors that it needs from loss, as in "
-            '(sum, count, {"logits": logits, "labels": labels}).'
-        )
-    return joined
 
 
 def _checked_metrics(computed: Any, taken: Mapping[str, float]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from isotrain.config.commands import TrainOptions
 from isotrain.config.reading import Reading
@@ -77,6 +78,14 @@ def with_roles(
     if not obvious:
         emit(Notice(f"{guesser.table.name}: {describe(columns)}."))
     return Roles(guesser.table, columns)
+
+
+def tokenize_all(
+    inputs: TrainingInputs, launcher: Launcher, options: TrainOptions, emit: Listener
+) -> tuple[TokenCache, TokenCache | None]:
+    encode = partial(tokenize, inputs.task, launcher=launcher, emit=emit, decimal=options.decimal)
+    train_cache = encode(inputs.train_table, training=True)
+    return train_cache, encode(inputs.eval_table, training=False) if inputs.eval_table else None
 
 
 def tokenize(

@@ -11,7 +11,7 @@ from isotrain.data.cache import Tally
 from isotrain.data.table import Rows
 from isotrain.engine.plan import Budget, cut
 from isotrain.engine.seeds import derive
-from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.tasks.predicting import PredictingTask
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Answers:
 
 @dataclass(frozen=True)
 class Predictor:
-    task: Task
+    task: PredictingTask
     model: Any
     generation: Generation
     budget: Budget

@@ -1,65 +1,68 @@
-"""What the training job needs to know about a model and its data, and a task's version of it."""
+"""A built-in task as a workload: a Hugging Face model, a token cache and the task's loss."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from isotrain.config.recipe import ModelChoice
+from isotrain.config.resolved import ResolvedRecipe, TextRecipe
 from isotrain.data.cache import TokenCache
 from isotrain.engine.evaluation import Evaluation
-from isotrain.engine.feed import Examples, Feed
-from isotrain.engine.plan import Budget
+from isotrain.engine.order import Draw, Indices
 from isotrain.events import Listener, Notice
 from isotrain.models.building import Architecture, Loaded, enable_gradient_checkpointing, freeze
-from isotrain.models.fast import speed_up
-from isotrain.strategies.base import Batch
+from isotrain.models.fast import packer_of, speed_up
+from isotrain.runs.confusions import Confusions
+from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers.launchers.base import SharedFolder
-from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.base import Built, Metrics, Split
+from isotrain.workloads.text.tasks.base import Batch, Task
 
 
-class Workload(Protocol):
-    """Sent to every worker, which opens the data and builds the model for itself."""
+@dataclass(frozen=True)
+class TextExamples:
+    task: Task
+    cache: TokenCache
+    name: Split
 
-    def train_examples(self) -> Examples: ...
+    def __len__(self) -> int:
+        return len(self.cache)
 
-    def eval_examples(self) -> Examples | None: ...
+    def lengths(self, rows: Indices) -> Indices:
+        return self.cache.lengths(rows)
 
-    def build(self, emit: Listener) -> nn.Module:
-        """Called with the global generators seeded."""
+    def target_counts(self, rows: Indices) -> NDArray[np.float64] | None:
+        return None if self.task.loss_counts_targets else self.cache.target_counts(rows)
 
-    def feed(self, examples: Any, recipe: dict[str, Any], device: torch.device) -> Feed:
-        """The batches of what `train_examples` or `eval_examples` gave."""
+    def read(self, draw: Draw) -> list[Any]:
+        return self.cache.read(draw.rows)
 
-    def update_rule(self, recipe: dict[str, Any]) -> UpdateRule: ...
-
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Any]: ...
-
-    def measure(self, evaluation: Evaluation) -> dict[str, float]: ...
-
-    def higher_is_better(self, metric: str) -> bool: ...
+    def collate(self, items: list[Any], draw: Draw) -> Batch:
+        return self.task.collate(items)
 
 
 @dataclass(frozen=True)
 class TextWorkload:
     task: Task
-    choice: ModelChoice
+    recipe: TextRecipe
     weights: SharedFolder | None
     train_cache: SharedFolder
     eval_cache: SharedFolder | None
     gradient_checkpointing: bool
-    device_type: str
+    loader_processes: int = 0
 
-    def train_examples(self) -> Examples:
-        return TokenCache(self.train_cache.local_path())
+    def examples(self, split: Split) -> TextExamples | None:
+        cache = self.train_cache if split == "train_data" else self.eval_cache
+        return TextExamples(self.task, TokenCache(cache.local_path()), split) if cache else None
 
-    def eval_examples(self) -> Examples | None:
-        return TokenCache(self.eval_cache.local_path()) if self.eval_cache else None
-
-    def build(self, emit: Listener) -> nn.Module:
+    def build(self, emit: Listener) -> Built:
         loaded = load(self.task.architecture, self.weights.local_path() if self.weights else None)
         inside = f"{loaded.model.base_model_prefix}."
         if missing := [n for n in loaded.new_weights if n.startswith(inside) and "pooler" not in n]:
@@ -68,11 +71,11 @@ class TextWorkload:
         if self.gradient_checkpointing:
             enable_gradient_checkpointing(loaded.model)
         biases = [n for n, p in loaded.model.named_parameters() if _is_output_bias(n, p)]
-        model = adapt(loaded, self.choice)
+        model = adapt(loaded, self.recipe)
         if biases and (self.weights is None or biases[0] in loaded.new_weights):
             self._start_at_mean_target(model)
-        speed_up(model, self.device_type)
-        return model
+        speed_up(model, self.recipe.device_type)
+        return Built(model, partial(task_loss, self.task), packed=packer_of(model) is not None)
 
     def _start_at_mean_target(self, model: nn.Module) -> None:
         """From zero, a model spends its first steps on the mean, and may never recover."""
@@ -81,18 +84,12 @@ class TextWorkload:
             if mean is not None and parameter.requires_grad and _is_output_bias(name, parameter):
                 parameter.data = torch.full_like(parameter, mean, dtype=torch.float32)
 
-    def feed(self, examples: Any, recipe: dict[str, Any], device: torch.device) -> Feed:
-        budget = Budget(recipe["micro_batch_tokens"], recipe["min_micro_batches"])
-        return Feed(examples, self.task.collate, budget, device)
+    def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule:
+        return UpdateRule(recipe)
 
-    def update_rule(self, recipe: dict[str, Any]) -> UpdateRule:
-        return UpdateRule(recipe["optimizer"], recipe["weight_decay"], recipe["max_grad_norm"])
-
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return self.task.loss(model, batch)
-
-    def measure(self, evaluation: Evaluation) -> dict[str, float]:
-        return measure(self.task, evaluation)
+    def metrics(self, evaluation: Evaluation) -> Metrics:
+        counts = self.task.confusions(evaluation)
+        return Metrics(scores(self.task, evaluation), Confusions(counts=counts) if counts else None)
 
     def higher_is_better(self, metric: str) -> bool:
         return self.task.higher_is_better[metric]
@@ -118,6 +115,14 @@ def adapt(loaded: Loaded, choice: ModelChoice) -> nn.Module:
     return model
 
 
-def measure(task: Task, evaluation: Evaluation) -> dict[str, float]:
-    metrics = task.measure(evaluation.loss, evaluation.weight, evaluation.observations)
-    return {"loss": evaluation.loss} | metrics
+def task_loss(task: Task, model: Any, batch: Batch, info: PassInfo) -> LossOutput:
+    # A packed model reads its dropout seeds from the batch.
+    output = task.loss(model, batch | {"micro_batches": info.micro_batches})
+    counts = output.target_count is not None
+    assert counts == task.loss_counts_targets, "loss_counts_targets must say whether loss counts"
+    assert counts or not output.terms, "a loss that has terms must count its targets"
+    return output
+
+
+def scores(task: Task, evaluation: Evaluation) -> dict[str, float]:
+    return {"loss": evaluation.loss} | evaluation.terms | task.measure(evaluation)

@@ -1,28 +1,27 @@
-"""What every task offers the jobs, and what all tasks share."""
+"""The interface of a task, and the code that all tasks share."""
 
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-import pyarrow as pa
 import torch
-from numpy.typing import NDArray
 from pydantic import BaseModel
 from torch import Tensor
 
-from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Example, Tally, TokenCache
+from isotrain.data.cache import Encoded, Tally, TokenCache
 from isotrain.data.table import Rows, Table
+from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture
 from isotrain.models.fast import packer_of
+from isotrain.strategies.objective import LossOutput
+from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 
 Batch = dict[str, Any]
@@ -46,42 +45,27 @@ class TaskSettings(BaseModel):
     label_type: Literal["str", "int", "bool"] = "str"
 
 
-@dataclass(frozen=True)
-class Defaults:
-    max_length: int
-    global_batch_size: int
-    epochs: int
-    min_steps: int = 0
-    """Small data gets more epochs, to reach this many steps."""
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Rows made ready for prediction. A row may have become several examples."""
-
-    examples: list[Example]
-    rows: list[int]
-    """For each example, the position of its row."""
-    tally: Tally
-
-
 class Task(ABC):
-    """Holds a config and a tokenizer but no weights, so it is cheap to send to workers.
+    """Turns rows into examples, and examples into a loss. CONTRIBUTING.md has a whole example.
 
-    Its methods get tables and rows whose columns are named for their roles.
+    It holds a config and a tokenizer but no weights, so it is cheap to send to workers. Its
+    methods get rows whose columns are named for their roles, such as "text" and "label".
     """
 
     name: ClassVar[str]
     auto_class: ClassVar[str]
-    labels_escape_strata: ClassVar[bool] = False
-    """Whether a split can leave every row of a label in the held-out part."""
-    trained_elsewhere = False
-    """Then data may give its classes by number. isotrain's own numbers mean nothing outside."""
+    """The transformers class that loads the model, such as "AutoModelForCausalLM"."""
     defaults: ClassVar[Defaults]
-    higher_is_better: ClassVar[dict[str, bool]]
-    """For each metric that can choose the best checkpoint."""
+    default_max_length: ClassVar[int] = 512
+    higher_is_better: ClassVar[dict[str, bool]] = {"loss": False}
+    """The metrics that --best-metric accepts, and which way each one improves."""
+    loss_counts_targets: ClassVar[bool] = False
+    """True if `loss` returns the count of targets, because encoding can't know it."""
+    labels_escape_strata: ClassVar[bool] = False
+    """True if a split can hold out every row of a label, so that labels are collected before it."""
     tokenizer_settings: ClassVar[dict[str, Any]] = {}
-    generated_columns: ClassVar[tuple[str, ...]] = ()
+    trained_elsewhere = False
+    """True if isotrain did not train this model. Labels may then be its class ids."""
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
         self.settings, self.config, self.tokenizer = settings, config, tokenizer
@@ -95,33 +79,33 @@ class Task(ABC):
     # Choosing the task and its columns.
 
     @classmethod
-    @abstractmethod
     def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
-        """Whether the data plainly is for this task."""
+        """Whether the data is clearly meant for this task, so that --task can be left out."""
+        return False
 
     @classmethod
-    @abstractmethod
     def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
-        """Whether a model that isotrain didn't train is a model for this task."""
+        """Whether a model that isotrain didn't train was trained for this task."""
+        return False
 
     @classmethod
     @abstractmethod
     def supports(cls, config: Any) -> bool:
-        """Whether a model of this type can be trained for the task."""
+        """Whether a model with this config can be trained for the task."""
 
     @classmethod
     @abstractmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
-        """The column for each role. Without `labelled`, only those that prediction needs."""
+        """Map each role to a column. Without `labelled`, give only those that prediction needs."""
 
     # Training and evaluation.
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
-        """Learn from the training rows whatever encoding needs. Returns notices."""
+        """Collect what encoding needs from the training rows, such as labels. Returns notices."""
         return []
 
     def strata(self, rows: Rows) -> list[str]:
-        """The groups that a held-out split keeps in proportion."""
+        """Each row's group. --eval-fraction holds out the same share of every group."""
         return [""] * len(rows)
 
     @property
@@ -131,61 +115,34 @@ class Task(ABC):
 
     @abstractmethod
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
-        """A function of a batch of rows alone, which may run on any node."""
+        """Return the function that tokenises a batch of rows. It may run on any node."""
 
     def regroup(self, batches: Iterable[Encoded]) -> Iterable[Encoded]:
-        """Whatever encoding has to see the batches in order."""
+        """Run encoding steps that need the batches in order, such as joining text into blocks."""
         return batches
 
     @abstractmethod
-    def collate(self, examples: list[dict[str, Any]]) -> Batch: ...
+    def collate(self, examples: list[dict[str, Any]]) -> Batch:
+        """Make a batch. It may draw from the global generators, which are seeded for it."""
 
     @abstractmethod
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The loss summed over the batch and, in evaluation mode, what `measure` needs."""
+    def loss(self, model: Any, batch: Batch) -> LossOutput:
+        """Sum the loss over the batch. In evaluation mode, add the outputs that `measure` needs."""
 
-    @abstractmethod
-    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
-        """The task's metrics over a whole evaluation."""
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        """Compute the task's metrics, besides the loss."""
+        return {}
 
-    def confusions(self, observations: NDArray[Any]) -> list[tuple[str, str, int]]:
-        """For a task with classes: each true and predicted label that met, and how often."""
+    def confusions(self, evaluation: Evaluation) -> list[tuple[str, str, int]]:
+        """For a task with classes, count each pair of a true and a predicted label."""
         return []
 
-    @abstractmethod
     def describe_example(self, example: dict[str, Any]) -> str:
-        """An example as the model sees it, with what is supervised between ⟦ and ⟧."""
+        """Show an example for --dry-run, with any targets between ⟦ and ⟧."""
+        return str(self.tokenizer.decode(example["input_ids"].tolist()))
 
     def label_counts(self) -> dict[str, int]:
         return {}
-
-    # Prediction.
-
-    @property
-    @abstractmethod
-    def output_types(self) -> dict[str, pa.DataType]: ...
-
-    def resolve_generation(self, generation: Generation) -> Generation:
-        """Check the generation settings, and fill in their defaults."""
-        if given := sorted(generation.model_fields_set - {"seed"}):
-            raise InputError(
-                f"--{given[0].replace('_', '-')} is for models that generate text, and this one "
-                f"is for {self.name}. Drop the option."
-            )
-        return generation
-
-    @abstractmethod
-    def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs: ...
-
-    @abstractmethod
-    def infer(
-        self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
-    ) -> list[Any]:
-        """A result for each example, which doesn't depend on the others."""
-
-    def answers(self, rows: Rows, results: list[list[Any]]) -> list[dict[str, Any]]:
-        """Each row's output columns, from the results of its examples."""
-        return [only for (only,) in results]
 
     # What all tasks share.
 

@@ -6,14 +6,15 @@ from typing import Any
 from isotrain.data.cache import Encoded
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import as_text
-from isotrain.workloads.text.tasks.base import Defaults, Encoder, generates
+from isotrain.workloads.recipe import Defaults
+from isotrain.workloads.text.tasks.base import Encoder, generates
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 
 
 class CausalLanguageModel(GenerativeTask):
     name = "causal-lm"
-    defaults = Defaults(max_length=512, global_batch_size=8, epochs=1, min_steps=100)
+    defaults = Defaults(global_batch_size=8, epochs=1, min_steps=100)
     default_new_tokens = 64
 
     @classmethod

@@ -1,16 +1,22 @@
 """Set a task up: for training from a recipe, or for a model that is already trained."""
 
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import ValidationError
 
 from isotrain.config.recipe import Encoding, Recipe
+from isotrain.config.registry import TASKS
 from isotrain.errors import InputError
 from isotrain.models.source import Source, load_config, load_tokenizer
-from isotrain.workloads.text.tasks import TASKS, task_class
 from isotrain.workloads.text.tasks.base import SETTINGS_FILE, Task, TaskSettings, position_limit
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+
+
+def task_class(name: str) -> type[Task]:
+    task: type[Task] = resolve_name(f"{__package__}.{TASKS[name]}")
+    return task
 
 
 def task_for_training(
@@ -21,8 +27,7 @@ def task_for_training(
     _require_support(kind, config, model)
     columns = kind.choose_columns(guesser, labelled=True)
     guesser.refuse_unused(kind.name, columns)
-    if recipe.class_weights != "none" and kind.name != "classification":
-        raise InputError(f"--class-weights is for classification, and the task is {kind.name}.")
+    recipe.check_task(kind.name)
 
     tokenizer = _tokenizer(kind, tokenizer_source, recipe)
     settings = TaskSettings(
@@ -45,6 +50,7 @@ def task_of_model(model: Source, options: Encoding, guesser: ColumnGuesser | Non
     else:
         kind = _infer_from_model(model, config, guesser)
     _require_support(kind, config, model)
+    options.check_task(kind.name)
     elsewhere = saved is None
     if saved is None or saved.task != kind.name:
         saved = TaskSettings(task=kind.name, max_length=_max_length(kind, config, None, model))
@@ -101,7 +107,7 @@ def _max_length(kind: type[Task], config: Any, asked: int | None, model: Source)
     limit = position_limit(config)
     if asked and limit and asked > limit:
         raise InputError(f"--max-length is {asked}, and {model.name} takes {limit}. Lower it.")
-    return asked or min(kind.defaults.max_length, limit or kind.defaults.max_length)
+    return asked or min(kind.default_max_length, limit or kind.default_max_length)
 
 
 def _checked(task: Task) -> Task:
@@ -118,8 +124,6 @@ def _tokenizer(kind: type[Task], source: Source, options: Encoding) -> Any:
     tokenizer = load_tokenizer(source, **kind.tokenizer_settings)
     if (template := options.chat_template) is None:
         return tokenizer
-    if kind.name != "sft":
-        raise InputError(f"--chat-template is for sft, and the task is {kind.name}.")
     if "{{" not in template and "{%" not in template:
         try:
             template = Path(template).expanduser().read_text(encoding="utf-8-sig")

@@ -7,8 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from isotrain.config.commands import Generation
@@ -17,6 +15,8 @@ from isotrain.data.cache import Example
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import is_blank
 from isotrain.data.views import BATCH_ROWS
+from isotrain.engine.evaluation import Evaluation
+from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks import labels
 from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
@@ -81,23 +81,25 @@ class Classification(SequenceTask):
         even_share = self._counts.total() / len(self._counts)
         return {name: even_share / count for name, count in self._counts.items()}
 
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def loss(self, model: Any, batch: Batch) -> LossOutput:
         logits, targets = logits_of(model, batch), batch["labels"]
         loss = (cross_entropy(logits, targets, reduction="none") * batch["weights"]).sum()
-        return loss, None if model.training else torch.stack([targets, logits.argmax(-1)], dim=1)
+        if model.training:
+            return LossOutput(loss)
+        return LossOutput(loss, outputs={"pairs": torch.stack([targets, logits.argmax(-1)], dim=1)})
 
-    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
         from sklearn.metrics import f1_score
 
-        truth, predicted = observations.T
+        truth, predicted = evaluation.outputs["pairs"].numpy().T
         return {
             "accuracy": float(np.mean(truth == predicted)),
             "majority_accuracy": float(np.bincount(truth).max() / len(truth)),
             "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
         }
 
-    def confusions(self, observations: NDArray[Any]) -> list[tuple[str, str, int]]:
-        return labels.count_pairs(self.config, observations[:, :2].tolist())
+    def confusions(self, evaluation: Evaluation) -> list[tuple[str, str, int]]:
+        return labels.count_pairs(self.config, evaluation.outputs["pairs"].tolist())
 
     def describe_label(self, target: Any) -> str:
         return str(self.config.id2label[target])

@@ -9,27 +9,27 @@ import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from isotrain.config.commands import Generation
 from isotrain.data.cache import Example, Tally
 from isotrain.data.table import Rows
+from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
 from isotrain.models.fast import next_token_loss_of, packer_of
+from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks.base import (
     IGNORED,
     Batch,
-    Inputs,
-    Task,
     TaskSettings,
     logits_of,
     pad,
     position_limit,
 )
+from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 
 
-class GenerativeTask(Task):
+class GenerativeTask(PredictingTask):
     auto_class = "AutoModelForCausalLM"
     higher_is_better: ClassVar = {"loss": False, "perplexity": False}
     generated_columns = ("prediction",)
@@ -68,7 +68,7 @@ class GenerativeTask(Task):
             "supervised_when_packed": torch.from_numpy(np.flatnonzero(packed != IGNORED)),
         }
 
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def loss(self, model: Any, batch: Batch) -> LossOutput:
         # Padding comes after a row's tokens, which never look ahead, so no mask is needed.
         inputs = {"input_ids": batch["input_ids"]}
         next_token_loss, packer = next_token_loss_of(model), packer_of(model)
@@ -76,16 +76,17 @@ class GenerativeTask(Task):
             logits = logits_of(model, inputs).flatten(0, 1)
             targets = batch["targets"].new_full((len(logits),), IGNORED)
             targets[batch["supervised"]] = batch["targets"]
-            return cross_entropy(logits, targets, reduction="sum"), None
+            return LossOutput(cross_entropy(logits, targets, reduction="sum"))
         if packer is None:
             states = next_token_loss.body(**inputs, use_cache=False).last_hidden_state
             states = states.flatten(0, 1).index_select(0, batch["supervised"])
         else:
             states = packer.hidden_states(batch).index_select(0, batch["supervised_when_packed"])
-        return next_token_loss(states, batch["targets"]), None
+        return LossOutput(next_token_loss(states, batch["targets"]))
 
-    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
-        return {"perplexity": math.exp(loss) if loss < 700 else math.inf, "tokens": round(weight)}
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        perplexity = math.exp(evaluation.loss) if evaluation.loss < 700 else math.inf
+        return {"perplexity": perplexity, "tokens": round(evaluation.target_count)}
 
     def describe_example(self, example: dict[str, Any]) -> str:
         supervised = [False, *(self._labels(example)[1:] != IGNORED).tolist()]

@@ -8,8 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
@@ -17,7 +15,9 @@ from isotrain.data.cache import Encoded, Example, TokenCache
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import NumberReader, is_blank, looks_like_number
 from isotrain.data.views import BATCH_ROWS
+from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
+from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
@@ -95,18 +95,20 @@ class Regression(SequenceTask):
         sample = examples.read(rows.astype(np.int64))
         return statistics.fmean(float(example["label"][0]) for example in sample)
 
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def loss(self, model: Any, batch: Batch) -> LossOutput:
         predicted, targets = logits_of(model, batch).squeeze(-1), batch["labels"]
         loss = (predicted - targets).square().sum()
-        return loss, None if model.training else torch.stack([targets, predicted], dim=1)
+        if model.training:
+            return LossOutput(loss)
+        return LossOutput(loss, outputs={"pairs": torch.stack([targets, predicted], dim=1)})
 
-    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
         from scipy.stats import pearsonr, spearmanr
 
-        truth, predicted = observations.astype(np.float64).T
+        truth, predicted = evaluation.outputs["pairs"].double().numpy().T
         varies = np.ptp(truth) > 0 and np.ptp(predicted) > 0
         return {
-            "rmse": float(np.sqrt(loss)),
+            "rmse": float(np.sqrt(evaluation.loss)),
             "pearson": float(pearsonr(truth, predicted).statistic) if varies else np.nan,
             "spearman": float(spearmanr(truth, predicted).statistic) if varies else np.nan,
         }

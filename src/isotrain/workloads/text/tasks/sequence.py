@@ -12,16 +12,10 @@ from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.columns import find_column
 from isotrain.data.table import Rows
 from isotrain.data.values import as_text, is_blank
-from isotrain.workloads.text.tasks.base import (
-    Batch,
-    Defaults,
-    Inputs,
-    Task,
-    TaskSettings,
-    generates,
-    logits_of,
-)
+from isotrain.workloads.recipe import Defaults
+from isotrain.workloads.text.tasks.base import Batch, TaskSettings, generates, logits_of
 from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 
 _PAIR_NAMES = (
     ("text", "text_pair"),
@@ -34,9 +28,9 @@ _PAIR_NAMES = (
 )
 
 
-class SequenceTask(Task):
+class SequenceTask(PredictingTask):
     auto_class = "AutoModelForSequenceClassification"
-    defaults = Defaults(max_length=512, global_batch_size=32, epochs=3, min_steps=200)
+    defaults = Defaults(global_batch_size=32, epochs=3, min_steps=200)
     label_dtype: str
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:

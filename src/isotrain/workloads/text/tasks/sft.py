@@ -7,7 +7,8 @@ from isotrain.data.cache import Encoded
 from isotrain.data.columns import find_column
 from isotrain.data.table import Rows, Table
 from isotrain.errors import InputError
-from isotrain.workloads.text.tasks.base import IGNORED, Defaults, Encoder, TaskSettings, generates
+from isotrain.workloads.recipe import Defaults
+from isotrain.workloads.text.tasks.base import IGNORED, Encoder, TaskSettings, generates
 from isotrain.workloads.text.tasks.chat import PLAIN_TEMPLATE, ChatFormat
 from isotrain.workloads.text.tasks.conversations import conversation
 from isotrain.workloads.text.tasks.generative import GenerativeTask
@@ -25,7 +26,8 @@ _OPTIONAL_NAMES = {
 
 class SupervisedFineTuning(GenerativeTask):
     name = "sft"
-    defaults = Defaults(max_length=1024, global_batch_size=16, epochs=2, min_steps=50)
+    default_max_length = 1024
+    defaults = Defaults(global_batch_size=16, epochs=2, min_steps=50)
     default_new_tokens = 256
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:

@@ -5,11 +5,8 @@ from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
 
-import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from isotrain.config.commands import Generation
@@ -17,20 +14,15 @@ from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, Table
 from isotrain.data.views import BATCH_ROWS
+from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
+from isotrain.strategies.objective import LossOutput
+from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks import labels
-from isotrain.workloads.text.tasks.base import (
-    IGNORED,
-    Batch,
-    Defaults,
-    Encoder,
-    Inputs,
-    Task,
-    logits_of,
-    pad,
-)
+from isotrain.workloads.text.tasks.base import IGNORED, Batch, Encoder, logits_of, pad
 from isotrain.workloads.text.tasks.entities import find_entities
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.words import running_words_of, tags_of, words_of
 
 _WORD_NAMES = ("tokens", "words", *TEXT_NAMES)
@@ -38,11 +30,11 @@ _TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos")
 _SPLIT = "split into parts of up to"
 
 
-class TokenClassification(Task):
+class TokenClassification(PredictingTask):
     name = "token-classification"
     auto_class = "AutoModelForTokenClassification"
     labels_escape_strata = True
-    defaults = Defaults(max_length=512, global_batch_size=16, epochs=3, min_steps=300)
+    defaults = Defaults(global_batch_size=16, epochs=3, min_steps=300)
     higher_is_better: ClassVar = dict.fromkeys(
         ("accuracy", "entity_f1", "entity_precision", "entity_recall"), True
     ) | {"loss": False}
@@ -157,21 +149,22 @@ class TokenClassification(Task):
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
         return self.pad_inputs(examples) | {"labels": pad([e["labels"] for e in examples], IGNORED)}
 
-    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def loss(self, model: Any, batch: Batch) -> LossOutput:
         logits, targets = logits_of(model, batch), batch["labels"]
         loss = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
         if model.training:
-            return loss, None
+            return LossOutput(loss)
         tagged = targets != IGNORED
-        starts_sentence = tagged.cumsum(dim=1) == 1
-        return loss, torch.stack([targets, logits.argmax(-1), starts_sentence], dim=-1)[tagged]
+        pairs = torch.stack([targets, logits.argmax(-1)], dim=-1)[tagged]
+        return LossOutput(loss, outputs={"pairs": pairs, "words": tagged.sum(dim=1)})
 
-    def measure(self, loss: float, weight: float, observations: NDArray[Any]) -> dict[str, float]:
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
         true_count = found_count = correct = 0
-        for sentence in np.split(observations, np.flatnonzero(observations[:, 2])[1:]):
+        pairs = evaluation.outputs["pairs"]
+        for sentence in pairs.split(evaluation.outputs["words"].tolist()):
             true, found = (
                 set(find_entities([self.config.id2label[n] for n in numbers]))
-                for numbers in sentence.T[:2].tolist()
+                for numbers in sentence.T.tolist()
             )
             true_count, found_count = true_count + len(true), found_count + len(found)
             correct += len(true & found)
@@ -179,11 +172,11 @@ class TokenClassification(Task):
             "entity_f1": 2 * correct / max(true_count + found_count, 1),
             "entity_precision": correct / max(found_count, 1),
             "entity_recall": correct / max(true_count, 1),
-            "accuracy": float(np.mean(observations[:, 0] == observations[:, 1])),
+            "accuracy": int((pairs[:, 0] == pairs[:, 1]).sum()) / len(pairs),
         }
 
-    def confusions(self, observations: NDArray[Any]) -> list[tuple[str, str, int]]:
-        return labels.count_pairs(self.config, observations[:, :2].tolist())
+    def confusions(self, evaluation: Evaluation) -> list[tuple[str, str, int]]:
+        return labels.count_pairs(self.config, evaluation.outputs["pairs"].tolist())
 
     def describe_example(self, example: dict[str, Any]) -> str:
         tokens = self.tokenizer.convert_ids_to_tokens(example["input_ids"].tolist())

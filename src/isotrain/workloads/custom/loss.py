@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from isotrain.engine.counting import Counted
 from isotrain.engine.saving import persistent_buffers
 from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
+from isotrain.strategies.objective import LossOutput, PassInfo
 
 _RESERVED = ("step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "seconds")
 _CONTRACT = (
@@ -30,7 +30,7 @@ class CheckedLoss:
         self._sharded = sharded
         self._has_trained = False
 
-    def __call__(self, model: nn.Module, batch: Any) -> tuple[Tensor, Counted]:
+    def __call__(self, model: nn.Module, batch: Any, info: PassInfo) -> LossOutput:
         training = torch.is_grad_enabled()
         first = training and not self._has_trained
         self._has_trained |= training
@@ -48,16 +48,17 @@ class CheckedLoss:
             ) from error
         if buffers:
             self._name_changed(buffers, _running_state(model))
-        total, counted = self._checked(returned, training)
+        output = self._checked(returned, training)
         # FSDP's graph holds gathered copies, which can't be told from another model's weights.
-        if first and counted.count and not self._sharded and not _reaches(total, model):
+        checkable = first and output.target_count and not self._sharded
+        if checkable and not _reaches(output.loss_sum, model):
             raise InputError(
                 "The sum that loss returned doesn't depend on the model that it was given, so "
                 "nothing would be trained. Use loss's first argument, not a model from outside."
             )
-        return total, counted
+        return output
 
-    def _checked(self, returned: Any, training: bool) -> tuple[Tensor, Counted]:
+    def _checked(self, returned: Any, training: bool) -> LossOutput:
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             raise InputError(f"{_CONTRACT}, but it returned {_described(returned)}.")
         total, count = returned[:2]
@@ -90,7 +91,7 @@ class CheckedLoss:
                 )
             elif not training:
                 outputs[name] = value.detach().to("cpu", copy=True)
-        return total, Counted(count, sums, outputs)
+        return LossOutput(total, count, sums, outputs)
 
     def _name_changed(self, before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
         for name, value in before.items():

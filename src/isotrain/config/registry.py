@@ -1,0 +1,36 @@
+"""The tasks, strategies and trackers that a user can name, and the class behind each name.
+
+A class is imported only when it is used, so that `--help` stays quick.
+"""
+
+from typing import TYPE_CHECKING, Literal
+
+TASKS = {
+    "sft": "sft:SupervisedFineTuning",
+    "token-classification": "token_classification:TokenClassification",
+    "regression": "regression:Regression",
+    "classification": "classification:Classification",
+    "causal-lm": "causal_lm:CausalLanguageModel",
+}
+"""In isotrain.workloads.text.tasks. Without --task, the first that recognises the data is used."""
+
+STRATEGIES = {
+    "ddp": "ddp:Replicated",
+    "fsdp": "fsdp:FullySharded",
+    "zero1": "zero:Zero1",
+    "zero2": "zero:Zero2",
+    "zero3": "zero:Zero3",
+}
+"""In isotrain.strategies."""
+
+TRACKERS = {"tensorboard": "tensorboard:TensorBoard"}
+"""In isotrain.progress."""
+
+if TYPE_CHECKING:
+    TaskName = str
+    StrategyName = str
+    TrackerName = str
+else:
+    TaskName = Literal[*TASKS]
+    StrategyName = Literal[*STRATEGIES]
+    TrackerName = Literal[*TRACKERS]

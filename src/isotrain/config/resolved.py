@@ -1,0 +1,61 @@
+"""The recipe with every default filled in, as workers use it and as run.json stores it.
+
+These classes inherit the option groups, so a new option needs no change here. A run that was
+stored before an option existed opens with that option's default.
+"""
+
+from typing import Any
+
+from pydantic import ConfigDict
+
+from isotrain.config.recipe import Batching, CustomSettings, Optimization, Precision, Recipe
+
+OWN_MODEL = "own-model"
+"""The task of a run whose model, data and loss are the user's own code."""
+
+
+class ResolvedRecipe(Optimization, Batching):
+    """What every run has, whichever kind of workload it trains."""
+
+    # A later release may store more settings in the same format.
+    model_config = ConfigDict(extra="allow")
+
+    task: str
+    model: str
+    train_data: str
+    eval_data: str | None
+    precision: Precision
+    global_batch_size: int
+    optimizer: str  # type: ignore[assignment]
+    """"adamw", "sgd", or the class name of a user's own optimiser."""
+    learning_rate: float
+    warmup_steps: int
+    eval_steps: int | None
+    """Set only with `best_metric`, as the timing of evaluations then decides the exported model."""
+    device_type: str
+    numerics_version: int
+
+    @property
+    def micro_batch_limit(self) -> int:
+        """The most that the padded lengths of a micro-batch's rows may add up to."""
+        assert self.micro_batch_tokens is not None
+        return self.micro_batch_tokens
+
+
+class TextRecipe(ResolvedRecipe, Recipe):
+    """The recipe of a built-in task."""
+
+
+class CustomRecipe(ResolvedRecipe, CustomSettings):
+    """The recipe of a user's own module, dataset and loss."""
+
+    @property
+    def micro_batch_limit(self) -> int:
+        # Without row_length, every row has length 1, so the limit counts rows.
+        return self.micro_batch_size or super().micro_batch_limit
+
+
+def parse_recipe(stored: Any) -> Any:
+    if not isinstance(stored, dict):
+        return stored
+    return (CustomRecipe if stored.get("task") == OWN_MODEL else TextRecipe).model_validate(stored)

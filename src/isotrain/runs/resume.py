@@ -1,0 +1,45 @@
+"""Which changes of settings a resumed run may have. `train` and the adapters share this rule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from isotrain.errors import InputError
+
+RESUMABLE_CHANGES = {
+    "micro_batch_tokens",
+    "micro_batch_size",
+    "min_micro_batches",
+    "numerics_version",
+    "device_type",
+}
+"""These change how a step is split and what dropout draws, but not its rows or its loss."""
+
+WAS_NOW = "{} was {}, now {}"
+
+
+def changed_settings(
+    saved: Mapping[str, Any],
+    current: Mapping[str, Any],
+    label: Callable[[str], str] = str,
+    form: str = WAS_NOW,
+) -> dict[str, str]:
+    """Describe each changed setting, by name. One that `saved` lacks is newer, and is skipped."""
+    return {
+        name: form.format(label(name), *("not set" if v is None else v for v in (saved[name], new)))
+        for name, new in current.items()
+        if saved.get(name, new) != new
+    }
+
+
+def check_resume(changes: Mapping[str, str], holder: object, remedy: str) -> list[str]:
+    """Raise InputError unless all `changes` are resumable. Returns a notice for each one."""
+    if refused := [line for name, line in changes.items() if name not in RESUMABLE_CHANGES]:
+        lines = "".join(f"  {line}\n" for line in refused)
+        raise InputError(
+            f"{holder} holds a run with other settings:\n{lines}To resume it, use the earlier "
+            f"values. To train with the new ones, {remedy}."
+        )
+    return [
+        f"{line}. The rows are the same, but dropout draws other masks from here on."
+        for line in changes.values()
+    ]

@@ -1,0 +1,94 @@
+"""Fill in the defaults that every workload has, and put the whole recipe on record."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from isotrain.config.commands import TrainOptions
+from isotrain.config.own_code import CustomOptions
+from isotrain.config.recipe import CustomSettings, Recipe
+from isotrain.config.resolved import CustomRecipe, TextRecipe
+from isotrain.engine.seeds import NUMERICS_VERSION
+from isotrain.errors import counted
+from isotrain.runs.record import RunRecord, library_versions
+from isotrain.workers.launchers.base import Hardware
+
+RunOptions = TypeVar("RunOptions", TrainOptions, CustomOptions)
+
+MICRO_BATCH_TOKENS = {"cpu": 640, "cuda": 4096}
+SGD_LEARNING_RATE = 0.01
+_WARMUP_SHARE = 0.06
+_MOST_DEFAULT_EPOCHS = 20
+
+
+@dataclass(frozen=True)
+class Defaults:
+    global_batch_size: int
+    epochs: int
+    min_steps: int = 0
+    """A small dataset gets more epochs, to reach this many steps."""
+
+
+def with_earlier_defaults(options: RunOptions, previous: RunRecord | None) -> RunOptions:
+    """A resumed run keeps the defaults that it started with, even if isotrain's have changed."""
+    if previous is None:
+        return options
+    left_out = type(options).model_fields.keys() - options.model_fields_set
+    kept = {name: getattr(previous.recipe, name) for name in left_out & set(previous.defaulted)}
+    return options.model_construct(options.model_fields_set, **dict(options) | kept)
+
+
+def make_record(
+    options: TrainOptions | CustomOptions,
+    hardware: Hardware,
+    rows: int,
+    defaults: Defaults,
+    fingerprints: dict[str, str | None],
+    **resolved: object,
+) -> RunRecord:
+    """`resolved` has the settings that the workload worked out. They win over all others."""
+    batch_size = options.global_batch_size or defaults.global_batch_size
+    steps_per_epoch, epochs = -(-rows // batch_size), options.epochs
+    if epochs is None and options.max_steps is None:
+        enough = min(-(-defaults.min_steps // steps_per_epoch), _MOST_DEFAULT_EPOCHS)
+        epochs = max(defaults.epochs, enough)
+    total_steps = min(filter(None, [options.max_steps, epochs and epochs * steps_per_epoch]))
+
+    warmup_steps, weight_decay = options.warmup_steps, options.weight_decay
+    if warmup_steps is None:
+        warmup_steps = 0 if options.lr_scheduler == "constant" else int(total_steps * _WARMUP_SHARE)
+    if weight_decay is None and isinstance(options.optimizer, str):
+        weight_decay = 0.01 if options.optimizer == "adamw" else 0.0
+    best_metric = options.best_metric or ("loss" if options.early_stopping else None)
+
+    shared = {
+        "precision": options.precision or ("bf16" if hardware.supports_bf16 else "fp32"),
+        "micro_batch_tokens": options.micro_batch_tokens
+        or MICRO_BATCH_TOKENS[hardware.device_type],
+        "global_batch_size": batch_size,
+        "epochs": epochs,
+        "warmup_steps": warmup_steps,
+        "weight_decay": weight_decay,
+        "best_metric": best_metric and best_metric.removeprefix("eval_"),
+        "eval_steps": options.eval_steps if best_metric else None,
+        "device_type": hardware.device_type,
+        "numerics_version": NUMERICS_VERSION,
+    }
+    built_in = isinstance(options, TrainOptions)
+    given = dict(options.only(Recipe) if built_in else options.only(CustomSettings))
+    record = RunRecord(
+        recipe=(TextRecipe if built_in else CustomRecipe).model_validate(given | shared | resolved),
+        defaulted=[name for name in given if name not in options.model_fields_set],
+        fingerprints=fingerprints,
+        total_steps=total_steps,
+        versions=library_versions(),
+    )
+    record.fingerprint = record.compute_fingerprint()
+    return record
+
+
+def describe_plan(data: str, record: RunRecord) -> str:
+    recipe = record.recipe
+    return (
+        f"{data}; {counted(record.total_steps, 'step')} of {recipe.global_batch_size} at a "
+        f"learning rate of {recipe.learning_rate:g}, in {recipe.precision} on {recipe.device_type}."
+    )

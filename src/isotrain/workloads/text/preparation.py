@@ -1,0 +1,143 @@
+"""The driver's half of a built-in task: fetch the model, tokenise the data, choose the defaults."""
+
+import os
+from contextlib import ExitStack
+
+from isotrain.config.commands import TrainOptions
+from isotrain.config.recipe import Columns
+from isotrain.config.resolved import TextRecipe
+from isotrain.data.cache import TokenCache
+from isotrain.errors import InputError, did_you_mean
+from isotrain.events import Listener
+from isotrain.models.building import Loaded, enable_gradient_checkpointing
+from isotrain.runs.checkpoints import Checkpoint, digest
+from isotrain.runs.record import ADAPTER, MODEL, RunRecord
+from isotrain.runs.storage import Folder
+from isotrain.workers.launchers.base import Launcher
+from isotrain.workloads.recipe import SGD_LEARNING_RATE, make_record, with_earlier_defaults
+from isotrain.workloads.text.export import save_blueprint, write_model
+from isotrain.workloads.text.inputs import open_inputs, tokenize_all
+from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.workload import TextWorkload, adapt
+
+
+class TextPreparation:
+    worker_modules = (
+        "isotrain.workloads.text.workload",
+        "isotrain.models.fast.packer",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.auto.tokenization_auto",
+    )
+    """Workers import these while the driver reads the data."""
+    train_cache: TokenCache
+    eval_cache: TokenCache | None
+
+    def __init__(
+        self,
+        options: TrainOptions,
+        previous: RunRecord | None,
+        emit: Listener,
+        *,
+        weights: bool = True,
+    ) -> None:
+        self._options, self._previous, self._emit = options, previous, emit
+        self.inputs = open_inputs(_on_pinned_revision(options, previous), emit, weights=weights)
+        self._weights = None if options.from_scratch else self.inputs.model.folder
+        if options.freeze or options.lora_targets or options.gradient_checkpointing:
+            # These options name parts of the model, so try them on a copy without weights.
+            model = self.inputs.task.architecture.skeleton()
+            if options.gradient_checkpointing:
+                enable_gradient_checkpointing(model)
+            adapt(Loaded(model), options)
+
+    def read_data(self, launcher: Launcher, cleanup: ExitStack) -> RunRecord:
+        options = with_earlier_defaults(self._options, self._previous)
+        task, model, hardware = self.inputs.task, self.inputs.model, launcher.hardware()
+        train, held_out = tokenize_all(self.inputs, launcher, options, self._emit)
+        self.train_cache, self.eval_cache = train, held_out
+        labels = list(task.label_counts() and task.config.id2label.values())
+        fingerprints = {
+            "model": model.fingerprint(weights=not options.from_scratch),
+            "train_data": digest([train.summary.content_hash, labels]),
+            "eval_data": held_out.summary.content_hash if held_out else None,
+        }
+        columns, rate = task.settings.columns, options.learning_rate
+        self._record = make_record(
+            options,
+            hardware,
+            len(train),
+            task.defaults,
+            fingerprints,
+            model=model.name,
+            revision=model.revision,
+            train_data=_location(options.train_data),
+            eval_data=_location(options.eval_data),
+            task=task.name,
+            max_length=task.settings.max_length,
+            overlong=task.settings.overlong,
+            learning_rate=_learning_rate(options, task) if rate is None else rate,
+            lora_alpha=options.lora_rank and (options.lora_alpha or 2.0 * options.lora_rank),
+            **{name: columns.get(name.removesuffix("_column")) for name in Columns.model_fields},
+        )
+        _check_best_metric(self._record.recipe.best_metric, task)
+        return self._record
+
+    def describe_data(self) -> str:
+        return f"{len(self.train_cache):,} examples with {self.train_cache.summary.tokens:,} tokens"
+
+    def workload(self, launcher: Launcher) -> TextWorkload:
+        assert isinstance(self._record.recipe, TextRecipe)
+        return TextWorkload(
+            self.inputs.task,
+            self._record.recipe,
+            launcher.share(self._weights) if self._weights else None,
+            launcher.share(self.train_cache.folder),
+            launcher.share(self.eval_cache.folder) if self.eval_cache else None,
+            self._options.gradient_checkpointing,
+        )
+
+    def write_files(self, run: Folder) -> None:
+        save_blueprint(self.inputs.task, self.inputs.model, run)
+
+    def export(self, run: Folder, record: RunRecord, checkpoint: Checkpoint) -> None:
+        assert isinstance(record.recipe, TextRecipe)
+        task = self.inputs.task
+        write_model(task, self._weights, record.recipe, checkpoint, run / MODEL, run / ADAPTER)
+
+
+def _on_pinned_revision(options: TrainOptions, previous: RunRecord | None) -> TrainOptions:
+    """A resumed run stays on the model's commit that it started from, even if the branch moved."""
+    recipe = previous and previous.recipe
+    if not isinstance(recipe, TextRecipe) or options.revision or recipe.model != options.model:
+        return options
+    return options.model_copy(update={"revision": recipe.revision})
+
+
+def _learning_rate(options: TrainOptions, task: Task) -> float:
+    """The usual rate for a hidden size of 768, raised for narrower models and lowered for wider."""
+    if options.optimizer == "sgd":
+        return SGD_LEARNING_RATE
+    narrowness = 768 / getattr(task.config.get_text_config(), "hidden_size", 768)
+    if options.from_scratch:
+        rate = min(6e-4 * narrowness, 2e-3)
+    else:
+        rate = min(max(5e-5 * narrowness**2, 1e-5), 1e-3)
+    if options.lora_rank:
+        rate = min(10 * rate, 1e-3)
+    return float(f"{rate:.1e}")
+
+
+def _check_best_metric(metric: str | None, task: Task) -> None:
+    if metric is not None and metric not in task.higher_is_better:
+        raise InputError(
+            f"--best-metric can't be {metric!r}: {task.name} has "
+            f"{', '.join(task.higher_is_better)}.{did_you_mean(metric, task.higher_is_better)}"
+        )
+
+
+def _location(source: object) -> str | None:
+    if source is None:
+        return None
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    return f"a {type(source).__name__} from Python"
