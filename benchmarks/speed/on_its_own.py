@@ -13,7 +13,7 @@ from benchmarks.speed.against_peers import Bench
 from benchmarks.speed.ours import SWITCHES
 from benchmarks.speed.running import Measured, alternate, ratios, run, spread
 from benchmarks.speed.works import WORKS
-from isotrain.engine.plan import Budget, cut, share_out
+from isotrain.engine.plan import Budget, assign_to_workers, make_micro_batches
 from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
 
 _NOT_USED = {
@@ -105,11 +105,12 @@ def balance(bench: Bench) -> None:
     for batch, least in ((32, 4), (256, 4), (256, 64), (2048, 4)):
         steps = np.random.default_rng(0).choice(lengths, (100, batch))
         cuts = [
-            cut(np.arange(batch), step, Budget(MICRO_BATCH_TOKENS["cpu"], least)) for step in steps
+            make_micro_batches(np.arange(batch), step, Budget(MICRO_BATCH_TOKENS["cpu"], least))
+            for step in steps
         ]
         cells = []
         for workers in counts:
-            shared = (share_out(pieces, workers, packed=True) for pieces in cuts)
+            shared = (assign_to_workers(pieces, workers, packed=True) for pieces in cuts)
             busiest = sum(max(sum(p.tokens for p in own) for own in shares) for shares in shared)
             cells.append(f"{steps.sum() / workers / busiest:.0%}")
         print(f"| {batch} | {least} | {' | '.join(cells)} |")

@@ -3,7 +3,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isotrain.engine.order import Draw
-from isotrain.engine.plan import Budget, Sharing, cut, join, plan_step, share_out
+from isotrain.engine.plan import (
+    Budget,
+    Sharing,
+    assign_to_workers,
+    join,
+    make_micro_batches,
+    plan_step,
+)
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 row_lengths = st.lists(st.integers(1, 20) | st.integers(1, 600), min_size=1, max_size=80)
@@ -11,7 +18,7 @@ budgets = st.builds(Budget, st.integers(1, 2000), st.integers(1, 9))
 
 
 def pieces_of(lengths, budget):
-    return cut(np.arange(len(lengths)), np.array(lengths), budget)
+    return make_micro_batches(np.arange(len(lengths)), np.array(lengths), budget)
 
 
 @seeded
@@ -37,7 +44,7 @@ def test_rows_are_sorted_and_the_count_is_a_multiple_of_the_minimum(lengths, bud
 @given(row_lengths, budgets, st.integers(1, 12))
 def test_workers_share_the_same_micro_batches_evenly(lengths, budget, workers):
     pieces = pieces_of(lengths, budget)
-    shares = share_out(pieces, workers)
+    shares = assign_to_workers(pieces, workers)
     assert sorted(piece.index for share in shares for piece in share) == list(range(len(pieces)))
     assert sum(map(bool, shares)) == min(workers, len(pieces))
     loads = [sum(piece.padded_tokens for piece in share) for share in shares]

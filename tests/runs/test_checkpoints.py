@@ -56,7 +56,7 @@ def test_retention_keeps_the_latest_whole_ones_and_the_best(checkpoints):
     for step in (1, 2, 3, 4, 5, 6):
         save(checkpoints, step, best=min(step, 2))
     checkpoints.folder_of(5).remove("manifest.json")
-    checkpoints.passed_over.add(4)
+    checkpoints.damaged_steps.add(4)
     checkpoints.prune(6, keep=2)
     assert checkpoints.steps() == [2, 3, 6]
 

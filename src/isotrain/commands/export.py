@@ -27,7 +27,7 @@ def export(options: ExportOptions, emit: Listener) -> str:
 def find_checkpoint(location: Folder, emit: Listener) -> tuple[Folder, RunRecord, Checkpoint]:
     """The run, its record and a verified checkpoint, from the folder of either."""
     if record := read_record(location):
-        checkpoint = resuming.newest_whole(record.checkpoints(location), emit, alone=True)
+        checkpoint = resuming.latest_valid(record.checkpoints(location), emit, alone=True)
         if checkpoint is None:
             raise InputError(f"{location} has no whole checkpoint. Let it train for longer.")
         emit(Notice(f"Using the checkpoint of step {checkpoint.step}."))

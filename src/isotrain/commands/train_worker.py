@@ -9,12 +9,12 @@ import torch
 
 from isotrain.config.commands import Bookkeeping
 from isotrain.engine import resuming
-from isotrain.engine.best import Selection
+from isotrain.engine.best import BestMetric
 from isotrain.engine.evaluation import evaluate, evaluation_feed
 from isotrain.engine.feed import Feed
-from isotrain.engine.journal import Journal
-from isotrain.engine.loop import Cadence, Loop
+from isotrain.engine.loop import Intervals, Loop
 from isotrain.engine.saving import Saver
+from isotrain.engine.step_logger import StepLogger
 from isotrain.errors import InputError, IsotrainError, StoppedError
 from isotrain.events import Notice, TrainingStarted
 from isotrain.runs.checkpoints import EvaluationState
@@ -52,7 +52,7 @@ class TrainingJob:
 
             checkpoints = record.checkpoints(self.folder)
             step, state = 0, EvaluationState()
-            if checkpoint := resuming.newest_whole(checkpoints, emit):
+            if checkpoint := resuming.latest_valid(checkpoints, emit):
                 resuming.restore(strategy, checkpoint)
                 step, state = checkpoint.step, checkpoint.evaluation_state
                 emit(Notice(f"Resuming after step {step} of {record.total_steps}."))
@@ -74,11 +74,11 @@ class TrainingJob:
             eval_steps = kept.eval_steps or feed.stream.steps_per_epoch
             loop = Loop(
                 stepper,
-                Journal(feed.stream, log, emit, steps_in_flight=int(worker.device.type == "cuda")),
+                StepLogger(feed.stream, log, emit, steps_in_flight=int(feed.device.type == "cuda")),
                 cleanup.enter_context(Saver(strategy, checkpoints, log, kept.keep_checkpoints)),
-                Cadence(eval_steps, kept.save_steps, kept.save_minutes * 60),
+                Intervals(eval_steps, kept.save_steps, kept.save_minutes * 60),
                 evaluator,
-                self._selection(),
+                self._best_metric(),
                 worker.stop_requested,
                 worker.report,
             )
@@ -123,8 +123,8 @@ class TrainingJob:
             confusions.save(self.folder, step)
         return scores
 
-    def _selection(self) -> Selection | None:
+    def _best_metric(self) -> BestMetric | None:
         recipe = self.record.recipe
         if (metric := recipe.best_metric) is None:
             return None
-        return Selection(metric, self.workload.higher_is_better(metric), recipe.early_stopping)
+        return BestMetric(metric, self.workload.higher_is_better(metric), recipe.early_stopping)

@@ -7,12 +7,12 @@ from isotrain.runs.checkpoints import EvaluationState
 
 
 @dataclass(frozen=True)
-class Selection:
+class BestMetric:
     metric: str
     higher_is_better: bool
     patience: int | None
 
-    def judge(
+    def update(
         self, state: EvaluationState, step: int, metrics: dict[str, float]
     ) -> EvaluationState:
         value = metrics[self.metric]
@@ -22,5 +22,5 @@ class Selection:
             return EvaluationState(best_step=step, best_value=value)
         return replace(state, evaluations_since_best=state.evaluations_since_best + 1)
 
-    def exhausted(self, state: EvaluationState) -> bool:
+    def should_stop(self, state: EvaluationState) -> bool:
         return self.patience is not None and state.evaluations_since_best >= self.patience

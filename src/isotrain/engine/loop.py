@@ -2,19 +2,19 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from isotrain.engine.best import Selection
-from isotrain.engine.journal import Journal
+from isotrain.engine.best import BestMetric
 from isotrain.engine.saving import Saver
 from isotrain.engine.step import Stepper, StopSaveRequest
+from isotrain.engine.step_logger import StepLogger
 from isotrain.errors import StoppedError
 from isotrain.runs.checkpoints import EvaluationState
 
 
 @dataclass(frozen=True)
-class Cadence:
+class Intervals:
     eval_steps: int
     save_steps: int | None
     save_seconds: float
@@ -23,52 +23,51 @@ class Cadence:
 @dataclass(frozen=True)
 class Loop:
     stepper: Stepper
-    journal: Journal
+    logger: StepLogger
     saver: Saver
-    cadence: Cadence
+    intervals: Intervals
     evaluate: Callable[[int], dict[str, float] | None] | None
     """Gives None when a request to stop cut it short."""
-    selection: Selection | None
+    best_metric: BestMetric | None
     stop_requested: Callable[[], bool]
     report: Callable[[dict[str, Any], str | None], None]
 
     def run(self, step: int, state: EvaluationState) -> tuple[int, EvaluationState]:
         """Go on from the state after `step`. Returns the last step, which has a checkpoint."""
         if state.evaluation_owed:
-            state = self._close_step(step, state, StopSaveRequest(save=True))
+            state = self._after_step(step, state, StopSaveRequest(save=True))
         while not self._is_last(step, state):
             step += 1
-            overdue = time.monotonic() - self.saver.saved_at >= self.cadence.save_seconds
-            pending = self.stepper.take(
-                step, StopSaveRequest(stop=self.stop_requested(), save=overdue)
-            )
-            state = self._close_step(step, state, self.journal.add(pending))
+            overdue = time.monotonic() - self.saver.saved_at >= self.intervals.save_seconds
+            request = StopSaveRequest(stop=self.stop_requested(), save=overdue)
+            pending = self.stepper.take(step, request)
+            state = self._after_step(step, state, self.logger.add(pending))
         self.saver.wait()
-        self.report(self.journal.latest, self.saver.newest)
+        self.report(self.logger.latest, self.saver.newest)
         return step, state
 
-    def _close_step(
+    def _after_step(
         self, step: int, state: EvaluationState, request: StopSaveRequest
     ) -> EvaluationState:
         """Evaluate, save and stop, as far as each is due. All workers decide alike."""
         stop, evaluated = request.stop, False
-        if self.evaluate and (step % self.cadence.eval_steps == 0 or self._is_last(step, state)):
-            self.journal.settle()
+        if self.evaluate and (step % self.intervals.eval_steps == 0 or self._is_last(step, state)):
+            self.logger.flush()
             metrics = self.evaluate(step)
-            state = state.owing_evaluation(metrics is None)
+            state = replace(state, evaluation_owed=metrics is None)
             if metrics is None:
                 stop = True
             else:
                 evaluated = True
-                self.journal.add_evaluation(step, metrics)
-                if self.selection:
-                    state = self.selection.judge(state, step, metrics)
+                self.logger.add_evaluation(step, metrics)
+                if self.best_metric:
+                    state = self.best_metric.update(state, step, metrics)
 
         last = self._is_last(step, state) and not state.evaluation_owed
-        periodic = self.cadence.save_steps and step % self.cadence.save_steps == 0
+        periodic = self.intervals.save_steps and step % self.intervals.save_steps == 0
         save = last or stop or periodic or request.save or state.best_step == step
         if save:
-            self.journal.settle()
+            self.logger.flush()
             self.saver.save(step, state, final=last or stop)
         self.saver.raise_if_failed()
         if stop and not last:
@@ -77,9 +76,9 @@ class Loop:
                 f"Stopped after step {step}, which is saved. Run the same command again to go on."
             )
         if (save or evaluated) and not last:
-            self.report(self.journal.latest, self.saver.newest)
+            self.report(self.logger.latest, self.saver.newest)
         return state
 
     def _is_last(self, step: int, state: EvaluationState) -> bool:
-        stopped_early = self.selection is not None and self.selection.exhausted(state)
+        stopped_early = self.best_metric is not None and self.best_metric.should_stop(state)
         return stopped_early or step >= self.stepper.schedule.total_steps

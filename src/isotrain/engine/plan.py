@@ -61,10 +61,10 @@ def plan_step(
     draw: Draw, lengths: Indices, budget: Budget, workers: int, sharing: Sharing
 ) -> list[list[PlannedPass]]:
     """Each worker's passes. In lockstep, a worker with too few repeats the shortest as a filler."""
-    micro_batches = cut(np.arange(len(lengths)), lengths, budget)
+    micro_batches = make_micro_batches(np.arange(len(lengths)), lengths, budget)
     shares = [
         join(share, budget.tokens) if sharing.joins else [[each] for each in share]
-        for share in share_out(micro_batches, workers, packed=sharing.packed)
+        for share in assign_to_workers(micro_batches, workers, packed=sharing.packed)
     ]
     most = max(map(len, shares)) if sharing.lockstep else 0
 
@@ -78,7 +78,7 @@ def plan_step(
     return [[plan_pass(share, n) for n in range(max(len(share), most))] for share in shares]
 
 
-def cut(rows: Indices, lengths: Indices, budget: Budget) -> list[MicroBatch]:
+def make_micro_batches(rows: Indices, lengths: Indices, budget: Budget) -> list[MicroBatch]:
     """Sort `rows` by length, longest first, and cut them into pieces of near equal cost.
 
     The count is a multiple of `min_micro_batches` wherever there are rows enough, so that the
@@ -114,7 +114,7 @@ def cut(rows: Indices, lengths: Indices, budget: Budget) -> list[MicroBatch]:
     ]
 
 
-def share_out(
+def assign_to_workers(
     micro_batches: Sequence[MicroBatch], workers: int, *, packed: bool = False
 ) -> list[list[MicroBatch]]:
     """Each worker's micro-batches: the costliest first, each to whoever has least so far."""

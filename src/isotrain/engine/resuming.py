@@ -12,11 +12,11 @@ from isotrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedCheckpoint
 from isotrain.runs.slices import SliceReader
 from isotrain.runs.state import WEIGHT
 from isotrain.strategies.base import Strategy
-from isotrain.strategies.optimizer import trainable_parameters, whole_shape
+from isotrain.strategies.optimizer import full_shape, trainable_parameters
 from isotrain.workers import group
 
 
-def newest_whole(
+def latest_valid(
     checkpoints: Checkpoints, emit: Listener, *, alone: bool = False
 ) -> Checkpoint | None:
     """Workers share the checksums out. Each damaged checkpoint on the way is named."""
@@ -32,7 +32,7 @@ def newest_whole(
         damage = next(filter(None, gather(damage)), None)
         if damage is None:
             return checkpoint
-        checkpoints.passed_over.add(step)
+        checkpoints.damaged_steps.add(step)
         emit(Notice(f"{damage} Going back to before it."))
     return None
 
@@ -47,7 +47,7 @@ def restore(strategy: Strategy, checkpoint: Checkpoint) -> None:
 def open_state(checkpoint: Checkpoint, model: nn.Module) -> SliceReader:
     """The checkpoint's tensors, once it is certain that they are this model's."""
     saved = SliceReader(checkpoint)
-    wanted = {name: whole_shape(p) for name, p in trainable_parameters(model).items()}
+    wanted = {name: full_shape(p) for name, p in trainable_parameters(model).items()}
     for name in sorted((wanted.keys() | saved.shapes.keys()) - persistent_buffers(model).keys()):
         if wanted.get(name) != saved.shapes.get(name):
             raise InputError(

@@ -1,11 +1,10 @@
 """Save checkpoints in the background, from all workers together."""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from threading import Thread
-from typing import Self, TypeVar
+from typing import Self
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,8 +16,6 @@ from isotrain.runs.slices import write_slices
 from isotrain.runs.state import WEIGHT, Slice, StateShare
 from isotrain.strategies.base import Strategy
 from isotrain.workers import group
-
-Value = TypeVar("Value")
 
 
 class Saver:
@@ -87,33 +84,22 @@ class Saver:
             self._checkpoints.prune(step, self._keep)
 
         try:
-            shares = self._on_all(
-                step, lambda: (write_slices(folder, share.slices), share.optimizer_steps)
+            shares = group.on_every_worker(
+                lambda: (write_slices(folder, share.slices), share.optimizer_steps), self._group
             )
             share.slices.clear()
-            self._on_all(step, commit if group.rank() == 0 else lambda: None)
+            group.on_every_worker(commit if group.rank() == 0 else lambda: None, self._group)
+        except RunError as error:
+            message = (
+                f"The checkpoint of step {step} was not saved. {error} Earlier checkpoints "
+                "are intact: fix the cause, then run the same command again."
+            )
+            done.set_exception(RunError(message))
         except BaseException as error:
             done.set_exception(error)
         else:
             self.newest = str(folder)
             done.set_result(None)
-
-    def _on_all(self, step: int, action: Callable[[], Value]) -> list[Value]:
-        """Every worker's result. If a write failed on any of them, all raise the same error."""
-        outcome: Value | RunError
-        try:
-            outcome = action()
-        except RunError as error:
-            outcome = error
-        results = []
-        for result in group.gather(outcome, self._group):
-            if isinstance(result, RunError):
-                raise RunError(
-                    f"The checkpoint of step {step} was not saved. {result} Earlier checkpoints "
-                    "are intact: once that is mended, run the same command again."
-                )
-            results.append(result)
-        return results
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ class StopSaveRequest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     step: int
     learning_rate: float
     tokens: int
@@ -36,27 +36,27 @@ class Outcome:
     terms: Mapping[str, float]
 
 
-class PendingOutcome:
-    """A step's figures on their way to the host. Only `wait` waits for the device."""
+class PendingResult:
+    """A step's scalars on their way to the host. Only `wait` waits for the device."""
 
     def __init__(
         self,
         step: int,
         learning_rate: float,
         tokens: int,
-        figures: Tensor,
+        scalars: Tensor,
         terms: Mapping[str, float] | None = None,
     ) -> None:
         self._known = step, learning_rate, tokens
         self._terms = terms or {}
-        self._figures = figures.to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream().record_event() if figures.is_cuda else None
+        self._scalars = scalars.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream().record_event() if scalars.is_cuda else None
 
-    def wait(self) -> Outcome:
+    def wait(self) -> StepResult:
         if self._arrived is not None:
             self._arrived.synchronize()
-        grad_norm, loss, *request = self._figures.tolist()
-        return Outcome(
+        grad_norm, loss, *request = self._scalars.tolist()
+        return StepResult(
             *self._known, loss, grad_norm, StopSaveRequest(*map(bool, request)), self._terms
         )
 
@@ -67,7 +67,7 @@ class Stepper:
     feed: Feed
     schedule: Schedule
 
-    def take(self, step: int, request: StopSaveRequest) -> PendingOutcome:
+    def take(self, step: int, request: StopSaveRequest) -> PendingResult:
         feed, strategy = self.feed, self.strategy
         rows = feed.stream.draw(step).rows
         # Every worker knows the whole step's count of targets, so each loss is divided only once.
@@ -94,9 +94,9 @@ class Stepper:
         learning_rate = self.schedule.rate(step)
         grad_norm, totals = strategy.update(learning_rate, totals, correction)
         totals[0] /= correction
-        figures = torch.cat([grad_norm.float().reshape(1), totals])
+        scalars = torch.cat([grad_norm.float().reshape(1), totals])
         tokens = int(feed.examples.lengths(rows).sum())
-        return PendingOutcome(step, learning_rate, tokens, figures, terms)
+        return PendingResult(step, learning_rate, tokens, scalars, terms)
 
     def _pass_info(self, step: int, planned: PlannedPass) -> PassInfo:
         key = self.feed.seed, "step", step

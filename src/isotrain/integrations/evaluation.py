@@ -7,6 +7,7 @@ from typing import Any
 from accelerate.utils import send_to_device
 
 from isotrain.engine.seeds import generators_restored
+from isotrain.engine.step import in_order
 from isotrain.integrations.rows import RowReader
 from isotrain.workers import group
 
@@ -18,8 +19,7 @@ def measure_all(reader: RowReader, measure: Callable[[Any, int], Any]) -> list[A
             index: send_to_device(measure(batch, rows), "cpu")
             for index, batch, rows in reader.own_evaluation()
         }
-    merged = {index: result for share in group.gather(own) for index, result in share.items()}
-    return [merged[index] for index in sorted(merged)]
+    return in_order(group.gather(own))
 
 
 def weighted_mean(means_and_weights: Iterable[tuple[Any, float]]) -> float:

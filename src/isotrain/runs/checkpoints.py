@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
 from isotrain.errors import InputError
@@ -38,9 +38,6 @@ class EvaluationState:
     evaluations_since_best: int = 0
     evaluation_owed: bool = False
     """The run was stopped during this step's evaluation."""
-
-    def owing_evaluation(self, owed: bool) -> "EvaluationState":
-        return replace(self, evaluation_owed=owed)
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,7 @@ class Checkpoint:
 class Checkpoints:
     folder: Folder
     recipe_fingerprint: str
-    passed_over: set[int] = field(default_factory=set)
+    damaged_steps: set[int] = field(default_factory=set)
     """Steps found damaged, which must not take the place of a whole one among those kept."""
 
     def folder_of(self, step: int) -> Folder:
@@ -127,7 +124,7 @@ class Checkpoints:
         }
         folder = self.folder_of(step)
         folder.write_json(MANIFEST, manifest | {"sha256": digest(manifest)})
-        self.passed_over.discard(step)
+        self.damaged_steps.discard(step)
         for left_by_an_earlier_try in set(folder.names()) - {MANIFEST, *files}:
             folder.remove(left_by_an_earlier_try)
 
@@ -136,7 +133,7 @@ class Checkpoints:
         earlier = [step for step in self.steps() if step <= newest]
         latest: list[Checkpoint] = []
         for step in reversed(earlier):
-            if len(latest) < keep and step not in self.passed_over:
+            if len(latest) < keep and step not in self.damaged_steps:
                 with suppress(DamagedCheckpointError):
                     latest.append(self.open(step))
         kept = {step for c in latest for step in (c.step, c.evaluation_state.best_step)}

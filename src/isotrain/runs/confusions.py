@@ -42,7 +42,7 @@ class Confusions(BaseModel):
         ]
         return sorted(scores, key=lambda score: (score.f1, score.label))
 
-    def commonest(self, most: int) -> list[tuple[str, str, int]]:
+    def most_common(self, most: int) -> list[tuple[str, str, int]]:
         mistakes = (entry for entry in self.counts if entry[0] != entry[1])
         return sorted(mistakes, key=lambda entry: -entry[2])[:most]
 

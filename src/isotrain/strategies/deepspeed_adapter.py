@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.strategies.base import Setup
-from isotrain.strategies.optimizer import whole_shape
+from isotrain.strategies.optimizer import full_shape
 from isotrain.strategies.shards import Shard
 from isotrain.system.overrides import environment, replaced
 from isotrain.workers import group
@@ -122,7 +122,7 @@ def layout(engine: Engine, names: Mapping[Tensor, str]) -> Layout:
     def place(flat: Tensor, offset: int, parameter: Tensor, start: int, stop: int) -> None:
         if start < stop:
             weights = flat.detach()[offset : offset + stop - start]
-            shard = Shard(names[parameter], whole_shape(parameter), start, weights)
+            shard = Shard(names[parameter], full_shape(parameter), start, weights)
             placed[flat].append((offset, shard))
 
     placed: Layout = {}

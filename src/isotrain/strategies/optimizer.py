@@ -40,7 +40,7 @@ def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-def whole_shape(parameter: Tensor) -> tuple[int, ...]:
+def full_shape(parameter: Tensor) -> tuple[int, ...]:
     # ZeRO-3 empties a parameter that it has partitioned, and keeps the shape beside it.
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from isotrain.engine.feed import Examples, Feed
 from isotrain.engine.order import RowOrder
-from isotrain.engine.plan import Budget, Sharing, cut
+from isotrain.engine.plan import Budget, Sharing, make_micro_batches
 from isotrain.engine.schedule import Schedule
 from isotrain.engine.seeds import draws_random_numbers, generators_restored, seed_everything
 from isotrain.engine.step import Stepper
@@ -70,7 +70,7 @@ def _warn_of_idle_workers(
     workers = group.world_size()
     full_steps = max(1, order.rows // order.global_batch_size)
     steps = map(order.rows_of, range(1, min(full_steps, _STEPS_SAMPLED_FOR_IDLING) + 1))
-    fewest = min(len(cut(rows, examples.lengths(rows), budget)) for rows in steps)
+    fewest = min(len(make_micro_batches(rows, examples.lengths(rows), budget)) for rows in steps)
     if fewest < workers:
         too_small = order.global_batch_size < workers
         setting = "--global-batch-size and " * too_small + "--min-micro-batches"

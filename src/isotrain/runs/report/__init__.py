@@ -12,7 +12,7 @@ from isotrain.runs.storage import Folder
 
 REPORT = "report.html"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#666666")
-_COMMONEST_CONFUSIONS = 15
+_CONFUSIONS_SHOWN = 15
 _NOT_CURVES = {"step", "epoch", "tokens", "seconds", "eval_tokens", "eval_majority_accuracy"}
 _TITLES = {
     "loss": "Training loss",
@@ -95,7 +95,7 @@ def _classes(run: _Run) -> tuple[int, object, object] | None:
     if found is None:
         return None
     step, confusions = found
-    return step, confusions.scores(), confusions.commonest(_COMMONEST_CONFUSIONS)
+    return step, confusions.scores(), confusions.most_common(_CONFUSIONS_SHOWN)
 
 
 def _figure(value: object) -> str:

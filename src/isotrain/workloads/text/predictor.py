@@ -9,7 +9,7 @@ import torch
 from isotrain.config.commands import Generation
 from isotrain.data.cache import Tally
 from isotrain.data.table import Rows
-from isotrain.engine.plan import Budget, cut
+from isotrain.engine.plan import Budget, make_micro_batches
 from isotrain.engine.seeds import derive
 from isotrain.workloads.text.tasks.predicting import PredictingTask
 
@@ -42,7 +42,7 @@ class Predictor:
         seeds = [derive(self.generation.seed, "sample", chunk.first_row + r) for r in inputs.rows]
         results: dict[int, Any] = {}
         with torch.inference_mode():
-            for batch in cut(np.arange(len(lengths)), lengths, self.budget):
+            for batch in make_micro_batches(np.arange(len(lengths)), lengths, self.budget):
                 picked = batch.rows.tolist()
                 examples = [inputs.examples[i] for i in picked]
                 inferred = self.task.infer(

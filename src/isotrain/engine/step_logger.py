@@ -6,13 +6,13 @@ from collections import deque
 from typing import Any
 
 from isotrain.engine.order import Stream
-from isotrain.engine.step import Outcome, PendingOutcome, StopSaveRequest
+from isotrain.engine.step import PendingResult, StepResult, StopSaveRequest
 from isotrain.errors import DivergedError
 from isotrain.events import Evaluated, Listener, StepFinished
 from isotrain.runs.metrics import MetricsLog
 
 
-class Journal:
+class StepLogger:
     """Every worker keeps one, so all notice a bad step together. One of them has the log."""
 
     def __init__(
@@ -23,22 +23,22 @@ class Journal:
         self._log = log
         self._emit = emit
         self._steps_in_flight = steps_in_flight
-        self._pending: deque[PendingOutcome] = deque()
+        self._pending: deque[PendingResult] = deque()
         self._clock = time.perf_counter()
         self.latest: dict[str, Any] = {}
 
-    def add(self, pending: PendingOutcome) -> StopSaveRequest:
+    def add(self, pending: PendingResult) -> StopSaveRequest:
         """Returns the request of the steps whose results have come in."""
         self._pending.append(pending)
-        return self.settle(keep=self._steps_in_flight)
+        return self.flush(keep=self._steps_in_flight)
 
-    def settle(self, keep: int = 0) -> StopSaveRequest:
+    def flush(self, keep: int = 0) -> StopSaveRequest:
         """Record all but the newest `keep` steps. Raises if one of them was not finite."""
         request = StopSaveRequest()
         while len(self._pending) > keep:
-            outcome = self._pending.popleft().wait()
-            self._record(outcome)
-            request = StopSaveRequest(*map(max, request, outcome.request))
+            result = self._pending.popleft().wait()
+            self._record(result)
+            request = StopSaveRequest(*map(max, request, result.request))
         return request
 
     def add_evaluation(self, step: int, metrics: dict[str, float]) -> None:
@@ -46,24 +46,24 @@ class Journal:
         self._emit(Evaluated(step, metrics))
         self._clock = time.perf_counter()
 
-    def _record(self, outcome: Outcome) -> None:
-        if not (math.isfinite(outcome.loss) and math.isfinite(outcome.grad_norm)):
+    def _record(self, result: StepResult) -> None:
+        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
             raise DivergedError(
-                f"Training diverged at step {outcome.step}: the loss is {outcome.loss:g} and the "
-                f"gradient norm is {outcome.grad_norm:g}. Nothing from that step was saved, and "
+                f"Training diverged at step {result.step}: the loss is {result.loss:g} and the "
+                f"gradient norm is {result.grad_norm:g}. Nothing from that step was saved, and "
                 "earlier checkpoints are intact. Start a run with a lower --learning-rate, more "
                 "--warmup-steps or --precision fp32."
             )
         started, self._clock = self._clock, time.perf_counter()
         record = {
-            "step": outcome.step,
-            "epoch": round(outcome.step / self._stream.steps_per_epoch, 6),
-            "loss": outcome.loss,
-            "grad_norm": outcome.grad_norm,
-            "learning_rate": outcome.learning_rate,
-            "tokens": outcome.tokens,
+            "step": result.step,
+            "epoch": round(result.step / self._stream.steps_per_epoch, 6),
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "learning_rate": result.learning_rate,
+            "tokens": result.tokens,
             "seconds": round(self._clock - started, 6),
-            **outcome.terms,
+            **result.terms,
         }
         self._write(record)
         self._emit(StepFinished(record))
