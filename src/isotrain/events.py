@@ -1,4 +1,4 @@
-"""What a job tells whoever is watching. Events cross processes, so they hold plain values."""
+"""The events that a job sends to its listeners. They cross processes, so they hold plain values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Notice:
-    """Something the user should read: a choice made for them, or rows that were cut."""
+    """A message for the user, such as a default that was chosen or rows that were truncated."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Activity:
-    """What is being waited for. `done` counts rows where there is something to count."""
+    """What the job is busy with. If it works through rows, `done` is the number so far."""
 
     text: str
     done: int | None = None
@@ -66,7 +66,7 @@ class Reported:
 
 @dataclass(frozen=True)
 class HistoryReplaced:
-    """A launched function started or resumed, so its earlier reports are now these."""
+    """A launched function started or resumed. `history` replaces all of its earlier reports."""
 
     history: list[dict[str, Any]]
 

@@ -85,7 +85,9 @@ def test_a_gradient_that_integers_cannot_hold_is_an_error(train, tmp_path, label
     rows = make_rows("regression", 7)
     rows[3]["label"] = label
     options = train.options("regression", train_data=write_rows(tmp_path / "r.jsonl", rows))
-    with pytest.raises(RunError, match=f"reached {reached}.*--exact holds finite values up to"):
+    with pytest.raises(
+        RunError, match=f"reached {reached}.*--exact can only sum finite values up to"
+    ):
         isotrain.train(**options, exact=True, workers=2)
     assert not list(options["output_dir"].glob("checkpoints/*"))
 

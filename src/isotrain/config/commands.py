@@ -29,7 +29,7 @@ class Bookkeeping(Options):
     save_steps: int | None = option(None, "Also save a checkpoint every N steps.", ge=1)
     save_minutes: float = option(10, "Save a checkpoint at least this often.", gt=0)
     keep_checkpoints: int = option(2, "Newest checkpoints to keep, besides the best.", ge=1)
-    report_to: TrackerName | None = option(None, "Also write the metrics for this tool.")
+    report_to: TrackerName | None = option(None, "Also send the metrics to this tracker.")
 
 
 class TrainOptions(Display, Reading, Layout, Bookkeeping, Recipe):
@@ -88,9 +88,9 @@ class Generation(Options):
     """Generation"""
 
     max_new_tokens: int | None = option(None, "Most tokens in an answer. Default: by task.", ge=1)
-    temperature: float = option(0.0, "0 takes the likeliest token; above 0 samples.", ge=0)
-    top_p: float = option(1.0, "Sample only within this share of the probability.", gt=0, le=1)
-    seed: int = option(0, "With a row's position, decides what is sampled for it.", ge=0)
+    temperature: float = option(0.0, "Sampling temperature; 0 takes the likeliest token.", ge=0)
+    top_p: float = option(1.0, "Probability mass for nucleus sampling.", gt=0, le=1)
+    seed: int = option(0, "Seed for sampling. It is combined with each row's position.", ge=0)
 
 
 class PredictionTarget(Options):
@@ -118,7 +118,7 @@ class PredictOptions(Generation, PredictionTarget, InferenceOptions):
 class ExportTarget(Options):
     """Export"""
 
-    checkpoint: PathText = option(..., "A checkpoint, or a run for its newest whole checkpoint.")
+    checkpoint: PathText = option(..., "A checkpoint, or a run to use its latest valid one.")
     output: PathText = option(..., "A new folder for the model.")
 
 

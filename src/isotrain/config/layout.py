@@ -1,4 +1,4 @@
-"""The layout: where the work is done. Nothing here changes the result."""
+"""The layout options, which say where the work runs. None of them changes the result."""
 
 import json
 import re
@@ -28,10 +28,10 @@ class Placement(Options):
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Device type; auto prefers CUDA.")
     threads_per_worker: int | None = option(
-        None, "CPU threads for each worker. Default: the cores, shared out.", ge=1
+        None, "CPU threads for each worker. Default: an equal share of the cores.", ge=1
     )
     cluster_timeout: float = option(
-        120, "Seconds to wait for a Ray cluster to offer the hardware.", gt=0
+        120, "Seconds to wait for a Ray cluster to have room for the workers.", gt=0
     )
 
     @property
@@ -42,8 +42,8 @@ class Placement(Options):
 
     @property
     def fixed_threads(self) -> int | None:
-        """Each worker's threads, unless they are to be a share of the cores."""
-        # Only the options of training have `exact`.
+        """The number of threads for each worker, or None to divide the cores between them."""
+        # Only the training options have `exact`.
         return self.threads_per_worker or (1 if getattr(self, "exact", False) else None)
 
     @property
@@ -87,7 +87,7 @@ class Layout(Placement):
     """Sharding and recovery"""
 
     strategy: StrategyName = option(
-        "ddp", "How weights, gradients and optimiser state are shared between workers."
+        "ddp", "How weights, gradients and optimiser state are sharded over workers."
     )
     gradient_checkpointing: bool = option(
         False, "Recompute activations in the backward pass: less memory, more time."

@@ -1,4 +1,4 @@
-"""From a YAML file and keywords to checked options, or to one clear message."""
+"""Merge a YAML file and keywords into validated options, or raise an InputError that explains."""
 
 import os
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _SOURCES = ("train_data", "eval_data", "data")
 
 
 class _Location(str):
-    """Marks text as a path or a URL. From Python, a list of plain strings is a list of rows."""
+    """Marks a string as a path or a URL, since a list of plain strings would be read as rows."""
 
     def __fspath__(self) -> str:
         return str(self)
@@ -24,7 +24,7 @@ class _Location(str):
 def load_options(
     group: type[Group], config: str | os.PathLike[str] | None, given: Mapping[str, Any]
 ) -> Group:
-    """Keywords win over the file. A keyword that is None counts as not given."""
+    """Keywords override the file. A keyword that is None counts as not given."""
     values = read_config(config, group)
     for name, value in given.items():
         if name not in group.model_fields:
@@ -66,7 +66,7 @@ def read_config(config: str | os.PathLike[str] | None, group: type[Group]) -> di
         value = loaded[key.value]
         if name in _SOURCES and isinstance(value, list):
             value = [_Location(item) if isinstance(item, str) else item for item in value]
-        # A scalar is read as its flag would be. To YAML 1.1, 2:8 is 128 and `no` is False.
+        # Keep a scalar as text, like a flag's value. YAML 1.1 reads 2:8 as 128 and `no` as False.
         is_scalar = isinstance(node, yaml.ScalarNode) and value is not None
         values[name] = node.value if is_scalar else value
     return {name: value for name, value in values.items() if value is not None}

@@ -23,7 +23,7 @@ class Options(BaseModel):
     )
 
     def only(self, group: type[Group]) -> Group:
-        """The part of these options that belongs to one of the groups they inherit."""
+        """Extract the options of `group`, which is one of this class's bases."""
         given = self.model_fields_set & group.model_fields.keys()
         values = {name: getattr(self, name) for name in group.model_fields}
         return cast(Group, group.model_construct(given, **values))

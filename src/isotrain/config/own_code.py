@@ -1,4 +1,4 @@
-"""The options of the calls that run a user's own code, which have no flags."""
+"""Options for running a user's own code. They are Python keywords only, with no flags."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -22,12 +22,12 @@ class LaunchOptions(Display, Placement):
 class CustomOptions(Display, Layout, Bookkeeping, CustomSettings):
     model: Any = option(None, "A function without arguments that builds the nn.Module.")
     train_data: Any = option(None, "A map-style dataset, a path, a DataFrame or a Ray Dataset.")
-    eval_data: Any = option(None, "The same, to evaluate on.")
-    loss: Any = option(None, "From (model, batch) to (sum, count) or (sum, count, terms).")
-    collate: Function | None = option(None, "From a list of rows to a batch. Default: torch's.")
-    metrics: Function | None = option(None, "From an evaluation's tensor terms to numbers.")
+    eval_data: Any = option(None, "Data to evaluate on, in any form that train_data takes.")
+    loss: Any = option(None, "loss(model, batch) returns (sum, count) or (sum, count, terms).")
+    collate: Function | None = option(None, "Makes a batch from a list of rows. Default: torch's.")
+    metrics: Function | None = option(None, "Computes metrics from the loss's tensor terms.")
     optimizer: Any = option("adamw", "adamw, sgd, or a function from the model to an optimiser.")
-    row_length: Function | None = option(None, "From a row to its length, to batch by tokens.")
+    row_length: Function | None = option(None, "Returns a row's length, to batch by tokens.")
     dataloader_workers: int = option(0, "Processes that read ahead for each worker.", ge=0)
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""Options that settle how a data file is read. All are detected when left out."""
+"""Options for reading a data file. Most are detected when they are left out."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The recipe: every setting that decides the result. None means "choose for me"."""
+"""The recipe: every setting that affects the result. None lets isotrain choose the value."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -20,7 +20,7 @@ Names = Annotated[list[str], BeforeValidator(_split_commas)]
 
 
 class Columns(Options):
-    """Columns (inferred when plain)"""
+    """Columns (inferred when unambiguous)"""
 
     text_column: str | None = option(None, "The text, or a row's words for token classification.")
     text_pair_column: str | None = option(None, "The second text of a sentence pair.")
@@ -37,7 +37,7 @@ class Columns(Options):
 class Encoding(Options):
     """Task and length"""
 
-    task: TaskName | None = option(None, "What the model does. Inferred when plain.")
+    task: TaskName | None = option(None, "The model's task. Inferred when unambiguous.")
     max_length: int | None = option(
         None, "Most tokens in a row; for causal-lm, the block size. Default: by task.", ge=2
     )
@@ -58,7 +58,7 @@ class Batching(Options):
         None, "Most tokens, padding included, in one forward pass. Default: by device type.", ge=1
     )
     precision: Precision | None = option(
-        None, "Type of the arithmetic. Default: bf16 for training on CUDA, otherwise fp32."
+        None, "Floating-point precision. Default: bf16 for training on CUDA, otherwise fp32."
     )
 
 
@@ -93,7 +93,7 @@ class TrainingData(Options):
     """Data"""
 
     train_data: Any = option(..., "A file, folder, glob, URL or hub dataset to train on.")
-    eval_data: Any = option(None, "The same, to evaluate on.")
+    eval_data: Any = option(None, "Data to evaluate on, in any form that --train-data takes.")
     eval_fraction: float | None = option(
         None, "Hold out this share of the training rows to evaluate on.", gt=0, lt=1
     )
@@ -123,23 +123,27 @@ class Optimization(Options):
         None, "Rows in a step, over all workers together. Default: by task.", ge=1
     )
     min_micro_batches: int = option(
-        4, "Fewest pieces that a step is cut into. Only this many workers are sure of work.", ge=1
+        4, "Fewest micro-batches in a step. Any more workers than this may idle.", ge=1
     )
     epochs: int | None = option(None, "Passes over the data. Default: by task and size.", ge=1)
     max_steps: int | None = option(
         None, "Stop after this many steps, or after --epochs if that comes first.", ge=1
     )
-    seed: int = option(0, "Decides row order, dropout, new weights and the split.", ge=0)
+    seed: int = option(0, "Seed for row order, dropout, new weights and the held-out split.", ge=0)
     optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser.")
-    learning_rate: float | None = option(None, "Peak rate. Default: by task and model.", ge=0)
+    learning_rate: float | None = option(
+        None, "Peak learning rate. Default: by task and model.", ge=0
+    )
     lr_scheduler: Literal["linear", "cosine", "constant"] = option(
-        "linear", "How the rate falls after warm-up."
+        "linear", "How the learning rate decays after warm-up."
     )
     warmup_steps: int | None = option(
-        None, "Steps over which the rate rises from 0. Default: 6%; none if constant.", ge=0
+        None,
+        "Learning-rate warm-up steps. Default: 6% of all steps; 0 if the rate is constant.",
+        ge=0,
     )
     weight_decay: float | None = option(
-        None, "Decay of weight matrices. Default: 0.01 for adamw, 0 for sgd.", ge=0
+        None, "Weight decay, for matrices only. Default: 0.01 for adamw, 0 for sgd.", ge=0
     )
     max_grad_norm: float = option(1.0, "Clip gradients to this norm; 0 turns clipping off.", ge=0)
     best_metric: str | None = option(
@@ -148,7 +152,7 @@ class Optimization(Options):
     early_stopping: int | None = option(
         None, "Stop after this many evaluations without a new best (by default, of loss).", ge=1
     )
-    exact: bool = option(False, "Get the same bytes, not only the same model, on any worker count.")
+    exact: bool = option(False, "Make the weights bit-identical on any number of workers.")
 
 
 class Recipe(Optimization, Batching, Columns, Encoding, TrainingData, ModelChoice):
@@ -159,4 +163,4 @@ class CustomSettings(Optimization, Batching):
     """The recipe of a user's own model, apart from the code and the data."""
 
     micro_batch_size: int | None = option(None, "Most rows in a forward pass. Default: 32.", ge=1)
-    higher_is_better: bool | None = option(None, "Which way best_metric improves.")
+    higher_is_better: bool | None = option(None, "Whether a higher best_metric is better.")

@@ -12,7 +12,7 @@ TASKS = {
     "classification": "classification:Classification",
     "causal-lm": "causal_lm:CausalLanguageModel",
 }
-"""In isotrain.workloads.text.tasks. Without --task, the first that recognises the data is used."""
+"""Under isotrain.workloads.text.tasks. Without --task, the first to recognise the data is used."""
 
 STRATEGIES = {
     "ddp": "ddp:Replicated",
@@ -21,10 +21,10 @@ STRATEGIES = {
     "zero2": "zero:Zero2",
     "zero3": "zero:Zero3",
 }
-"""In isotrain.strategies."""
+"""The modules are under isotrain.strategies."""
 
 TRACKERS = {"tensorboard": "tensorboard:TensorBoard"}
-"""In isotrain.progress."""
+"""The modules are under isotrain.progress."""
 
 if TYPE_CHECKING:
     TaskName = str

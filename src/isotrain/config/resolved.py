@@ -15,7 +15,7 @@ OWN_MODEL = "own-model"
 
 
 class ResolvedRecipe(Optimization, Batching):
-    """What every run has, whichever kind of workload it trains."""
+    """The settings that every run has, whether it trains a built-in task or a user's model."""
 
     # A later release may store more settings in the same format.
     model_config = ConfigDict(extra="allow")
@@ -31,13 +31,13 @@ class ResolvedRecipe(Optimization, Batching):
     learning_rate: float
     warmup_steps: int
     eval_steps: int | None
-    """Set only with `best_metric`, as the timing of evaluations then decides the exported model."""
+    """Set only with `best_metric`, because the evaluation steps then affect what is exported."""
     device_type: str
     numerics_version: int
 
     @property
     def micro_batch_limit(self) -> int:
-        """The most that the padded lengths of a micro-batch's rows may add up to."""
+        """The limit on the total padded length of a micro-batch's rows."""
         assert self.micro_batch_tokens is not None
         return self.micro_batch_tokens
 

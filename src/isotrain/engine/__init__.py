@@ -1,1 +1,1 @@
-"""Plan, seeds, step and loop. Knows no task, file format or launcher."""
+"""The training loop and its parts. Nothing here knows about tasks, file formats or launchers."""

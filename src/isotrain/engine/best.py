@@ -1,4 +1,4 @@
-"""Which evaluation was the best so far, and whether to stop early."""
+"""Track the best evaluation so far, and decide when to stop early."""
 
 import math
 from dataclasses import dataclass, replace

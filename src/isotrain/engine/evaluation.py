@@ -23,7 +23,7 @@ _WINDOW_ROWS = 2048
 @dataclass(frozen=True)
 class Evaluation:
     loss: float
-    """The mean over all targets, as each of `terms` is."""
+    """The mean over all targets. Each value in `terms` is such a mean too."""
     target_count: float
     terms: dict[str, float]
     outputs: dict[str, Tensor]
@@ -39,7 +39,10 @@ def evaluation_feed(
     lockstep: bool = False,
     loader_processes: int = 0,
 ) -> Feed:
-    """A feed whose steps are consecutive windows of rows. All are in epoch 0, so draws repeat."""
+    """A feed whose steps are consecutive windows of rows.
+
+    All windows are in epoch 0, so every evaluation gets the same random numbers.
+    """
     windows = RowOrder(len(examples), _WINDOW_ROWS, seed, shuffle=False)
     last, sharing = windows.steps_per_epoch, Sharing(lockstep=lockstep)
     return Feed(examples, windows, last, seed, budget, device, sharing, loader_processes)
@@ -52,7 +55,7 @@ def evaluate(
     cancelled: Callable[[], bool] = lambda: False,
     on_progress: Callable[[int], None] = lambda rows_done: None,
 ) -> Evaluation | None:
-    """All workers call this together, and all get the result: None if any of them cancelled."""
+    """All workers must call this, and all get the same result. It is None if any cancelled."""
     known_count = 0.0
     results: list[LossOutput] = []
     for window in range(1, feed.last_step + 1):

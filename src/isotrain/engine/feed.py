@@ -35,7 +35,7 @@ class Examples(Protocol):
     def read(self, draw: Draw) -> list[Any]: ...
 
     def collate(self, items: list[Any], draw: Draw) -> Any:
-        """Make a batch. It may draw from the global generators, which the feed has seeded."""
+        """Make a batch. This may use the global random generators, which the feed has seeded."""
 
 
 def read_batch(examples: Examples, seed: int, draw: Draw) -> Any:
@@ -55,7 +55,7 @@ class Feed:
     device: torch.device
     sharing: Sharing = field(default_factory=Sharing)
     loader_processes: int = 0
-    """How many processes read ahead of the worker. With none, the worker reads for itself."""
+    """The number of processes that read batches ahead. With 0, the worker reads them itself."""
 
     def __post_init__(self) -> None:
         self._read = partial(read_batch, self.examples, self.seed)
@@ -73,7 +73,7 @@ class Feed:
         if self.loader_processes and step != self._next_step:
             steps = range(step, self.last_step + 1)
             self._prefetcher.start(each.draw for later in steps for each in self.plan(later))
-        self._next_step = None  # If the caller stops early, the batches read ahead are of no use.
+        self._next_step = None  # If the caller stops early, the next call restarts prefetching.
         for planned in self.plan(step):
             batch = self._prefetcher.take() if self.loader_processes else self._read(planned.draw)
             yield planned, batch if self.device.type == "cpu" else to_device(batch, self.device)
@@ -86,7 +86,7 @@ class Feed:
 def to_device(value: Any, device: torch.device) -> Any:
     """Move every tensor in a batch, at any depth of dicts, lists and tuples."""
     if isinstance(value, Tensor):
-        # The host runs ahead of a copy only if that is from pinned memory.
+        # A copy to the GPU is asynchronous only from pinned memory.
         pinnable = value.is_cpu and value.layout == torch.strided and value.is_contiguous()
         source = value.pin_memory() if pinnable and device.type == "cuda" else value
         return source.to(device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""A whole run: step, log, evaluate, save."""
+"""The training loop: step, log, evaluate, save."""
 
 import time
 from collections.abc import Callable
@@ -27,13 +27,13 @@ class Loop:
     saver: Saver
     intervals: Intervals
     evaluate: Callable[[int], dict[str, float] | None] | None
-    """Gives None when a request to stop cut it short."""
+    """It returns None if a stop request interrupted it."""
     best_metric: BestMetric | None
     stop_requested: Callable[[], bool]
     report: Callable[[dict[str, Any], str | None], None]
 
     def run(self, step: int, state: EvaluationState) -> tuple[int, EvaluationState]:
-        """Go on from the state after `step`. Returns the last step, which has a checkpoint."""
+        """Train from `step` + 1 to the end. Returns the last step, which has a checkpoint."""
         if state.evaluation_owed:
             state = self._after_step(step, state, StopSaveRequest(save=True))
         while not self._is_last(step, state):
@@ -49,7 +49,7 @@ class Loop:
     def _after_step(
         self, step: int, state: EvaluationState, request: StopSaveRequest
     ) -> EvaluationState:
-        """Evaluate, save and stop, as far as each is due. All workers decide alike."""
+        """Evaluate, save and stop, if each is due. All workers make the same decisions."""
         stop, evaluated = request.stop, False
         if self.evaluate and (step % self.intervals.eval_steps == 0 or self._is_last(step, state)):
             self.logger.flush()
@@ -73,7 +73,7 @@ class Loop:
         if stop and not last:
             self.saver.wait()
             raise StoppedError(
-                f"Stopped after step {step}, which is saved. Run the same command again to go on."
+                f"Stopped after step {step}, which is saved. Run the same command again to resume."
             )
         if (save or evaluated) and not last:
             self.report(self.logger.latest, self.saver.newest)

@@ -29,7 +29,7 @@ class Draw:
 
 
 class Stream(Protocol):
-    """Gives each step's rows. It has no state, so a checkpoint needs only the step's number."""
+    """Gives each step's rows. It has no state, so a checkpoint stores only the step number."""
 
     @property
     def steps_per_epoch(self) -> int: ...
@@ -68,10 +68,10 @@ class RowOrder:
 
 
 def permute(positions: Indices, size: int, key: int) -> Indices:
-    """Where a seeded permutation of `range(size)` sends `positions`, without building it.
+    """Look up `positions` in a seeded permutation of `range(size)`, without building it.
 
-    A Feistel network permutes the numbers of a fixed bit width. Applying it again to results
-    that are too large narrows that to a permutation of `range(size)`.
+    A Feistel network permutes all numbers of a fixed bit width. It is applied again to any result
+    that is `size` or more (cycle walking), which gives a permutation of `range(size)`.
     """
     half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
     round_keys = [np.uint64(derive(key, index)) for index in range(_ROUNDS)]
@@ -89,7 +89,7 @@ def _feistel(
     shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
     left, right = values >> shift, values & mask
     for key in round_keys:
-        # Addition, since rounds of XOR reach only the even permutations.
+        # Add instead of XOR, because XOR rounds can produce only even permutations.
         left, right = right, (left + _mix(right + key)) & mask
     joined: NDArray[np.uint64] = (left << shift) | right
     return joined

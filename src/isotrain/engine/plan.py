@@ -1,6 +1,6 @@
-"""Cut a step's rows into micro-batches, and share those between the workers.
+"""Split a step's rows into micro-batches, and assign those to workers.
 
-The cut never depends on the number of workers. Only the sharing does.
+The micro-batches never depend on the number of workers. Only the assignment does.
 """
 
 import heapq
@@ -14,14 +14,14 @@ import numpy as np
 
 from isotrain.engine.order import Draw, Indices
 
-# One more micro-batch is taken to cost as much as this share of a full one.
+# The assumed fixed cost of one more forward pass, as a fraction of a full micro-batch's cost.
 _PASS_OVERHEAD = 1 / 16
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     index: int
-    """Its place in the cut, which seeds its dropout."""
+    """Its position among the step's micro-batches. It is part of the dropout seed."""
     rows: Indices
     padded_tokens: int
     tokens: int
@@ -30,18 +30,18 @@ class MicroBatch:
 @dataclass(frozen=True)
 class Budget:
     tokens: int
-    """The most padded tokens in a micro-batch. A row that is longer goes alone."""
+    """The most tokens in a micro-batch, padding included. A longer row gets its own micro-batch."""
     min_micro_batches: int = 1
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """What the model and the strategy allow, or demand, when micro-batches become passes."""
+    """How the model and the strategy let a worker turn its micro-batches into forward passes."""
 
     packed: bool = False
     """The model skips padding, so a micro-batch costs only its real tokens."""
     joins: bool = False
-    """A worker may run as many of its micro-batches in one pass as the budget holds."""
+    """A worker may run several micro-batches in one pass, up to the token budget."""
     lockstep: bool = False
     """Every worker must run the same number of passes."""
 
@@ -53,14 +53,14 @@ class PlannedPass:
     draw: Draw
     micro_batches: Sequence[MicroBatch]
     index: int | None
-    """That of its first micro-batch. None marks a filler, whose loss counts for nothing."""
+    """The index of its first micro-batch. None marks a filler: a dummy pass with a zeroed loss."""
     last: bool
 
 
 def plan_step(
     draw: Draw, lengths: Indices, budget: Budget, workers: int, sharing: Sharing
 ) -> list[list[PlannedPass]]:
-    """Each worker's passes. In lockstep, a worker with too few repeats the shortest as a filler."""
+    """Plan each worker's passes. In lockstep, fillers repeat the shortest rows to even them out."""
     micro_batches = make_micro_batches(np.arange(len(lengths)), lengths, budget)
     shares = [
         join(share, budget.tokens) if sharing.joins else [[each] for each in share]
@@ -79,10 +79,10 @@ def plan_step(
 
 
 def make_micro_batches(rows: Indices, lengths: Indices, budget: Budget) -> list[MicroBatch]:
-    """Sort `rows` by length, longest first, and cut them into pieces of near equal cost.
+    """Sort `rows` by length, longest first, and split them into micro-batches of similar cost.
 
-    The count is a multiple of `min_micro_batches` wherever there are rows enough, so that the
-    pieces share out evenly. It grows for as long as the padding saved pays for the extra passes.
+    If there are enough rows, the count is a multiple of `min_micro_batches`, so that workers get
+    equal shares. The count is raised while the padding saved outweighs the extra passes.
     """
     if not len(rows):
         return []
@@ -117,7 +117,7 @@ def make_micro_batches(rows: Indices, lengths: Indices, budget: Budget) -> list[
 def assign_to_workers(
     micro_batches: Sequence[MicroBatch], workers: int, *, packed: bool = False
 ) -> list[list[MicroBatch]]:
-    """Each worker's micro-batches: the costliest first, each to whoever has least so far."""
+    """Assign each micro-batch, costliest first, to the worker with the least work so far."""
     cost = attrgetter("tokens" if packed else "padded_tokens")
     shares: list[list[MicroBatch]] = [[] for _ in range(workers)]
     loads = [(0, worker) for worker in range(workers)]
@@ -129,7 +129,7 @@ def assign_to_workers(
 
 
 def join(micro_batches: Sequence[MicroBatch], most_tokens: int) -> list[list[MicroBatch]]:
-    """Group micro-batches into passes, each in the first one that has room for its real tokens."""
+    """Group micro-batches into passes by first fit, counting tokens without padding."""
     passes: list[list[MicroBatch]] = []
     for micro_batch in micro_batches:
         for members in passes:
@@ -142,7 +142,7 @@ def join(micro_batches: Sequence[MicroBatch], most_tokens: int) -> list[list[Mic
 
 
 def _fill(lengths: list[int], cap: int) -> list[int]:
-    """The edges of the fewest pieces that each stay within `cap` padded tokens."""
+    """The boundaries of the fewest pieces that each have at most `cap` padded tokens."""
     edges = [0]
     while edges[-1] < len(lengths):
         edges.append(min(edges[-1] + max(1, cap // lengths[edges[-1]]), len(lengths)))
@@ -150,7 +150,7 @@ def _fill(lengths: list[int], cap: int) -> list[int]:
 
 
 def _balanced_edges(lengths: list[int], count: int, cap: int) -> list[int]:
-    """The edges of exactly `count` pieces, the costliest of which is as cheap as it can be."""
+    """The boundaries of exactly `count` pieces, chosen to minimise the costliest piece."""
     cap = min(cap, len(lengths) * lengths[0])
     lowest_cap = bisect_left(range(cap), True, key=lambda c: len(_fill(lengths, c)) - 1 <= count)
     edges = _fill(lengths, lowest_cap)

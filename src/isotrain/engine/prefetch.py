@@ -15,7 +15,7 @@ from isotrain.system.failures import as_failure
 
 
 class Prefetcher:
-    """Its processes start with the first call of `start`, and are kept until `close`."""
+    """The loader processes begin at the first call of `start`, and live until `close`."""
 
     def __init__(self, read: Callable[[Draw], Any], processes: int) -> None:
         self._read, self._processes = read, processes
@@ -51,7 +51,7 @@ class Prefetcher:
 
 
 class BatchReader:
-    """The dataset of a loader process. It returns an error as a value, which torch won't reword."""
+    """The dataset in a loader process. It returns errors, as torch would rewrap a raised one."""
 
     def __init__(self, read: Callable[[Draw], Any] | bytes) -> None:
         self._read = pickle.loads(read) if isinstance(read, bytes) else read
@@ -63,7 +63,7 @@ class BatchReader:
             return as_failure(failure, "A loader process")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Where processes are spawned, plain pickle would refuse a lambda or a notebook's class.
+        # Spawned processes get this by pickle, which can't handle a lambda or a notebook's class.
         return BatchReader, (cloudpickle.dumps(self._read),)
 
 

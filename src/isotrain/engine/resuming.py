@@ -1,4 +1,4 @@
-"""Find the newest whole checkpoint and load it, on all workers together."""
+"""Find the latest valid checkpoint and load it, on all workers together."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,10 @@ from isotrain.workers import group
 def latest_valid(
     checkpoints: Checkpoints, emit: Listener, *, alone: bool = False
 ) -> Checkpoint | None:
-    """Workers share the checksums out. Each damaged checkpoint on the way is named."""
+    """The newest checkpoint that passes its checksums, with a notice for each damaged one.
+
+    Workers divide the files to check between them. With `alone`, this process checks them all.
+    """
     gather: Callable[[Any], list[Any]] = (lambda value: [value]) if alone else group.gather
     share = (0, 1) if alone else (group.rank(), group.world_size())
     for step in reversed(gather(checkpoints.steps())[0]):
@@ -33,7 +36,7 @@ def latest_valid(
         if damage is None:
             return checkpoint
         checkpoints.damaged_steps.add(step)
-        emit(Notice(f"{damage} Going back to before it."))
+        emit(Notice(f"{damage} Looking for an earlier checkpoint."))
     return None
 
 
@@ -45,7 +48,7 @@ def restore(strategy: Strategy, checkpoint: Checkpoint) -> None:
 
 
 def open_state(checkpoint: Checkpoint, model: nn.Module) -> SliceReader:
-    """The checkpoint's tensors, once it is certain that they are this model's."""
+    """Open the checkpoint's tensors, after checking that their names and shapes fit `model`."""
     saved = SliceReader(checkpoint)
     wanted = {name: full_shape(p) for name, p in trainable_parameters(model).items()}
     for name in sorted((wanted.keys() | saved.shapes.keys()) - persistent_buffers(model).keys()):
@@ -54,7 +57,7 @@ def open_state(checkpoint: Checkpoint, model: nn.Module) -> SliceReader:
                 f"{checkpoint.folder} doesn't fit the model: {name} is "
                 f"{saved.shapes.get(name, 'absent')} in the checkpoint and "
                 f"{wanted.get(name, 'absent')} in the model. Install the versions of transformers "
-                "and peft that the run's run.json names."
+                "and peft that are listed in the run's run.json."
             )
     return saved
 

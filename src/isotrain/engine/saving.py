@@ -19,7 +19,7 @@ from isotrain.workers import group
 
 
 class Saver:
-    """Training waits only for a copy of the state, and for the save before if that is slow."""
+    """A save blocks training only to copy the state, and to wait for the previous save."""
 
     def __init__(
         self, strategy: Strategy, checkpoints: Checkpoints, log: MetricsLog | None, keep: int
@@ -29,14 +29,14 @@ class Saver:
         self._log = log
         self._keep = keep
         self._writing: Future[None] | None = None
-        # The thread's collectives must not interleave with those of the steps.
+        # A separate group keeps the saving thread's collectives from mixing with training's.
         self._group = dist.new_group(backend="gloo") if group.world_size() > 1 else None
         self.saved_at = time.monotonic()
         self.newest: str | None = None
-        """Where the newest checkpoint that this saver finished is."""
+        """The location of the last checkpoint that this saver completed."""
 
     def save(self, step: int, state: EvaluationState, *, final: bool = False) -> None:
-        """No step follows a `final` save, so that one needs no copy."""
+        """Start a save. A `final` one needn't copy the state, because no step will change it."""
         self.wait()
         share = self._strategy.state()
         slices = list(share.slices)
@@ -46,12 +46,12 @@ class Saver:
         copies = [replace(s, values=s.values.detach().to("cpu", copy=not final)) for s in slices]
         self._writing = Future()
         arguments = self._writing, step, state, replace(share, slices=copies)
-        # A daemon, so that a worker whose peer died is not kept alive waiting for it.
+        # A daemon thread, so that this worker can exit if the thread is waiting for a dead peer.
         Thread(target=self._write, args=arguments, name="checkpoint", daemon=True).start()
         self.saved_at = time.monotonic()
 
     def wait(self) -> None:
-        """Block until the save under way is whole. Raises if it failed."""
+        """Block until the current save is complete. Raises if it failed."""
         if self._writing is not None:
             self._writing.result()
 
@@ -63,7 +63,7 @@ class Saver:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        """Let a save under way finish, unless that means waiting for a worker that may be gone."""
+        """Let the current save finish, unless that means waiting for a worker that may be dead."""
         together = error is None or isinstance(error, StoppedError | DivergedError)
         if self._writing is not None and (together or self._group is None):
             wait([self._writing])
@@ -104,7 +104,7 @@ class Saver:
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     """The buffers that belong to the model's state, such as running statistics."""
-    # state_dict() would say the same, but sharded strategies hook it.
+    # state_dict() lists them too, but calling it would run the sharded strategies' hooks.
     return {
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules()

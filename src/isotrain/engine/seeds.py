@@ -1,4 +1,4 @@
-"""Seeds that depend on what is being done, never on who does it."""
+"""Seeds derived from the work (such as the step, row or micro-batch), never from the worker."""
 
 import hashlib
 import random
@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import numpy as np
 
 NUMERICS_VERSION = 2
-"""Raise it when the micro-batch cut or any random draw changes. Older runs resume with a notice."""
+"""Increase it when micro-batching or any random draw changes. Older runs resume with a notice."""
 
 
 def derive(*key: int | str) -> int:
-    """A 64-bit seed. Hashed, as torch's CPU generator ignores all but the low 32 bits."""
+    """A 64-bit seed. `key` is hashed, because torch's CPU generator uses only the low 32 bits."""
     digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
@@ -23,14 +23,14 @@ def seed_everything(*key: int | str) -> None:
 
     random.seed(derive(*key, "python"))
     np.random.seed(derive(*key, "numpy") % 2**32)
-    # Not torch.manual_seed: it visits every backend, which is slow once a micro-batch.
+    # torch.manual_seed visits every backend, which is too slow to do for each micro-batch.
     torch.default_generator.manual_seed(derive(*key, "torch"))
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(derive(*key, "cuda"))
 
 
 def seed_pass(seed: int, step: int, micro_batch: int | None, *purpose: str) -> None:
-    """Seed the global generators for one forward pass. A filler has no micro-batch."""
+    """Seed the global generators for one forward pass. `micro_batch` is None for a filler."""
     seed_everything(seed, "step", step, micro_batch or 0, *purpose)
 
 
@@ -48,7 +48,7 @@ def draws_random_numbers(action: Callable[[], object]) -> bool:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    """Leave the caller's global generators as they were."""
+    """Restore Python's, NumPy's and torch's global generators when the block ends."""
     import torch
 
     python_state, numpy_state = random.getstate(), np.random.get_state()

@@ -1,4 +1,4 @@
-"""One training step: a pure function of the recipe and the step's number."""
+"""One training step. Its rows, seeds and learning rate follow from the recipe and its number."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class StepResult:
 
 
 class PendingResult:
-    """A step's scalars on their way to the host. Only `wait` waits for the device."""
+    """A step's result while it is copied from the device. Only `wait` blocks on the device."""
 
     def __init__(
         self,
@@ -70,8 +70,8 @@ class Stepper:
     def take(self, step: int, request: StopSaveRequest) -> PendingResult:
         feed, strategy = self.feed, self.strategy
         rows = feed.stream.draw(step).rows
-        # Every worker knows the whole step's count of targets, so each loss is divided only once.
-        # Where only the loss can count them, the number of rows stands in until the update.
+        # Every worker divides its losses by the whole step's number of targets. If only the loss
+        # can count them, divide by the number of rows here, and correct that in the update.
         known_counts = feed.examples.target_counts(rows)
         divisor = float(len(rows) if known_counts is None else known_counts.sum()) or 1.0
         totals = torch.tensor([0.0, *request]).to(feed.device, non_blocking=True)
@@ -105,7 +105,7 @@ class Stepper:
 
 
 def in_order(shares: Iterable[Mapping[int, Value]]) -> list[Value]:
-    """All workers' results by micro-batch, so that sums round alike on any number of workers."""
+    """Merge the workers' results in index order, so that sums round alike on any worker count."""
     merged = {index: value for share in shares for index, value in share.items()}
     return [merged[index] for index in sorted(merged)]
 
@@ -113,7 +113,7 @@ def in_order(shares: Iterable[Mapping[int, Value]]) -> list[Value]:
 def add_up(
     counted: Sequence[tuple[float | None, Mapping[str, float]]],
 ) -> tuple[float, dict[str, float]]:
-    """From each pass's count and terms: the whole count, and each term's mean over it."""
+    """Sum the passes' (target count, terms) pairs. Returns the total and each term's mean."""
     count = sum(count or 0.0 for count, _ in counted)
     names = dict.fromkeys(name for _, terms in counted for name in terms)
     sums = {name: sum(terms.get(name, 0.0) for _, terms in counted) for name in names}

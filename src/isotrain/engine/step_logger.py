@@ -1,4 +1,4 @@
-"""The bookkeeping of a run, apart from its maths: metrics, and events for whoever watches."""
+"""Write each step's and each evaluation's metrics to the log, and emit them as events."""
 
 import math
 import time
@@ -13,12 +13,12 @@ from isotrain.runs.metrics import MetricsLog
 
 
 class StepLogger:
-    """Every worker keeps one, so all notice a bad step together. One of them has the log."""
+    """Every worker has one, so that all notice divergence together. Only rank 0 has a `log`."""
 
     def __init__(
         self, stream: Stream, log: MetricsLog | None, emit: Listener, *, steps_in_flight: int
     ) -> None:
-        """`steps_in_flight` is how far the host may run ahead of the device's results."""
+        """Up to `steps_in_flight` steps may still be running on the GPU when the next starts."""
         self._stream = stream
         self._log = log
         self._emit = emit
@@ -28,12 +28,12 @@ class StepLogger:
         self.latest: dict[str, Any] = {}
 
     def add(self, pending: PendingResult) -> StopSaveRequest:
-        """Returns the request of the steps whose results have come in."""
+        """Queue a step. Returns the stop and save requests of the steps that were flushed."""
         self._pending.append(pending)
         return self.flush(keep=self._steps_in_flight)
 
     def flush(self, keep: int = 0) -> StopSaveRequest:
-        """Record all but the newest `keep` steps. Raises if one of them was not finite."""
+        """Log all but the newest `keep` steps. Raises DivergedError if one was not finite."""
         request = StopSaveRequest()
         while len(self._pending) > keep:
             result = self._pending.popleft().wait()

@@ -1,4 +1,4 @@
-"""A user's DataLoader, as a way to read any rows in any order."""
+"""Read any rows, in any order, through a user's DataLoader."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _PLAIN = "DataLoader(dataset, batch_size=..., shuffle=...)"
 
 
 class RowReader:
-    """Keeps the loader's dataset, collate function and processes, but not its sampler."""
+    """Uses the loader's dataset, collate function and process settings, but not its sampler."""
 
     def __init__(self, loader: Any, seed: int, name: Split = "eval_data") -> None:
         _require_plain(loader)
@@ -50,11 +50,11 @@ class RowReader:
         return -(-self.rows // self.batch_size)
 
     def rows_in_order(self, index: int) -> list[int]:
-        """The rows of batch `index`, as one process that doesn't shuffle would cut them."""
+        """The rows of batch `index` in a single process that doesn't shuffle."""
         return list(range(self.rows)[index * self.batch_size : (index + 1) * self.batch_size])
 
     def own_evaluation(self, limit: int | None = None) -> Iterator[tuple[int, Any, int]]:
-        """This worker's part of the batches in order: index, batch and number of rows."""
+        """Yield the index, the batch and the row count of each of this worker's batches."""
         own = range(self.batches_in_order)[:limit][group.rank() :: group.world_size()]
         batches = self.read(0, map(self.rows_in_order, own))
         for index, batch in zip(own, batches, strict=False):
@@ -64,7 +64,7 @@ class RowReader:
 
 @dataclass(frozen=True)
 class _Epoch(torch.utils.data.Dataset[Any]):
-    """The collate function draws on from its last row's seed, so it is layout-free too."""
+    """One epoch's rows. Each row seeds the generators, so random collation is repeatable too."""
 
     rows: DatasetExamples
     epoch: int
@@ -80,7 +80,7 @@ def _require_plain(loader: Any) -> None:
     if hasattr(loader, "base_dataloader"):
         raise InputError(
             "This DataLoader went through accelerator.prepare, which repeats rows to fill the "
-            "workers' last batches. Leave it out of prepare: isotrain shares out its rows."
+            "workers' last batches. Leave it out of prepare: isotrain assigns its rows to workers."
         )
     if not isinstance(loader, DataLoader):
         raise InputError(

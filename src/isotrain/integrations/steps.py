@@ -1,4 +1,4 @@
-"""The engine's steps, over a user's DataLoader. Every adapter trains through this."""
+"""Plan training steps over a user's DataLoader, as the engine does. All adapters use this."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Pass:
 
     batch: Any
     micro_batch: int | None
-    """None for a filler, which counts for nothing and only keeps workers in step."""
+    """None marks a filler: a dummy pass with a zeroed loss, which keeps the workers in step."""
     targets: float
 
 
@@ -36,19 +36,19 @@ class PlannedStep:
     number: int
     """Counted from 1."""
     passes: list[Pass]
-    """As many on every worker."""
+    """Every worker has the same number of passes."""
     targets: float
-    """Of all workers together."""
+    """The step's number of targets, over all workers."""
 
     def share(self, work: Pass) -> float:
-        """What the pass's mean loss is multiplied by to give its part of the step's mean."""
+        """The weight of this pass's mean loss in the step's mean loss."""
         return 0.0 if work.micro_batch is None else work.targets / self.targets
 
     def seed_for(self, work: Pass, *purpose: str) -> None:
         seed_pass(self.seed, self.number, work.micro_batch, *purpose)
 
     def seed_for_update(self) -> None:
-        """Whatever draws between steps, such as a noisy optimiser, must agree on all workers."""
+        """Seed all workers alike, for random draws between steps such as a noisy optimiser's."""
         seed_everything(self.seed, "update", self.number)
 
 
@@ -69,7 +69,7 @@ class StepPlan:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """What a resumed run must have in common with the one that saved."""
+        """The settings that are saved with a checkpoint, and compared on resuming."""
         return {
             "rows": self.order.rows,
             "global_batch_size": self.order.global_batch_size,
@@ -85,7 +85,7 @@ class StepPlan:
         return max(map(len, self._shares(1)))
 
     def require_same(self, saved: Mapping[str, Any]) -> None:
-        """Apply the rule for resuming that `isotrain.train` has."""
+        """Refuse changed settings by the same rule as `isotrain.train`."""
         remedy = "load only its weights and start a new run"
         for notice in check_resume(changed_settings(saved, self.recipe), "The checkpoint", remedy):
             if group.rank() == 0:
@@ -94,7 +94,7 @@ class StepPlan:
     def announce_limits(self, models: Iterable[nn.Module], batch_size_name: str) -> None:
         if group.rank():
             return
-        # Printed, as `launch` shows what rank 0 prints but keeps warnings for the log.
+        # Use print: `launch` shows rank 0's output, but sends warnings only to the log.
         if (busy := sum(map(bool, self._shares(1)))) < group.world_size():
             print(
                 f"Only {busy} of {group.world_size()} workers have work, as a step has no more "
@@ -111,7 +111,7 @@ class StepPlan:
     def rest_of_epoch(
         self, first: int, count: Counter, device: torch.device
     ) -> Iterator[PlannedStep]:
-        """Steps from number `first` to its epoch's end. All workers advance this together."""
+        """Yield the steps from `first` to the end of its epoch. All workers iterate together."""
         epoch, rank = self.order.epoch(first), group.rank()
         numbers = range(first, (epoch + 1) * self.order.steps_per_epoch + 1)
         batches = self._reader.read(
@@ -138,7 +138,7 @@ class StepPlan:
         return plan_step(draw, np.ones_like(draw.rows), budget, group.world_size(), Sharing())
 
     def _filler(self, epoch: int, count: Counter) -> Pass:
-        """The dataset's first batch that has a target, read afresh since users' code alters it."""
+        """The first batch that has a target. It is reread, as user code may change it in place."""
         for index in range(self._first_with_targets.get(epoch, 0), self._reader.batches_in_order):
             rows = self._reader.rows_in_order(index)
             batch = self._reader.read_now(epoch, rows)
@@ -168,7 +168,7 @@ def require_world_size(seen: int, expected: int, remedy: str) -> None:
 
 
 def total(value: float, device: torch.device) -> float:
-    """The sum over all workers. On `device`, since a user's own group may be NCCL alone."""
+    """Sum over all workers, on `device` because a user's process group may have only NCCL."""
     if group.world_size() == 1:
         return value
     return float(group.sum_in_place(torch.tensor(value, dtype=torch.float64, device=device)))

@@ -1,4 +1,4 @@
-"""--report-to tensorboard: what metrics.jsonl holds, as event files in RUN/tensorboard."""
+"""--report-to tensorboard: copy the run's metrics to event files in RUN/tensorboard."""
 
 import math
 import shutil
@@ -39,7 +39,7 @@ class TensorBoard:
                 self._write({"step": step} | {f"eval_{name}": v for name, v in metrics.items()})
 
     def close(self) -> None:
-        """For a run behind a URL, this is when the files are uploaded."""
+        """Close the event files, and upload them if the run folder is a URL."""
         # A failed upload must not hide the error that ended the run.
         with self._cleanup, suppress(IsotrainError):
             if self._writer is not None:
@@ -49,7 +49,7 @@ class TensorBoard:
                     (self._run / _FOLDER).upload(self._local)
 
     def _rewrite(self, last_step: float) -> None:
-        """Start new files. Old ones can't be shortened, so repeated steps would appear twice."""
+        """Rewrite the event files up to `last_step`, so that repeated steps don't appear twice."""
         from torch.utils.tensorboard.writer import SummaryWriter
 
         if self._writer is not None:

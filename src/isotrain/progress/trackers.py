@@ -10,10 +10,10 @@ from isotrain.events import Event, Listener, RunOpened
 
 @contextmanager
 def tracking(name: str | None, emit: Listener) -> Iterator[Listener]:
-    """Wrap `emit`. A tracker is a class with `track(event)` and `close()`.
+    """Wrap `emit` to also feed a tracker, which is a class with `track(event)` and `close()`.
 
-    Its first event is `RunOpened`, so only the leading process tracks. After a resume it gets
-    the steps since the last checkpoint a second time.
+    The tracker gets nothing before `RunOpened`, so only the process that holds the run's lock
+    tracks. After a resume, it gets the steps since the last checkpoint a second time.
     """
     if name is None:
         yield emit

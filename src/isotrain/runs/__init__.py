@@ -1,1 +1,1 @@
-"""The run folder: manifest, metrics, checkpoints and their storage."""
+"""The run folder: run.json, metrics, checkpoints and their storage."""

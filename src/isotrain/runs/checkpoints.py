@@ -31,13 +31,13 @@ class FileEntry(TypedDict):
 
 @dataclass(frozen=True)
 class EvaluationState:
-    """All that a run remembers besides its weights, its optimiser's state and its step."""
+    """What a checkpoint stores besides the weights, the optimiser state and the step."""
 
     best_step: int | None = None
     best_value: float | None = None
     evaluations_since_best: int = 0
     evaluation_owed: bool = False
-    """The run was stopped during this step's evaluation."""
+    """The run was stopped during this step's evaluation, so a resume starts by repeating it."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Checkpoint:
         return cls(folder, evaluation_state=EvaluationState(**manifest.pop("standing")), **manifest)
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Check every `shares`-th file against its checksum."""
+        """Verify the checksums of every `shares`-th file, starting with file number `share`."""
         for name, entry in sorted(self.files.items())[share::shares]:
             try:
                 size = self.folder.size(name)
@@ -88,13 +88,13 @@ class Checkpoints:
     folder: Folder
     recipe_fingerprint: str
     damaged_steps: set[int] = field(default_factory=set)
-    """Steps found damaged, which must not take the place of a whole one among those kept."""
+    """Steps that failed verification. `prune` doesn't count them among the checkpoints to keep."""
 
     def folder_of(self, step: int) -> Folder:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
-        """Oldest first, whole or not."""
+        """The step of every checkpoint folder, valid or not, oldest first."""
         matches = (re.fullmatch(r"step-([1-9]\d*)", name) for name in self.folder.names())
         return sorted(int(match[1]) for match in matches if match)
 
@@ -113,7 +113,7 @@ class Checkpoints:
         files: dict[str, FileEntry],
         optimizer_steps: dict[str, int],
     ) -> None:
-        """Write the manifest, which is what makes the files a checkpoint."""
+        """Write the manifest. Until it exists, the folder doesn't count as a checkpoint."""
         manifest = {
             "format_version": FORMAT_VERSION,
             "step": step,
@@ -125,11 +125,11 @@ class Checkpoints:
         folder = self.folder_of(step)
         folder.write_json(MANIFEST, manifest | {"sha256": digest(manifest)})
         self.damaged_steps.discard(step)
-        for left_by_an_earlier_try in set(folder.names()) - {MANIFEST, *files}:
-            folder.remove(left_by_an_earlier_try)
+        for stale in set(folder.names()) - {MANIFEST, *files}:
+            folder.remove(stale)
 
     def prune(self, newest: int, keep: int) -> None:
-        """Once `newest` is whole, remove all but the last `keep` and whichever they call best."""
+        """After `newest` is committed, keep only the last `keep` and the best steps they name."""
         earlier = [step for step in self.steps() if step <= newest]
         latest: list[Checkpoint] = []
         for step in reversed(earlier):
@@ -138,7 +138,7 @@ class Checkpoints:
                     latest.append(self.open(step))
         kept = {step for c in latest for step in (c.step, c.evaluation_state.best_step)}
         for step in set(earlier) - kept - {newest}:
-            # The manifest goes first, so that a half-removed checkpoint never looks whole.
+            # Remove the manifest first, so that a half-removed checkpoint never looks valid.
             self.folder_of(step).remove(MANIFEST)
             self.folder.remove(self.folder_of(step).name)
 

@@ -1,4 +1,4 @@
-"""How often each class was taken for each other, kept for every evaluation of a classifier."""
+"""A classifier's confusion matrix, which is saved at every evaluation."""
 
 import re
 from collections import Counter
@@ -21,10 +21,10 @@ class ClassScore(NamedTuple):
 
 class Confusions(BaseModel):
     counts: list[tuple[str, str, int]]
-    """A true label, a predicted one and how often they met, for the pairs that did."""
+    """(true label, predicted label, count), for each pair that occurred."""
 
     def scores(self) -> list[ClassScore]:
-        """The lowest F1 first."""
+        """The scores of each class, lowest F1 first."""
         true, found, right = Counter[str](), Counter[str](), Counter[str]()
         for truth, predicted, count in self.counts:
             true[truth] += count
@@ -51,7 +51,7 @@ class Confusions(BaseModel):
 
 
 def read_confusions(run: Folder, step: int | None) -> tuple[int, Confusions] | None:
-    """Those of `step`, or else the latest, with their step."""
+    """Read the matrix of `step`, or the latest if `step` has none. Returns its step too."""
     matches = (re.fullmatch(r"step-(\d+)\.json", name) for name in (run / _FOLDER).names())
     steps = [int(match[1]) for match in matches if match]
     if not steps:

@@ -1,4 +1,4 @@
-"""Keep two runs out of one folder, without a dead run keeping anyone out."""
+"""A lock that keeps two runs out of one folder, and that a dead run doesn't keep holding."""
 
 import json
 import logging
@@ -59,9 +59,10 @@ def _file_lock(folder: Path) -> Iterator[None]:
 
 
 class _Lease:
-    """An object that its holder keeps rewriting. One that stays the same has expired.
+    """A lock for object stores: a file that its holder keeps rewriting.
 
-    A newcomer watches it and doesn't read a time from it, so clocks need not agree.
+    It has expired if it doesn't change for LEASE_SECONDS. A new run watches it for changes instead
+    of reading a timestamp, so the machines' clocks need not agree.
     """
 
     def __init__(self, folder: Folder, on_lost: Callable[[], None]) -> None:
@@ -78,7 +79,7 @@ class _Lease:
             self._write(0)
         except RunError as error:
             raise InputError(f"{error} Check --output-dir and your access to it.") from None
-        # Of two runs that found the folder free at once, the later writer keeps it.
+        # If two runs found the folder free at the same time, the one that wrote last gets it.
         time.sleep(self._interval / 3)
         if not self._is_mine():
             raise _in_use(self._folder)

@@ -12,10 +12,10 @@ METRICS = "metrics.jsonl"
 
 
 class MetricsLog:
-    """On a disk, lines are appended. An object store can't, and gets the file at each save."""
+    """Appends to the file on a disk. On an object store, it uploads the file at each checkpoint."""
 
     def __init__(self, folder: Folder, last_step: int, last_evaluation: int) -> None:
-        """Forget the steps and evaluations after those given, as they are to be done again."""
+        """Drop the lines after `last_step` and `last_evaluation`, as that work will be redone."""
         self._folder = folder
         kept = [
             _line(record)
@@ -50,7 +50,7 @@ def read_metrics(folder: Folder) -> Iterator[dict[str, Any]]:
 
 
 def as_strict_json(record: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, which is what a correlation with constant predictions is."""
+    """JSON has no NaN or infinity, so use None. Constant predictions give a NaN correlation."""
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in record.items()

@@ -1,4 +1,4 @@
-"""Put folders of local files into a run, which may be on a disk or behind a URL."""
+"""Copy folders of local files into a run folder, which may be on a disk or at a URL."""
 
 import shutil
 import uuid
@@ -14,7 +14,7 @@ from isotrain.system.scratch import scratch_folder
 
 
 def publish(destination: Folder, write: Callable[[Path], object]) -> None:
-    """Have `write` fill a folder, which `destination` shows only once it is whole."""
+    """Call `write` on a staging folder, then move it to `destination` once it is complete."""
     if destination.local_path is None:
         with scratch_folder() as staging:
             with writing(staging):
@@ -27,7 +27,7 @@ def publish(destination: Folder, write: Callable[[Path], object]) -> None:
             staging.mkdir(parents=True)
             write(staging)
             for file in staging.iterdir():
-                # safetensors makes its files private, which a shared folder doesn't want.
+                # safetensors makes its files private, so others couldn't read a shared folder.
                 file.chmod(staging.stat().st_mode & 0o666)
                 sync(file)
             destination.parent.remove(destination.name)
@@ -37,13 +37,13 @@ def publish(destination: Folder, write: Callable[[Path], object]) -> None:
 
 
 def log_folder(folder: Folder, cleanup: ExitStack) -> Path:
-    """The run's own, or for a run behind a URL a local one that is uploaded at the end."""
+    """The local folder for logs. If the run is at a URL, it is uploaded when `cleanup` closes."""
     if folder.local_path is not None:
         return folder.local_path / LOGS
     local = cleanup.enter_context(scratch_folder())
 
     def upload() -> None:
-        with suppress(IsotrainError):  # Logs are not worth hiding another error for.
+        with suppress(IsotrainError):  # A failed upload must not hide the run's own error.
             (folder / LOGS / uuid.uuid4().hex[:8]).upload(local)
 
     cleanup.callback(upload)

@@ -1,4 +1,4 @@
-"""run.json: what a run is, and how far it has come."""
+"""run.json: a run's recipe, status and results."""
 
 import platform
 from contextlib import suppress
@@ -23,7 +23,8 @@ BLUEPRINT = "blueprint"
 LOGS = "logs"
 WEIGHTS = "model.safetensors"
 
-# What these lead to is fingerprinted, so a file may move, or have a column renamed.
+# These say where to find an input. Its content is fingerprinted instead, so a resumed run may use a
+# moved file or a renamed column.
 _LOCATIONS = {"model", "revision", "tokenizer", "chat_template", "train_data", "eval_data"}
 _LOCATIONS |= Columns.model_fields.keys()
 _LIBRARIES = (
@@ -56,27 +57,27 @@ class RunRecord(BaseModel):
     """Ties checkpoints to this run's recipe. Fixed when the run starts."""
     recipe: Annotated[SerializeAsAny[ResolvedRecipe], BeforeValidator(parse_recipe)]
     defaulted: list[str]
-    """The recipe's settings that isotrain chose. A resume keeps them, whatever it would choose."""
+    """The settings that isotrain chose. A resume keeps their values even if defaults change."""
     fingerprints: dict[str, str | None]
     total_steps: int
     versions: dict[str, str]
     layouts: list[LayoutUse] = []
     invocation: str = ""
-    """New at each start, so a worker can tell that it sees the same storage as the driver."""
+    """A random id for each start. Workers read it to check that they share the driver's storage."""
     final_step: int | None = None
     exported_step: int | None = None
     metrics: dict[str, Any] = {}
     sha256: dict[str, str] = {}
-    """Of each file of exported weights, for a run with --exact."""
+    """For a run with --exact, the checksum of each file of exported weights."""
 
     def compute_fingerprint(self) -> str:
         binding = self.recipe.model_dump(exclude=_LOCATIONS | RESUMABLE_CHANGES)
         return digest([binding, self.fingerprints])
 
     def differences(self, new: "RunRecord", form: str = WAS_NOW) -> dict[str, str]:
-        """Describe each thing that `new` changes, by name. `form` takes a label and two values."""
+        """Describe each difference in `new`, by name. `form` takes a label and both values."""
         current = new.recipe.model_dump(exclude=_LOCATIONS)
-        # A setting that is newer than this run is compared only if the user gives it.
+        # A setting that this run doesn't have is compared only if the user gave it.
         known = self.recipe.model_fields_set | (current.keys() - new.defaulted)
         saved = {name: getattr(self.recipe, name, None) for name in known}
         lines = changed_settings(saved, current, _label, form)

@@ -1,4 +1,4 @@
-"""Which changes of settings a resumed run may have. `train` and the adapters share this rule."""
+"""Which settings may change when a run resumes. `train` and the adapters share this rule."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,7 +23,7 @@ def changed_settings(
     label: Callable[[str], str] = str,
     form: str = WAS_NOW,
 ) -> dict[str, str]:
-    """Describe each changed setting, by name. One that `saved` lacks is newer, and is skipped."""
+    """Describe each changed setting, by name. Skip those added since `saved` was written."""
     return {
         name: form.format(label(name), *("not set" if v is None else v for v in (saved[name], new)))
         for name, new in current.items()

@@ -31,7 +31,7 @@ _DTYPES = {
 
 
 def write_slices(folder: Folder, slices: Iterable[Slice]) -> dict[str, FileEntry]:
-    """Files are named for their content, so workers need not agree on names."""
+    """Write `slices` to files named by their checksum, so that workers' names can't collide."""
     files: dict[str, FileEntry] = {}
     for batch in _fill_files(slices):
         content = _as_safetensors(batch)
@@ -43,7 +43,7 @@ def write_slices(folder: Folder, slices: Iterable[Slice]) -> dict[str, FileEntry
 
 
 def _as_safetensors(slices: list[Slice]) -> memoryview:
-    """safetensors' own writer holds the GIL while it copies, which would stop training."""
+    """Serialise here, because safetensors' writer holds the GIL and would stall training."""
     dtype_names = {dtype: name for name, dtype in _DTYPES.items()}
     shapes = json.dumps({s.name: s.shape for s in slices})
     header: dict[str, object] = {"__metadata__": {"shapes": shapes}}
@@ -89,7 +89,7 @@ class _Stored:
 
 
 class SliceReader:
-    """Reads any range of any tensor, however the writers had divided it.
+    """Reads any range of any tensor, however it was sharded when it was saved.
 
     safetensors' own reader opens local files only, so the headers are parsed here.
     """

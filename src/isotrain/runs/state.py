@@ -1,7 +1,7 @@
-"""Training state in a form that has no worker count or strategy in it.
+"""Training state in a form that doesn't depend on the worker count or the strategy.
 
-Every strategy holds runs of consecutive elements of each flattened parameter, so that is the
-unit in which state is saved and read back.
+Under every strategy, a worker holds a contiguous range of each flattened parameter, so state is
+saved and loaded as such ranges.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Slice:
     part: str
     """WEIGHT, or the optimiser's key for a per-element state, such as "exp_avg"."""
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     start: int
     values: Tensor
     """Elements `start` onwards of the flattened tensor. May be a view of live state."""
@@ -31,7 +31,7 @@ class StateShare:
 
     slices: list[Slice]
     optimizer_steps: dict[str, int]
-    """By parameter name, for optimisers that count. Workers may repeat each other here."""
+    """Each parameter's step count, if the optimiser keeps one. Workers may list the same name."""
 
 
 class SavedState(Protocol):

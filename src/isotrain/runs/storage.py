@@ -1,4 +1,4 @@
-"""A folder on a local disk or behind any fsspec URL, with writes that are whole or absent."""
+"""A folder on a local disk or at any fsspec URL, with atomic writes."""
 
 import json
 import os
@@ -16,12 +16,12 @@ from isotrain.errors import InputError
 from isotrain.system.files import reading, sync, writing
 
 PARTIAL = ".partial-"
-"""Starts the name of anything that is still being written."""
+"""The prefix of any file or folder that is still being written."""
 
 
 @dataclass(frozen=True)
 class Folder:
-    """Holds only its URL, so it can be sent to workers, which connect with their own keys."""
+    """Holds only a URL, so it can be sent to workers, which connect with their own credentials."""
 
     url: str
 
@@ -61,7 +61,7 @@ class Folder:
         url = (self / name).url if name else self.url
         if self.local_path is not None:
             return LocalFileSystem(), url or "/"
-        # Other processes write here too, so a remembered listing would be out of date.
+        # Other processes write here too, so a cached listing would be out of date.
         filesystem, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
         return filesystem, path
 
@@ -78,7 +78,7 @@ class Folder:
     def has(self, name: str) -> bool:
         """Whether there is a file called `name`. Raises RunError if the storage can't say."""
         try:
-            # Not fsspec's isfile, which answers False after any error, even a passing one.
+            # fsspec's isfile would return False after any error, even a temporary one.
             return bool(self._info(name)["type"] == "file")
         except FileNotFoundError:
             return False
@@ -151,7 +151,7 @@ class Folder:
 
 
 def _make_parent(filesystem: Any, path: str) -> None:
-    # An object store, whose paths start with a bucket, has no folders. Asked for one, it would
-    # create the bucket, however that was misspelt.
+    # Skip object stores, whose paths start with a bucket. They have no folders, and makedirs would
+    # create the bucket even if its name was misspelt.
     if path.startswith("/"):
         filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)

@@ -18,28 +18,30 @@ class Setup:
     """What a strategy is built from."""
 
     build: Callable[[], Objective]
-    """Gives every worker the same weights, on the CPU. Pretrained ones are memory-mapped in the
-    type they were stored in, and cost no memory until `Setup.materialize` copies them."""
+    """Builds the same weights on every worker, on the CPU. Pretrained weights are memory-mapped in
+    their stored dtype, and use no memory until `Setup.materialize` copies them."""
     rule: UpdateRule
     device: torch.device
     frozen_dtype: torch.dtype = torch.float32
 
     def materialize(self, parameter: nn.Parameter) -> None:
-        """Give a freshly built parameter its own memory, in the type that it is trained in."""
+        """Copy a newly built parameter to the device, in the dtype that it is trained in."""
         dtype = torch.float32 if parameter.requires_grad else self.frozen_dtype
         if not parameter.is_floating_point():
             dtype = parameter.dtype
         parameter.data = parameter.data.to(self.device, dtype, copy=True).contiguous()
 
     def materialize_buffers(self, module: nn.Module) -> None:
-        """Copy buffers too, since a single one left in a mapped file keeps all of it mapped."""
+        """Copy the buffers too. A single memory-mapped buffer would keep its whole file mapped."""
         for buffer in module.buffers():
             buffer.data = buffer.data.to(self.device, copy=True)
 
 
 class Strategy(ABC):
-    """Holds the model and the optimiser. Whatever it shards, an update equals plain PyTorch's on
-    the sum of all workers' gradients."""
+    """Holds the model and the optimiser.
+
+    Whatever it shards, its update must equal plain PyTorch's on the sum of all workers' gradients.
+    """
 
     lockstep: ClassVar[bool]
     """Whether workers must all run the same number of forward and backward passes."""

@@ -1,4 +1,4 @@
-"""Finds the parts of a model whose weights can be gathered one part at a time."""
+"""Find a model's blocks: the modules whose sharded weights can be gathered one at a time."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from torch import nn
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """By name: the layers that transformers marks as whole, or else the items of ModuleLists.
+    """By name, the layers in transformers' `_no_split_modules`, or else the items of ModuleLists.
 
-    None lies inside another, and none shares a weight with the rest of the model.
+    No block lies inside another, or shares a weight with the rest of the model.
     """
     # The name is private, but it is how transformers tells every sharding library of its layers.
     marked = {

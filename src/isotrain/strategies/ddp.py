@@ -14,10 +14,10 @@ _TOTALS_ROOM = 8
 
 
 class Replicated(Strategy):
-    """Gradients, the engine's totals and a used-flag per parameter share one flat buffer.
+    """One flat buffer holds the gradients, the engine's totals and a used flag per parameter.
 
-    So a step needs a single all-reduce, which a worker can join without having run a backward
-    pass. torch's DistributedDataParallel offers neither.
+    A step therefore needs a single all-reduce, and a worker can join it without having run a
+    backward pass. torch's DistributedDataParallel allows neither.
     """
 
     lockstep = False
@@ -68,7 +68,7 @@ class Replicated(Strategy):
         norm = torch.nn.utils.get_total_norm(self._views)
         if self._rule.recipe.max_grad_norm:
             factor = self._rule.clip_factor(norm)
-            if factor.is_cuda or factor != 1:  # On a GPU, looking would wait for the device.
+            if factor.is_cuda or factor != 1:  # On a GPU, the comparison would force a sync.
                 self._gradients.mul_(factor)
         set_learning_rate(self._optimizer, learning_rate)
         self._optimizer.step()
@@ -82,7 +82,7 @@ class Replicated(Strategy):
             parts = {WEIGHT: parameter.detach(), **self._optimizer.state.get(parameter, {})}
             if "step" in parts:
                 steps[name] = int(parts.pop("step"))
-            # All workers hold everything, so each writes a part.
+            # Every worker holds the full state, so they divide the writing between them.
             start = parameter.numel() * group.rank() // group.world_size()
             stop = parameter.numel() * (group.rank() + 1) // group.world_size()
             slices += [
@@ -120,7 +120,7 @@ class Replicated(Strategy):
 
 
 def _make_embeddings_sparse(model: nn.Module, device: torch.device) -> list[nn.Embedding]:
-    """A dense gradient of a whole table would be zeroed and added up for every micro-batch."""
+    """Use sparse gradients, to avoid zeroing and adding a whole table for every micro-batch."""
     # Only in transformers' models: other code may read a table's gradient and expect it dense.
     owners = [m for m in model.modules() if type(m).__module__.startswith("transformers.")]
     tables = [child for m in owners for child in m.children() if type(child) is nn.Embedding]

@@ -1,4 +1,4 @@
-"""`ddp` with gradients summed as integers, so that the order of the sum can't change a bit."""
+"""`ddp` with gradients summed as integers, so that the order of the sum can't change the result."""
 
 import os
 from contextlib import ExitStack
@@ -14,12 +14,12 @@ from isotrain.system.overrides import environment, replaced
 from isotrain.workers import group
 
 _SCALE = 2.0**40
-"""A power of two, so scaling the loss by it changes no gradient's digits."""
+"""A power of two, so scaling the loss by it changes only the gradients' exponents."""
 _LIMIT = 2.0**62
 
 
 class Exact(Replicated):
-    """Each micro-batch's gradient is the same on any worker. Only their sum had to be fixed."""
+    """A micro-batch's gradient is the same on any worker, so only the sum has to be made exact."""
 
     may_join = False
 
@@ -29,7 +29,7 @@ class Exact(Replicated):
         _refuse_running_statistics(self.objective.model)
         self._use_deterministic_kernels()
         parameters = list(self._parameters.values())
-        # Of an embedding table, only the rows that a step looked up are summed and converted.
+        # For an embedding table, sum and convert only the rows that the step looked up.
         tables = {id(module.weight) for module in self._sparse_embeddings}
         sizes = [len(p) if id(p) in tables else p.numel() for p in parameters]
         self._shared = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=setup.device)
@@ -74,7 +74,7 @@ class Exact(Replicated):
         elif index in self._written:
             section.add_(gradient.flatten().long())
         else:
-            # Overwriting the last step's sum saves clearing it and adding to it.
+            # Overwriting the last step's sum is faster than clearing it and adding to it.
             section.copy_(gradient.flatten())
             self._written.add(index)
 
@@ -103,7 +103,7 @@ class Exact(Replicated):
         self._attach_gradients()
 
     def _check_range(self) -> None:
-        """Integers have no NaN and overflow silently, so look at what went into them."""
+        """Check the floats that were summed, since integers have no NaN and overflow silently."""
         zero = self._totals.new_zeros(())
         bounds = torch.stack([sum(peaks, zero) for peaks in self._peaks])
         self._peaks = [[] for _ in self._peaks]
@@ -116,9 +116,9 @@ class Exact(Replicated):
             name = [*(f"the gradient of {name}" for name in self._parameters), "the loss"][worst]
             raise DivergedError(
                 f"Training diverged: {name} reached {float(bounds[worst]) / _SCALE:g}, and --exact "
-                f"holds finite values up to {_LIMIT / _SCALE:g}. Nothing from that step was saved, "
-                "and earlier checkpoints are intact. Start a run with a lower --learning-rate, or "
-                "with smaller targets."
+                f"can only sum finite values up to {_LIMIT / _SCALE:g}. Nothing from that step was "
+                "saved, and earlier checkpoints are intact. Start a run with a lower "
+                "--learning-rate, or with smaller targets."
             )
 
     def _clear_gradients(self) -> None:
@@ -130,7 +130,7 @@ class Exact(Replicated):
         workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         self._undo.enter_context(environment({"CUBLAS_WORKSPACE_CONFIG": workspace}))
         self._undo.enter_context(replaced(torch.backends.cudnn, "benchmark", False))
-        # Filling each new tensor only shows up a kernel that reads memory before writing it.
+        # Filling new tensors takes time, and only exposes kernels that read uninitialised memory.
         self._undo.enter_context(
             replaced(torch.utils.deterministic, "fill_uninitialized_memory", False)
         )
@@ -146,6 +146,6 @@ def _refuse_running_statistics(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if getattr(module, "track_running_stats", False):
             raise InputError(
-                f"--exact can't hold for this model: the running statistics of {name} depend on "
+                f"--exact can't train this model: the running statistics of {name} depend on "
                 "which micro-batches a worker sees. Use a norm without them, or drop --exact."
             )

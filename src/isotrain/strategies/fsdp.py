@@ -23,7 +23,7 @@ from isotrain.workers import group, process
 
 
 class FullySharded(Strategy):
-    """Each block is gathered while it runs. The rest, such as embeddings, is one more unit."""
+    """Each block is gathered only while it runs. The rest, such as embeddings, is one FSDP unit."""
 
     lockstep = True
 
@@ -91,7 +91,7 @@ class FullySharded(Strategy):
 
 
 def _shard(units: list[nn.Module], setup: Setup) -> None:
-    """Load and shard one unit at a time, so that only one is ever whole. The last holds all."""
+    """Load and shard one unit at a time, so only one is ever unsharded. The last is the root."""
     scalars = _frozen_scalars(units[-1].get_submodule("model"))
     mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), setup.device.type)
     setup.materialize_buffers(units[-1])
@@ -118,7 +118,7 @@ def _frozen_scalars(model: nn.Module) -> set[nn.Parameter]:
 
 
 def copy_views(_unit: nn.Module, _inputs: object, output: object) -> object:
-    """FSDP2 hooks a unit's outputs, and writing in place to a view would lose the hook."""
+    """Clone outputs that are views: an in-place write to a view would drop FSDP2's hook on it."""
     if type(output) is tuple:
         return tuple(copy_views(_unit, _inputs, item) for item in output)
     if isinstance(output, Tensor) and output.requires_grad and output._base is not None:
@@ -129,7 +129,7 @@ def copy_views(_unit: nn.Module, _inputs: object, output: object) -> object:
 def _learn_gathered_names(
     unit: nn.Module, named: nn.Module, prefix: str, names: dict[Tensor, str]
 ) -> None:
-    """The parameters in the autograd graph are not the sharded ones, and exist once `unit` runs."""
+    """Record the names of the gathered parameters, which autograd sees, when `unit` first runs."""
 
     def learn(*_: object) -> None:
         names.update({parameter: name for name, parameter in named.named_parameters(prefix)})

@@ -28,7 +28,7 @@ class ModuleOrder:
     """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        """Call it once the backend has set its hooks, so that the check runs ahead of them."""
+        """Call this after FSDP or DeepSpeed has set its hooks, so that the check runs first."""
         self._agreed: dict[bool, list[str]] = {}
         self._expected: list[str] | None = None
         self._so_far: list[str] | None = None
@@ -65,7 +65,7 @@ def require_same_gradients(loss: Tensor, names: Mapping[Tensor, str]) -> None:
 
 
 def _leaves_by_first_use(loss: Tensor) -> list[Tensor]:
-    """Autograd finishes a leaf's gradient at its first use, so this order fixes backward's."""
+    """The graph's leaves in order of first use. Backward finishes their gradients in reverse."""
     first_use: dict[Tensor, tuple[int, int]] = {}
     pending = [loss.grad_fn] if loss.grad_fn else []
     seen = set(pending)
@@ -87,7 +87,7 @@ def _require_agreement(names: list[str], complaint: str) -> None:
     if group.world_size() == 1:
         return
     digest = int.from_bytes(hashlib.blake2b("\n".join(names).encode(), digest_size=7).digest())
-    # On the CPU, so that a GPU's queue of work is not waited for.
+    # Reduce on the CPU, to avoid waiting for the GPU's queued work.
     extremes = torch.tensor([digest, -digest], device="cpu")
     dist.all_reduce(extremes, op=dist.ReduceOp.MAX)
     if extremes.sum() == 0:

@@ -1,4 +1,4 @@
-"""The one form of loss that the engine trains on, for built-in tasks and users' models alike."""
+"""The form of loss that the engine trains on, for both built-in tasks and users' models."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

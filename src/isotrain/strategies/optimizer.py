@@ -14,11 +14,11 @@ class UpdateRule:
     recipe: Optimization
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
-        """A fused optimiser over the trainable parameters, whose rate each step sets."""
+        """Build a fused optimiser over the trainable parameters. Each step sets its rate."""
         return self.build_over({n: (p, p.ndim) for n, p in trainable_parameters(model).items()})
 
     def build_over(self, parts: Mapping[str, tuple[Tensor, int]]) -> torch.optim.Optimizer:
-        """The same over parts of parameters: by name, a tensor and the `ndim` of the whole."""
+        """Build it over shards. `parts` maps a name to a tensor and its parameter's `ndim`."""
         matrices = [tensor for tensor, ndim in parts.values() if ndim >= 2]
         # Biases and normalisation gains are not decayed.
         vectors = [tensor for tensor, ndim in parts.values() if ndim < 2]
@@ -36,12 +36,12 @@ class UpdateRule:
 
 
 def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By name. A tied weight appears once, under its first name."""
+    """The trainable parameters by name. A tied weight appears once, under its first name."""
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
-    # ZeRO-3 empties a parameter that it has partitioned, and keeps the shape beside it.
+    # ZeRO-3 empties a parameter that it has partitioned, and keeps its shape in `ds_shape`.
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 

@@ -1,4 +1,4 @@
-"""An optimiser over the parts of parameters that one worker owns."""
+"""An optimiser over the parameter shards that one worker owns."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,16 +14,16 @@ from isotrain.strategies.optimizer import UpdateRule, set_learning_rate
 class Shard:
     name: str
     shape: tuple[int, ...]
-    """Of the whole parameter."""
+    """The shape of the whole parameter."""
     start: int
     weights: Tensor
     """A flat view of the live weights, from element `start` of the flattened parameter."""
 
 
 class ShardOptimizer:
-    """Keeps state for each parameter apart, as plain PyTorch does, however a backend packs them.
+    """Keeps separate state for each parameter, as plain PyTorch does, however they are packed.
 
-    So a parameter has its own step count, and one without a gradient is not touched.
+    Each parameter therefore has its own step count, and one without a gradient is left unchanged.
     """
 
     def __init__(self, rule: UpdateRule, shards: Iterable[Shard]) -> None:

@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO, which shards the optimiser's state, then gradients, then weights too."""
+"""DeepSpeed's ZeRO. Stage 1 shards optimiser state, 2 adds gradients, and 3 adds weights."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -127,7 +127,7 @@ class _Zero(Strategy):
 
 
 class Zero1(_Zero):
-    """Gradients are reduced once a step, so workers need not keep in step or take one path."""
+    """Gradients are reduced once a step, so workers may run different passes and code paths."""
 
     stage = 1
     lockstep = False
@@ -172,7 +172,7 @@ class Zero3(_Zero):
 
 
 class _Delegate(torch.optim.Optimizer):
-    """The optimiser that DeepSpeed is given. It swaps the parameters for flat partitions."""
+    """The optimiser given to DeepSpeed, which replaces its parameters with flat partitions."""
 
     on_step: Callable[[Tensor], None]
 

@@ -261,7 +261,7 @@ def test_batch_norm_is_named_first_and_only_its_statistics_depend_on_the_workers
         assert largest_difference(weights | own, alone.weights) <= 1e-5
     unbroken = alone.model_bytes
     assert train(output_dir=rewind(alone, 2).folder, **recipe).model_bytes == unbroken
-    with pytest.raises(isotrain.InputError, match=r"--exact can't hold.*running statistics of"):
+    with pytest.raises(isotrain.InputError, match=r"--exact can't train.*running statistics of"):
         train(exact=True, **recipe)
 
 

@@ -1,4 +1,4 @@
-"""report.html: one page, with nothing outside it, about one run or several."""
+"""report.html: a self-contained page about one run or several."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ def _curves(folder: Folder) -> dict[str, list[tuple[int, float]]]:
 
 
 def _charts(runs: list[_Run]) -> list[tuple[str, str]]:
-    """Titles, and drawings that hold nothing but numbers, so that the page need not escape them."""
+    """Each chart's title and SVG. The SVG holds no user text, so the page need not escape it."""
     from isotrain.runs.report.charts import Curve, draw
 
     names = dict.fromkeys(name for run in runs for name in run.curves)
@@ -84,7 +84,7 @@ def _charts(runs: list[_Run]) -> list[tuple[str, str]]:
 
 
 def _side_by_side(tables: list[dict[str, Any]]) -> list[tuple[str, list[Any], bool]]:
-    """A row for each name that any table sets: its values, and whether they differ."""
+    """For each name that any table sets: the name, its values, and whether they differ."""
     names = dict.fromkeys(name for table in tables for name in table if table[name] is not None)
     rows = {name: [table.get(name) for table in tables] for name in names}
     return [(name, row, any(value != row[0] for value in row)) for name, row in rows.items()]

@@ -16,11 +16,11 @@ class Curve:
     points: Sequence[tuple[int, float]]
     colour: str
     restarts: Sequence[int]
-    """The first step of each start but the first."""
+    """The first step after each restart."""
 
 
 def draw(curves: Sequence[Curve], *, smoothed: bool) -> str:
-    # No pyplot, which would choose a backend for the whole process.
+    # Avoid pyplot, which would choose a backend for the whole process.
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -49,7 +49,7 @@ def draw(curves: Sequence[Curve], *, smoothed: bool) -> str:
 
 
 def _means(points: NDArray[np.float64], most: int) -> NDArray[np.float64]:
-    """At most `most` points, each the mean of some neighbours."""
+    """Downsample to at most `most` points by averaging neighbours."""
     if len(points) <= most:
         return points
     return np.array([part.mean(axis=0) for part in np.array_split(points, most)])
