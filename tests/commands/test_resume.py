@@ -140,6 +140,12 @@ def test_a_changed_recipe_is_refused_with_old_and_new_values(options, change, me
     assert (run.record, run.saved_steps) == (before, [1, 2, 3, 4])
 
 
+def test_held_out_rows_have_no_location_to_name_in_a_refusal(options):
+    rewind(run_with(options), 4)
+    with pytest.raises(InputError, match=r"--eval-data was .*, now derived \(content \w+\)"):
+        run_with(options, eval_data=None, eval_fraction=0.3)
+
+
 def test_changed_data_or_weights_are_refused_but_moved_ones_are_not(options, tiny, tmp_path):
     run = run_with(options)
     expected = run.model_bytes

@@ -11,6 +11,7 @@ from isotrain.errors import InputError
 from isotrain.strategies import strategy_class
 from isotrain.strategies.base import Setup
 from isotrain.strategies.blocks import find_blocks
+from isotrain.strategies.fsdp import copy_views
 from isotrain.strategies.objective import LossOutput, Objective
 from isotrain.strategies.optimizer import UpdateRule
 from tests.strategies import cases
@@ -95,3 +96,10 @@ def test_fsdp_names_a_scalar_that_it_cannot_train():
     setup = Setup(lambda: objective_of(model), RULE, torch.device("cpu"))
     with pytest.raises(InputError, match="--freeze temperature"):
         strategy_class("fsdp")(setup)
+
+
+def test_a_loss_that_is_a_view_is_copied_before_fsdp_hooks_it():
+    view = (torch.ones(1, requires_grad=True) * 2).reshape(())
+    output = copy_views(nn.Identity(), (), LossOutput(view, 3.0))
+    assert view._base is not None
+    assert (output.loss_sum._base, output.loss_sum.item(), output.target_count) == (None, 2.0, 3.0)

@@ -88,7 +88,9 @@ class RunRecord(BaseModel):
 
     def _describe(self, name: str) -> str:
         checksum = self.fingerprints.get(name)
-        return f"{getattr(self.recipe, name)} (content {checksum[:10]})" if checksum else "not set"
+        # Rows held out of the training data have a checksum but no location.
+        location = getattr(self.recipe, name) or "derived"
+        return f"{location} (content {checksum[:10]})" if checksum else "not set"
 
     def checkpoints(self, folder: Folder) -> Checkpoints:
         return Checkpoints(folder / "checkpoints", self.fingerprint)

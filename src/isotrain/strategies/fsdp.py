@@ -117,8 +117,10 @@ def _frozen_scalars(model: nn.Module) -> set[nn.Parameter]:
     return {parameter for parameter in model.parameters() if parameter.ndim == 0}
 
 
-def copy_views(_unit: nn.Module, _inputs: object, output: object) -> object:
+def copy_views(_unit: nn.Module, _inputs: object, output: object) -> Any:
     """Clone outputs that are views: an in-place write to a view would drop FSDP2's hook on it."""
+    if isinstance(output, LossOutput):
+        return output._replace(loss_sum=copy_views(_unit, _inputs, output.loss_sum))
     if type(output) is tuple:
         return tuple(copy_views(_unit, _inputs, item) for item in output)
     if isinstance(output, Tensor) and output.requires_grad and output._base is not None:
