@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from isotrain.runs.state import WEIGHT, SavedState, Slice, StateShare
 from isotrain.strategies.base import Setup, Strategy
 from isotrain.strategies.optimizer import set_learning_rate, trainable_parameters
+from isotrain.strategies.shards import restore_tensor
 from isotrain.workers import group
 
 _TOTALS_ROOM = 8
@@ -93,18 +94,7 @@ class Replicated(Strategy):
 
     def restore(self, saved: SavedState) -> None:
         for name, parameter in self._parameters.items():
-            state = {
-                part: torch.empty_like(parameter).copy_(
-                    saved.read(name, part, 0, parameter.numel()).view(parameter.shape)
-                )
-                for part in saved.parts(name)
-            }
-            parameter.data.copy_(state.pop(WEIGHT))
-            if name in saved.optimizer_steps:
-                step = float(saved.optimizer_steps[name])
-                state["step"] = torch.tensor(step, device=parameter.device)
-            if state:
-                self._optimizer.state[parameter] = state
+            restore_tensor(self._optimizer, parameter, saved, name)
 
     def _sum_over_workers(self) -> None:
         group.sum_in_place(self._buffer)

@@ -55,15 +55,20 @@ class ShardOptimizer:
 
     def restore(self, saved: SavedState) -> None:
         for name, shard in self._shards.items():
-            stop = shard.start + shard.weights.numel()
-            state = {}
-            for part in saved.parts(name):
-                if part != WEIGHT:
-                    values = saved.read(name, part, shard.start, stop)
-                    state[part] = torch.empty_like(shard.weights).copy_(values)
-            shard.weights.copy_(saved.read(name, WEIGHT, shard.start, stop))
-            if name in saved.optimizer_steps:
-                step = float(saved.optimizer_steps[name])
-                state["step"] = torch.tensor(step, device=shard.weights.device)
-            if state:
-                self._optimizer.state[shard.weights] = state
+            restore_tensor(self._optimizer, shard.weights, saved, name, shard.start)
+
+
+def restore_tensor(
+    optimizer: torch.optim.Optimizer, weights: Tensor, saved: SavedState, name: str, start: int = 0
+) -> None:
+    """Load `weights` and their optimiser state from parameter `name`, at element `start`."""
+
+    def read(part: str) -> Tensor:
+        return saved.read(name, part, start, start + weights.numel()).view(weights.shape)
+
+    weights.data.copy_(read(WEIGHT))
+    state = {p: torch.empty_like(weights).copy_(read(p)) for p in saved.parts(name) if p != WEIGHT}
+    if name in saved.optimizer_steps:
+        state["step"] = torch.tensor(float(saved.optimizer_steps[name]), device=weights.device)
+    if state:
+        optimizer.state[weights] = state
