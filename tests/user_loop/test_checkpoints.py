@@ -8,6 +8,8 @@ from isotrain.runs.storage import Folder
 from isotrain.user_loop.checkpoints import Checkpoints
 from tests.support import s3
 
+pytestmark = pytest.mark.slow
+
 FILES = {"top": "1", "a/b/deep": "22", "a/empty": ""}
 
 

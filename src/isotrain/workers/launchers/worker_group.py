@@ -24,7 +24,7 @@ from isotrain.errors import IsotrainError, WorkerError, WorkerLostError
 from isotrain.workers.launchers.base import Item, Result, Supervision, Worker
 from isotrain.workers.launchers.failures import first_cause, grace_seconds, pickled
 from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES, accelerate_environment
-from isotrain.workers.launchers.worker_process import Setting, command_line
+from isotrain.workers.launchers.worker_process import WorkerSpec, command_line
 
 if TYPE_CHECKING:
     import torch
@@ -135,14 +135,14 @@ class WorkerGroup:
     ) -> None:
         payload = pickled(work)
         log_dir.mkdir(parents=True, exist_ok=True)
-        settings = [self._setting(rank, log_dir, threads, stopped) for rank in range(self.size)]
-        for setting in settings[len(self._children) :]:
-            self._children.append(_Child(setting, self._scratch, self._inbox))
-        for child, setting in zip(self._children, settings, strict=True):
-            child.log = setting.log
-            child.send(kind, payload, setting)
+        specs = [self._spec(rank, log_dir, threads, stopped) for rank in range(self.size)]
+        for spec in specs[len(self._children) :]:
+            self._children.append(_Child(spec, self._scratch, self._inbox))
+        for child, spec in zip(self._children, specs, strict=True):
+            child.log = spec.log
+            child.send(kind, payload, spec)
 
-    def _setting(self, rank: int, log_dir: Path, threads: int, stopped: bool) -> Setting:
+    def _spec(self, rank: int, log_dir: Path, threads: int, stopped: bool) -> WorkerSpec:
         environment = {
             **os.environ,
             **LOOPBACK_COLLECTIVES,
@@ -152,7 +152,7 @@ class WorkerGroup:
             "MASTER_ADDR": "127.0.0.1",
             "OMP_NUM_THREADS": str(threads),
         }
-        return Setting(
+        return WorkerSpec(
             rank=rank,
             world_size=self.size,
             device_type=self.device_type,
@@ -179,26 +179,26 @@ class WorkerGroup:
 
 
 class _Child:
-    def __init__(self, setting: Setting, scratch: Path, inbox: queue.SimpleQueue[Message]) -> None:
-        self.log = setting.log
+    def __init__(self, spec: WorkerSpec, scratch: Path, inbox: queue.SimpleQueue[Message]) -> None:
+        self.log = spec.log
         self._killed = False
         self._connection, theirs = Pipe()
         with theirs, self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                command_line(theirs.fileno(), scratch, setting.import_path),
-                env=setting.environment,
+                command_line(theirs.fileno(), scratch, spec.import_path),
+                env=spec.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the driver's to handle.
             )
-        self._reader = threading.Thread(target=self._read, args=(setting.rank, inbox), daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(spec.rank, inbox), daemon=True)
         self._reader.start()
 
-    def send(self, kind: str, payload: bytes = b"", setting: Setting | None = None) -> None:
+    def send(self, kind: str, payload: bytes = b"", spec: WorkerSpec | None = None) -> None:
         with contextlib.suppress(ConnectionError):  # The reader reports a dead worker.
-            self._connection.send((kind, payload, setting))
+            self._connection.send((kind, payload, spec))
 
     def kill(self) -> None:
         """End the worker and whatever it started."""

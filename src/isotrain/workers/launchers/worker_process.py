@@ -34,7 +34,7 @@ from isotrain.workers.launchers.worker_process import main; main()"""
 
 
 @dataclass(frozen=True)
-class Setting:
+class WorkerSpec:
     """Where and how a worker runs its next job."""
 
     rank: int
@@ -70,7 +70,9 @@ def _import_all(modules: list[str]) -> None:
 class ChildWorker(Worker):
     def __init__(self, connection: Connection[Any, Any], driver: int, scratch: Path) -> None:
         self._connection, self._driver, self._scratch = connection, driver, scratch
-        self._orders: queue.SimpleQueue[tuple[str, bytes, Setting | None]] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[str, bytes, WorkerSpec | None]] = (
+            queue.SimpleQueue()
+        )
         self._sending = threading.Lock()
         self._stop = False
         self._terminated = False
@@ -88,20 +90,20 @@ class ChildWorker(Worker):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
-            kind, payload, setting = self._orders.get()
+            kind, payload, spec = self._requests.get()
             try:
-                if setting:
-                    self._adopt(setting)
+                if spec:
+                    self._apply(spec)
                 if kind == "import":
                     _import_all(pickle.loads(payload))
                     continue
-                self._send("result", cloudpickle.dumps(self._carry_out(kind, payload)))
+                self._send("result", cloudpickle.dumps(self._handle(kind, payload)))
             except BaseException as error:
                 traceback.print_exc()
                 self._send("failure", as_failure(error, f"Worker {self.rank}"))
             self._terminated = False
 
-    def _carry_out(self, kind: str, payload: bytes) -> object:
+    def _handle(self, kind: str, payload: bytes) -> object:
         if kind == "item" and self._function:
             return self._function(pickle.loads(payload))
         self._function = None
@@ -113,19 +115,19 @@ class ChildWorker(Worker):
             return result if self.rank == 0 else None
         return None
 
-    def _adopt(self, setting: Setting) -> None:
-        self.rank, self.world_size = setting.rank, setting.world_size
-        with setting.log.open("ab") as log:
+    def _apply(self, spec: WorkerSpec) -> None:
+        self.rank, self.world_size = spec.rank, spec.world_size
+        with spec.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        os.chdir(setting.cwd)
+        os.chdir(spec.cwd)
         os.environ.clear()
-        os.environ.update(setting.environment)
-        sys.path[:] = setting.import_path
+        os.environ.update(spec.environment)
+        sys.path[:] = spec.import_path
         import torch
 
-        torch.set_num_threads(setting.threads)
-        self.device = claim_device(setting.device_type, setting.rank)
+        torch.set_num_threads(spec.threads)
+        self.device = claim_device(spec.device_type, spec.rank)
 
     def _join_process_group(self) -> None:
         import torch.distributed as dist
@@ -146,24 +148,24 @@ class ChildWorker(Worker):
             with self._sending:
                 self._connection.send((kind, content))
         except ConnectionError:
-            self._follow_driver()
+            self._exit_with_driver()
 
     def _listen(self) -> None:
         try:
             # A process that the driver forked can keep the connection open after its death.
             while os.getppid() == self._driver:
                 if self._connection.poll(0.5):
-                    kind, payload, setting = self._connection.recv()
+                    kind, payload, spec = self._connection.recv()
                     if kind == "stop":
                         self._stop = True
                         continue
-                    if setting:
-                        self._stop = setting.stopped
-                    self._orders.put((kind, payload, setting))
+                    if spec:
+                        self._stop = spec.stopped
+                    self._requests.put((kind, payload, spec))
         finally:
-            self._follow_driver()
+            self._exit_with_driver()
 
-    def _follow_driver(self) -> None:
+    def _exit_with_driver(self) -> None:
         """The driver has died: remove its scratch folder, then kill this process group."""
         shutil.rmtree(self._scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
