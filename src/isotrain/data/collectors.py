@@ -1,12 +1,12 @@
 """Collect predictions in the same kind of Python object as the input, such as a DataFrame."""
 
-import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
 import pyarrow as pa
 
-from isotrain.data.table import Table
+from isotrain.data.sources import is_a
+from isotrain.data.table import Table, by_row
 
 
 class Collector(ABC):
@@ -23,8 +23,7 @@ class Collector(ABC):
 
 class _Records(Collector):
     def write(self, columns: dict[str, list[Any]]) -> None:
-        rows = zip(*columns.values(), strict=True)
-        self._parts += [dict(zip(columns, row, strict=True)) for row in rows]
+        self._parts += by_row(columns)
 
     def result(self) -> list[dict[str, Any]]:
         return self._parts
@@ -68,16 +67,12 @@ class _RayDataset(Collector):
         return dataset
 
 
-_BY_CLASS: dict[tuple[str, str], type[Collector]] = {
-    ("pandas", "DataFrame"): _Frame,
-    ("datasets", "Dataset"): _Dataset,
-    ("ray.data", "Dataset"): _RayDataset,
-}
-
-
 def collector_for(source: object, table: Table, added: dict[str, pa.DataType]) -> Collector:
     """Choose by the type of `source`. All but DataFrames and datasets give a list of dicts."""
-    for (module, name), collector in _BY_CLASS.items():
-        if module in sys.modules and isinstance(source, getattr(sys.modules[module], name)):
-            return collector(source, table, added)
+    if is_a(source, "pandas", "DataFrame"):
+        return _Frame(source, table, added)
+    if is_a(source, "datasets", "Dataset"):
+        return _Dataset(source, table, added)
+    if is_a(source, "ray.data", "Dataset"):
+        return _RayDataset(source, table, added)
     return _Records(source, table, added)

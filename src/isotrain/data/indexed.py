@@ -4,7 +4,6 @@ import copy
 import io
 import os
 import pickle
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,7 +14,8 @@ import cloudpickle
 import numpy as np
 import torch
 
-from isotrain.data.sources import open_table
+from isotrain.data.sources import is_a, open_table
+from isotrain.data.table import by_row
 from isotrain.errors import InputError
 from isotrain.system.files import writing
 
@@ -77,10 +77,9 @@ def write_rows(dataset: Any, folder: Path, name: str) -> None:
 def rows_of(dataset: Any, name: str) -> Iterable[Any]:
     if is_ray_data(dataset):
         return _ray_rows(dataset, name)
-    is_frame = "pandas" in sys.modules and isinstance(dataset, sys.modules["pandas"].DataFrame)
-    if is_frame or isinstance(dataset, str | os.PathLike):
+    if is_a(dataset, "pandas", "DataFrame") or isinstance(dataset, str | os.PathLike):
         batches = open_table(dataset).batches(_ROWS_PER_READ)
-        return (row for batch in batches for row in _by_row(batch.columns))
+        return (row for batch in batches for row in by_row(batch.columns))
     if isinstance(dataset, Mapping):
         raise InputError(
             f"{name} is a {type(dataset).__name__}, and not rows. For a DatasetDict, give one "
@@ -102,8 +101,7 @@ def is_map_style(dataset: Any) -> bool:
 
 
 def is_ray_data(dataset: Any) -> bool:
-    data = sys.modules.get("ray.data")
-    return data is not None and isinstance(dataset, data.Dataset | data.DataIterator)
+    return is_a(dataset, "ray.data", "Dataset", "DataIterator")
 
 
 def pickled_row(row: Any) -> bytes:
@@ -151,7 +149,7 @@ def _ray_rows(dataset: Any, name: str) -> Iterator[dict[str, Any]]:
         for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
             for start in range(0, block.num_rows, _ROWS_PER_READ):
                 part = block.slice(start, _ROWS_PER_READ)
-                yield from _by_row({column: _values(part[column]) for column in part.column_names})
+                yield from by_row({column: _values(part[column]) for column in part.column_names})
     finally:
         context.execution_options, context.enable_progress_bars = before
 
@@ -165,8 +163,3 @@ def _values(column: Any) -> list[Any]:
         )
         return [np.array(value) for chunk in chunks for value in chunk]
     return list(column.to_pylist())
-
-
-def _by_row(columns: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
-    for values in zip(*columns.values(), strict=True):
-        yield dict(zip(columns, values, strict=True))

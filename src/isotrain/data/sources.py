@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,16 +44,17 @@ def open_table(
         return source
     if isinstance(source, str | os.PathLike):
         return _open_location(source, reading, split, expected)
-    if _is_a(source, "datasets", "Dataset") or _is_a(source, "datasets", "DatasetDict"):
+    if is_a(source, "datasets", "Dataset", "DatasetDict"):
         return hub.from_splits(source, split, "the dataset")
-    if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
-        return _open_all([os.fspath(item) for item in source], reading, split, expected)
+    items = source if isinstance(source, list | tuple) else ()
+    if items and all(isinstance(item, os.PathLike) for item in items):
+        return _open_all([os.fspath(item) for item in items], reading, split, expected)
     folders.refuse_split(split, f"The {type(source).__name__}")
     if isinstance(source, list | tuple):
         return objects.ListTable(source)
-    if _is_a(source, "pandas", "DataFrame"):
+    if is_a(source, "pandas", "DataFrame"):
         return objects.FrameTable(source)
-    if _is_a(source, "ray.data", "Dataset"):
+    if is_a(source, "ray.data", "Dataset"):
         return objects.RayTable(source)
     advice = " For a dict of columns, pass pandas.DataFrame(data)." * isinstance(source, Mapping)
     raise InputError(
@@ -61,13 +63,10 @@ def open_table(
     )
 
 
-def _is_path(item: object) -> bool:
-    return isinstance(item, os.PathLike)
-
-
-def _is_a(source: object, module: str, kind: str) -> bool:
-    # Avoid a slow import: an object can't come from a library that was never imported.
-    return module in sys.modules and isinstance(source, getattr(sys.modules[module], kind))
+def is_a(source: object, module: str, *classes: str) -> bool:
+    """`isinstance` without a slow import: no object comes from a library that isn't imported."""
+    library = sys.modules.get(module)
+    return bool(library) and any(isinstance(source, getattr(library, name)) for name in classes)
 
 
 def _open_location(
@@ -76,25 +75,16 @@ def _open_location(
     name = os.fspath(source)
     with _storage_errors(name):
         filesystem, path = _resolve(name)
-        filesystem.invalidate_cache()  # A listing cached by an earlier call may lack new files.
         kind = kind_of(filesystem, path)
         inside = filesystem.ls(path, detail=False) if kind == "directory" else []
-
-    def open_dataset(location: str) -> Table:
-        return hub.open_dataset(
-            location,
-            reading.dataset_config,
-            split,
-            lambda files: _open_all(files, reading, None, expected, name),
-        )
-
+    open_files = partial(_open_all, reading=reading, split=None, expected=expected, name=name)
     if kind == "directory":
         if hub.is_saved_dataset(set(map(posixpath.basename, inside))):
             return hub.open_saved_dataset(name if "://" in name else path, name, split)
         if "://" not in name and (reading.dataset_config or hub.has_dataset_card(Path(path))):
-            return open_dataset(path)
+            return hub.open_dataset(path, reading.dataset_config, split, open_files)
     elif kind is None and isinstance(source, str) and _may_be_on_the_hub(name):
-        return open_dataset(name)
+        return hub.open_dataset(name, reading.dataset_config, split, open_files)
     return _open_all([name], reading, split, expected)
 
 

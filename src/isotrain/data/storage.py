@@ -29,6 +29,7 @@ def list_files(filesystem: Any, root: str, pattern: str, *, follow_links: bool) 
 
     Folders in which `pattern` can't match are not entered. A linked folder is entered only once.
     """
+    filesystem.invalidate_cache()  # A listing cached by an earlier call may lack new files.
     visited = set()
 
     def walk(folder: str, pattern: str) -> Iterator[str]:

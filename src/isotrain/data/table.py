@@ -24,8 +24,9 @@ class Rows:
             [self.places[i] for i in positions],
         )
 
-    def select(self, names: Sequence[str]) -> "Rows":
-        return Rows({name: self.columns[name] for name in names}, self.places)
+
+def by_row(columns: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
 class Table(ABC):

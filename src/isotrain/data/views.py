@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from isotrain.data.table import Rows, Table
 
 BATCH_ROWS = 1024
+_Select = Callable[[Iterator[Rows], bool], Iterator[Rows]]
 
 
 class Roles(Table):
@@ -39,40 +40,33 @@ def split(
         quotas[stratum] = max(0, min(round(owed), int(size * fraction) + 1, size - 1))
         owed -= quotas[stratum]
 
-    def held_out() -> Callable[[Rows], list[bool]]:
+    def select(batches: Iterator[Rows], held_out: bool) -> Iterator[Rows]:
         # Selection sampling gives exact counts in one pass, without holding the rows in memory.
         generator, wanted, left = random.Random(seed), quotas.copy(), sizes.copy()
-
-        def draw(stratum: str) -> bool:
-            chosen = generator.random() * left[stratum] < wanted[stratum]
-            left[stratum] -= 1
-            wanted[stratum] -= chosen
-            return chosen
-
-        return lambda rows: [draw(stratum) for stratum in strata(rows)]
+        for rows in batches:
+            positions = []
+            for position, stratum in enumerate(strata(rows)):
+                chosen = generator.random() * left[stratum] < wanted[stratum]
+                left[stratum] -= 1
+                wanted[stratum] -= chosen
+                if chosen == held_out:
+                    positions.append(position)
+            if positions:
+                yield rows.take(positions)
 
     key = f"{fraction} {seed} {sorted(quotas.items())}"
-    return _Side(table, held_out, False, key), _Side(table, held_out, True, key)
+    return _Side(table, select, False, key), _Side(table, select, True, key)
 
 
 class _Side(Table):
-    def __init__(
-        self,
-        source: Table,
-        marker: Callable[[], Callable[[Rows], list[bool]]],
-        side: bool,
-        key: str,
-    ) -> None:
-        self._source, self._marker, self._side, self._key = source, marker, side, key
-        self.name = f"the held-out part of {source.name}" if side else source.name
+    def __init__(self, source: Table, select: _Select, held_out: bool, key: str) -> None:
+        self._source, self._select, self._held_out, self._key = source, select, held_out, key
+        self.name = f"the held-out part of {source.name}" if held_out else source.name
         self.columns, self.notes = source.columns, []
 
     def batches(self, size: int) -> Iterator[Rows]:
         """Batches are smaller than `size`, because the other side's rows are filtered out."""
-        mark = self._marker()
-        for rows in self._source.batches(size):
-            if positions := [i for i, held in enumerate(mark(rows)) if held == self._side]:
-                yield rows.take(positions)
+        return self._select(self._source.batches(size), self._held_out)
 
     def fingerprint(self) -> str:
-        return f"{self._source.fingerprint()} {self._key} {self._side}"
+        return f"{self._source.fingerprint()} {self._key} {self._held_out}"

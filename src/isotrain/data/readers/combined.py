@@ -13,22 +13,13 @@ _MOST_NOTES = 12
 
 def resized(batches: Iterable[Rows], size: int) -> Iterator[Rows]:
     """Regroup batches so that each has `size` rows, except perhaps the last."""
-    waiting: Rows | None = None
+    waiting = Rows({}, [])
     for batch in batches:
-        if waiting is None and len(batch) == size:
-            yield batch
-            continue
-        start = 0
-        while start < len(batch):
-            waiting = waiting or Rows({name: [] for name in batch.columns}, [])
-            end = start + size - len(waiting)
-            for name, values in waiting.columns.items():
-                values.extend(batch.columns[name][start:end])
-            waiting.places.extend(batch.places[start:end])
-            start = end
-            if len(waiting) == size:
-                yield waiting
-                waiting = None
+        joined = {name: waiting.columns.get(name, []) + new for name, new in batch.columns.items()}
+        waiting = Rows(joined, waiting.places + batch.places)
+        while len(waiting) >= size:
+            yield waiting.take(range(size))
+            waiting = waiting.take(range(size, len(waiting)))
     if waiting:
         yield waiting
 
@@ -50,14 +41,10 @@ class CombinedTable(Table):
         self.notes = notes[:_MOST_NOTES]
         if len(notes) > _MOST_NOTES:
             self.notes.append(f"{name}: {len(notes) - _MOST_NOTES:,} more notes on its files.")
-        types = {
-            column: {
-                part.arrow_types.get(names[column])
-                for part, names in zip(parts, self._names, strict=True)
-                if column in names
-            }
-            for column in self.columns
-        }
+        types: dict[str, set[object]] = {column: set() for column in self.columns}
+        for part, names in zip(parts, self._names, strict=True):
+            for column, own in names.items():
+                types[column].add(part.arrow_types.get(own))
         self.arrow_types = {
             column: found.pop()
             for column, found in types.items()

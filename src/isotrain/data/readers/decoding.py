@@ -66,10 +66,9 @@ class TextFile:
 
     @contextmanager
     def _open(self, encoding: str, newline: str | None, errors: str) -> Iterator[io.TextIOWrapper]:
-        with self.file.open() as stream:
-            codec = "utf-8-sig" if encoding == "utf-8" else encoding
-            with io.TextIOWrapper(stream, codec, errors, newline) as text:
-                yield text
+        codec = "utf-8-sig" if encoding == "utf-8" else encoding
+        with self.file.open() as stream, io.TextIOWrapper(stream, codec, errors, newline) as text:
+            yield text
 
     def _first_bad_line(self, encoding: str) -> int:
         number = 1
@@ -104,12 +103,9 @@ class TextFile:
                 f"{self.name}, line {self._first_bad_line('utf-8')}: this is not UTF-8, though "
                 "other lines are. Repair the line, or give --encoding if the file is not UTF-8."
             )
-        words = example.encode("utf-8", "surrogateescape").decode(self.encoding, "replace")
-        if word := next((word[:40] for word in words.split(" ") if not word.isascii()), ""):
-            table.note(
-                f"read as {self.encoding}, which gives {word.strip()!r}; if that is wrong, give "
-                "--encoding."
-            )
+        text = example.encode("utf-8", "surrogateescape").decode(self.encoding, "replace")
+        if word := next((w[:40] for w in re.split("[ \t\n]", text) if not w.isascii()), ""):
+            table.note(f"read as {self.encoding}, which gives {word!r}; if wrong, give --encoding.")
 
 
 def _detect(blocks: Iterable[bytes]) -> str:

@@ -1,10 +1,7 @@
-"""Choose the reader for a file.
+"""Choose the reader for a file. A new format needs a module, and a line here and in `Reading`."""
 
-To add a format, write its module and name it in `_READERS`, `_EXTENSIONS` and `Reading`.
-"""
-
-import importlib
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import PurePosixPath
 
 from isotrain.config.reading import Reading
@@ -12,25 +9,15 @@ from isotrain.data.readers import compression
 from isotrain.data.readers.base import DataFile, FileTable
 from isotrain.errors import InputError
 
-_READERS = {
-    "csv": "delimited.CsvTable",
-    "tsv": "delimited.TsvTable",
-    "xlsx": "xlsx.SheetTable",
-    "json": "json_rows.JsonTable",
-    "jsonl": "json_rows.JsonLinesTable",
-    "parquet": "parquet.ParquetTable",
-    "text": "text.TextTable",
-    "conll": "conll.ConllTable",
-}
-_EXTENSIONS = {
-    "csv": (".csv",),
-    "tsv": (".tsv", ".tab"),
-    "xlsx": (".xlsx", ".xlsm"),
-    "json": (".json",),
-    "jsonl": (".jsonl", ".ndjson", ".jsonlines"),
-    "parquet": (".parquet", ".pq"),
-    "text": (".txt", ".text", ".raw", ".md", ".rst", ".tokens"),
-    "conll": (".conll", ".iob", ".iob2", ".bio"),
+_FORMATS = {
+    "csv": ("delimited.CsvTable", [".csv"]),
+    "tsv": ("delimited.TsvTable", [".tsv", ".tab"]),
+    "xlsx": ("xlsx.SheetTable", [".xlsx", ".xlsm"]),
+    "json": ("json_rows.JsonTable", [".json"]),
+    "jsonl": ("json_rows.JsonLinesTable", [".jsonl", ".ndjson", ".jsonlines"]),
+    "parquet": ("parquet.ParquetTable", [".parquet", ".pq"]),
+    "text": ("text.TextTable", [".txt", ".text", ".raw", ".md", ".rst", ".tokens"]),
+    "conll": ("conll.ConllTable", [".conll", ".iob", ".iob2", ".bio"]),
 }
 _SIGNATURES = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 _UNREADABLE = {
@@ -42,7 +29,7 @@ _UNREADABLE = {
 
 def format_of(path: str) -> str | None:
     suffix = PurePosixPath(compression.EXTENSION.sub("", path.lower())).suffix
-    return next((name for name, known in _EXTENSIONS.items() if suffix in known), None)
+    return next((name for name, (_, known) in _FORMATS.items() if suffix in known), None)
 
 
 def open_file(file: DataFile, reading: Reading, expected: Sequence[str]) -> FileTable:
@@ -57,12 +44,10 @@ def open_file(file: DataFile, reading: Reading, expected: Sequence[str]) -> File
     if chosen is None:
         raise InputError(
             f"Can't tell the format of {file.name} from its name. "
-            f"Give --data-format: one of {', '.join(_READERS)}."
+            f"Give --data-format: one of {', '.join(_FORMATS)}."
         )
     if chosen != "text" and head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise InputError(f"{file.name} is a web page. Download the raw file instead.")
-    module, _, reader = _READERS[chosen].partition(".")
-    table: FileTable = getattr(importlib.import_module(f"{__package__}.{module}"), reader)(
-        file, reading, expected
-    )
-    return table
+    module, _, class_name = _FORMATS[chosen][0].partition(".")
+    reader: type[FileTable] = getattr(import_module(f"{__package__}.{module}"), class_name)
+    return reader(file, reading, expected)

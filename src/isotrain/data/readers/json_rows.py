@@ -6,7 +6,7 @@ from typing import Any
 
 from isotrain.config.reading import Reading
 from isotrain.data.columns import list_names
-from isotrain.data.readers.base import DataFile, FileTable, check_column_count
+from isotrain.data.readers.base import DataFile, FileTable, check_column_count, in_groups
 from isotrain.data.readers.decoding import TextFile
 from isotrain.data.readers.json_stream import JsonStream
 from isotrain.data.table import Rows
@@ -27,16 +27,13 @@ class JsonLinesTable(FileTable):
         self.decisions["wrapper"] = self._wrapper
         if self._wrapper is not None:
             self.note(f"the rows are the list under {self._wrapper!r}.")
-        shapes: Counter[tuple[str, ...]] = Counter()
         counts: Counter[str] = Counter()
         row: dict[str, Any] = {}
-        for line, row in self._rows(check=True):
-            shape = tuple(row)
-            if shape not in shapes and len(shapes) >= 100:
-                _count_keys(shapes, counts, f"{self.name}, line {line}")
-            shapes[shape] += 1
-            self.row_count += 1
-        _count_keys(shapes, counts, self.name)
+        for group in in_groups(self._rows(check=True), 64):
+            counts.update(key for _, row in group for key in row)
+            line, row = group[-1]
+            check_column_count(len(counts), f"{self.name}, line {line}")
+            self.row_count += len(group)
         self.columns = list(counts)
         if not self.columns:
             raise InputError(f"{self.name} is empty.")
@@ -132,10 +129,3 @@ def _skip_value(stream: JsonStream) -> bool:
         stream.value()
         return False
     return dict in {type(item) for _, item in stream.items()}
-
-
-def _count_keys(shapes: Counter[tuple[str, ...]], counts: Counter[str], place: str) -> None:
-    for shape, rows in shapes.items():
-        counts.update(dict.fromkeys(shape, rows))
-    shapes.clear()
-    check_column_count(len(counts), place)
