@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 import uuid
+import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -126,3 +127,10 @@ def test_a_destination_that_cannot_be_looked_up_is_refused(bucket, monkeypatch):
     for destination in (f"{bucket}/out.csv", "memory://out.csv"):
         with pytest.raises(InputError, match="Can't write to"):
             check_destination(destination)
+
+
+def test_the_root_of_a_file_system_can_be_the_folder(tmp_path):
+    with zipfile.ZipFile(tmp_path / "shards.zip", "w") as archive:
+        for name, content in SHARDS.items():
+            archive.writestr(name, content)
+    assert texts(f"zip://::{tmp_path}/shards.zip") == ["a", "b"]

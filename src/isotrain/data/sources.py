@@ -120,7 +120,7 @@ def _find_files(name: str, reading: Reading, split: str | None, notes: list[str]
         folders.refuse_split(split, name)
         return [DataFile(filesystem, path, name)]
     if kind == "directory":
-        root = path.rstrip("/") + "/"
+        root = posixpath.join(path, "")
         inside = list_files(filesystem, root, "**", follow_links="://" not in name)
         chosen, passed = folders.choose_files(inside, name, reading.data_format, split)
         notes += passed

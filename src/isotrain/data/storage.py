@@ -25,7 +25,7 @@ def kind_of(filesystem: Any, path: str) -> str | None:
 
 
 def list_files(filesystem: Any, root: str, pattern: str, *, follow_links: bool) -> list[str]:
-    """Return the relative paths of the visible files below `root`, which ends with a slash.
+    """Return the relative paths of the visible files below `root` ("" or a path ending in "/").
 
     Folders in which `pattern` can't match are not entered. A linked folder is entered only once.
     """
