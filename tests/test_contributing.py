@@ -75,6 +75,6 @@ def test_an_option_takes_two_lines_and_a_task_one_file_and_one_line(tiny, tmp_pa
     assert alone.record["recipe"]["sgd_momentum"] == 0.9
     assert "{'rows': 37, 'loss': " in done.stdout
     assert "--sgd-momentum was 0.9, now 0.5" in done.stdout
-    assert "fill-mask has no prediction" in done.stdout
+    assert "The task fill-mask can't predict" in done.stdout
     assert re.search(r"(?s)\|fill-mask.*--sgd-momentum X +Momentum for sgd", done.stdout)
     assert largest_difference(Run(here / "run").weights, Run(here / "finished").weights) < 1e-5

@@ -1,4 +1,4 @@
-"""The commands as functions. Their keywords are the flags, with underscores for dashes."""
+"""The commands as Python functions. A flag such as --output-dir is the keyword `output_dir`."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -120,7 +120,7 @@ def launch(
     settings = load_options(LaunchOptions, None, given | placement)
     from isotrain.user_loop.driver import launch as run_function
 
-    # No bar: the function's own prints and bars share the terminal.
+    # A progress bar would collide with the function's own prints and bars.
     with watching(quiet=settings.quiet, bar=False) as emit:
         named = {} if datasets is None else datasets
         return run_function(function, arguments, named, settings, emit)
@@ -139,14 +139,14 @@ def connect_ray(
     settings = load_options(Placement, None, given)
     from isotrain.workers.launchers.ray.launcher import RayLauncher
 
-    # Ray Data would wait for ever if the workers that read from it held every CPU.
+    # Keep one CPU free. Ray Data would hang if the workers that read from it held them all.
     with RayLauncher(settings, spare_cpus=1) as launcher:
         launcher.connect()
         yield
 
 
 def current_worker() -> "CurrentWorker":
-    """The caller's worker: its rank and device, its datasets, and where it reports."""
+    """Return the calling worker, which has its rank, device and datasets, and reports results."""
     from isotrain.user_loop.current import current_worker as find
 
     return find()

@@ -296,7 +296,7 @@ def test_a_damaged_best_checkpoint_is_named_and_the_last_is_exported(options, tm
     next(run.checkpoint(best).glob("*.safetensors")).write_bytes(b"damaged")
     again = run_with(options, output_dir=rewind(run, last - 1))
     assert again.result.exported_step == again.record["exported_step"] == last
-    assert "It was the best" in capsys.readouterr().err
+    assert "That step was the best" in capsys.readouterr().err
     assert isotrain.evaluate(run, wrong)["loss"] == pytest.approx(run.column("eval_loss")[-1])
 
 

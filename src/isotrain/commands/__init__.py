@@ -1,1 +1,1 @@
-"""Each command from end to end: the driver's half and the workers' half."""
+"""Each command from start to finish: what the driver does, and the job that workers run."""

@@ -1,4 +1,4 @@
-"""`isotrain train --dry-run`: what would be trained on, in words."""
+"""`isotrain train --dry-run`: describe the data and the plan without training."""
 
 import hashlib
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _LONGEST_EXAMPLE = 3000
 
 
 def dry_run(options: TrainOptions, emit: Listener) -> str:
-    """Starts no worker and no Ray, and writes nothing but the token cache."""
+    """Return the description. This starts no worker or Ray, and writes only the token cache."""
     notices: list[str] = []
 
     def keep_notices(event: Event) -> None:
@@ -34,11 +34,8 @@ def dry_run(options: TrainOptions, emit: Listener) -> str:
     with library_logs.captured(), ExitStack() as cleanup:
         preparation = TextPreparation(options, None, keep_notices, weights=False)
         record = preparation.read_data(InProcessLauncher(Placement()), cleanup)
-        inputs, train, held_out = (
-            preparation.inputs,
-            preparation.train_cache,
-            preparation.eval_cache,
-        )
+        inputs = preparation.inputs
+        train, held_out = preparation.train_cache, preparation.eval_cache
         example = inputs.task.describe_example(train.read(np.arange(1))[0])
 
     lines = [*notices, "", *_describe_cache("Training", train)]

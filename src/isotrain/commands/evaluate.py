@@ -1,4 +1,4 @@
-"""`isotrain evaluate`."""
+"""`isotrain evaluate`: score a trained model on labelled rows."""
 
 from dataclasses import dataclass
 from functools import partial

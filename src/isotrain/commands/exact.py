@@ -1,4 +1,4 @@
-"""The driver's part of --exact: the hash to show, and a warning when it may not repeat."""
+"""For --exact: hash the exported weights, and warn if another run may give other bytes."""
 
 import hashlib
 
@@ -9,7 +9,7 @@ _LIBRARIES = ("isotrain", "torch", "transformers", "peft", "numpy")
 
 
 def weight_hashes(run: Folder) -> dict[str, str]:
-    """The SHA-256 of each file of exported weights, by name."""
+    """Return the SHA-256 of each exported weights file, by file name."""
     hashes = {}
     for name in sorted((run / MODEL).names()):
         if name.endswith(".safetensors"):
@@ -23,7 +23,7 @@ def weight_hashes(run: Folder) -> dict[str, str]:
 
 
 def exactness_warning(earlier: list[LayoutUse], now: LayoutUse) -> str | None:
-    """A warning, if something that the last bits depend on is not the same throughout."""
+    """Return a warning if the hardware, thread count or a library differs within the run."""
     causes = [f"the workers' hardware differs: {now.hardware}"] if ";" in now.hardware else []
     for before in earlier:
         pairs: dict[str, tuple[object, object]] = {

@@ -1,4 +1,4 @@
-"""`isotrain export`, and finding the checkpoint that a user means."""
+"""`isotrain export`: find a checkpoint and write it as a Hugging Face model folder."""
 
 from isotrain.commands.refusal import refuse_own_model
 from isotrain.config.commands import ExportOptions
@@ -25,11 +25,11 @@ def export(options: ExportOptions, emit: Listener) -> str:
 
 
 def find_checkpoint(location: Folder, emit: Listener) -> tuple[Folder, RunRecord, Checkpoint]:
-    """The run, its record and a verified checkpoint, from the folder of either."""
+    """Find and verify a checkpoint. If `location` is a run, take its newest intact one."""
     if record := read_record(location):
         checkpoint = resuming.latest_valid(record.checkpoints(location), emit, alone=True)
         if checkpoint is None:
-            raise InputError(f"{location} has no whole checkpoint. Let it train for longer.")
+            raise InputError(f"{location} has no intact checkpoint. Let it train for longer.")
         emit(Notice(f"Using the checkpoint of step {checkpoint.step}."))
         return location, record, checkpoint
     run = location.parent.parent

@@ -1,4 +1,4 @@
-"""`isotrain predict`: stream rows through the workers, and hand them on in order."""
+"""`isotrain predict`: stream rows through the workers, and write the results in input order."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -30,9 +30,9 @@ _GENERATION_CHUNK_ROWS = 32
 
 
 def predict(options: PredictOptions, emit: Listener) -> Any:
-    """Returns the output's path, or else the rows in the kind of object that they came in."""
+    """Return the output's path. Without one, return the rows in the input's type of container."""
     if options.overlong == "drop":
-        raise InputError("predict answers every row, so --overlong must be truncate or error.")
+        raise InputError("predict never drops rows, so --overlong must be truncate or error.")
     if options.output is not None:
         check_destination(options.output)
     data = options.data
@@ -46,7 +46,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
         inference = stack.enter_context(open_inference(options, data, emit, labelled=False))
         task, table = inference.task, inference.table
         if not isinstance(task, PredictingTask):
-            raise InputError(f"{task.name} has no prediction. Use isotrain evaluate instead.")
+            raise InputError(f"The task {task.name} can't predict. Use isotrain evaluate instead.")
         if options.text_pair is not None and "text_pair" not in inference.roles.columns:
             raise InputError("The model was not trained on sentence pairs. Drop --text-pair.")
         generation = task.resolve_generation(options.only(Generation))
@@ -61,7 +61,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
         types = {names[name]: kind for name, kind in task.output_types.items()}
         saved = None
         if resumes:
-            saved = stack.enter_context(_saved_for(inference, model, generation, options))
+            saved = stack.enter_context(_open_saved_answers(inference, model, generation, options))
         sink: Any = collector_for(data, table, types) if options.output is None else None
         if options.output is not None:
             generated = [names[name] for name in task.generated_columns]
@@ -69,7 +69,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
 
         tally, done = Tally(), 0
         emit(Activity("Predicting", done))
-        for rows, answers in _answered(inference, load, saved, emit):
+        for rows, answers in _predicted_batches(inference, load, saved, emit):
             sink.write(rows.columns | {names[name]: v for name, v in answers.columns.items()})
             tally.merge(answers.tally)
             done += len(rows)
@@ -98,20 +98,18 @@ class _Loader:
         return out_of_memory_explained(INFERENCE_ADVICE)(predictor)
 
 
-def _answered(
+def _predicted_batches(
     inference: Inference, load: _Loader, saved: SavedAnswers | None, emit: Listener
 ) -> Iterator[tuple[Rows, Answers]]:
-    """Each batch of input with its answers: first those saved, then new ones from the workers."""
+    """Yield each batch of rows with its predictions: saved ones first, then the workers'."""
     size = _GENERATION_CHUNK_ROWS if load.task.generated_columns else _CHUNK_ROWS
     batches = inference.table.batches(size)
     replayed = saved.chunks if saved else 0
     if saved and replayed:
-        emit(
-            Notice(f"Going on from an earlier try, which answered up to {replayed * size:,} rows.")
-        )
+        emit(Notice(f"Resuming an earlier prediction, which saved up to {replayed * size:,} rows."))
         yield from zip(islice(batches, replayed), saved.replay(), strict=True)
 
-    # Workers get only the columns that they read. The others wait here.
+    # Workers get only the columns that the model reads. The full rows wait here for their results.
     waiting: deque[Rows] = deque()
 
     def chunks() -> Iterator[Chunk]:
@@ -123,7 +121,7 @@ def _answered(
         yield waiting.popleft(), saved.add(answers) if saved else answers
 
 
-def _saved_for(
+def _open_saved_answers(
     inference: Inference, model: TrainedModel, generation: Generation, options: PredictOptions
 ) -> Any:
     identity = [
@@ -137,7 +135,7 @@ def _saved_for(
 
 
 def _unused_names(wanted: list[str], taken: list[str], emit: Listener) -> dict[str, str]:
-    """Input columns are never overwritten, so an output column may need another name."""
+    """Name the output columns. A name that the input already has gets a suffix such as _2."""
     names = {}
     for name in wanted:
         candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))

@@ -1,4 +1,4 @@
-"""A run of a user's own model holds weights and no code, so no command can rebuild its model."""
+"""Refuse runs of a user's own model, which hold the weights but not the code to build it."""
 
 from isotrain.config.resolved import CustomRecipe
 from isotrain.errors import InputError

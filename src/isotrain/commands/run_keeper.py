@@ -1,4 +1,4 @@
-"""The driver's hold on a run folder: its lock, its run.json and its logs."""
+"""Lock a run folder, and keep its run.json up to date."""
 
 import uuid
 from collections.abc import Callable
@@ -28,20 +28,20 @@ def has_progress(folder: Folder, record: RunRecord) -> bool:
 
 
 class RunKeeper:
-    """Used by the one driver process that leads."""
+    """Only the leading driver uses this. Under torchrun, every rank runs a driver."""
 
     record: RunRecord
 
     def __init__(self, folder: Folder, emit: Listener) -> None:
         self.folder = folder
         self._emit = emit
-        self._lost = False
+        self._lock_lost = False
 
     def open(self, wanted: RunRecord, cleanup: ExitStack, stop: Callable[[], None]) -> RunRecord:
-        """Lock the folder, and start the run in it or take it up again."""
+        """Lock the folder, and return the record of the new or resumed run in it."""
 
         def on_lost() -> None:
-            self._lost = True
+            self._lock_lost = True
             self._emit(Notice(f"Another run has taken over {self.folder}, so this one stops."))
             stop()
 
@@ -74,7 +74,7 @@ class RunKeeper:
 
     def update(self, **changes: object) -> RunRecord:
         self.record = self.record.model_copy(update=changes)
-        if not self._lost:
+        if not self._lock_lost:
             self.record.save(self.folder)
         return self.record
 
@@ -96,5 +96,5 @@ class RunKeeper:
     def _note_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if error is not None and self.record.status != "finished":
             stopped = isinstance(error, StoppedError | KeyboardInterrupt)
-            with suppress(IsotrainError):  # The same full disk may be the cause of `error`.
+            with suppress(IsotrainError):  # A failed write must not hide `error`.
                 self.update(status="stopped" if stopped else "failed")

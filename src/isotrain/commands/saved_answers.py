@@ -1,4 +1,4 @@
-"""The answers given so far, kept on disk so that a killed prediction can go on."""
+"""Save predictions as they arrive, so that an interrupted `isotrain predict` can resume."""
 
 import json
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from isotrain.workloads.text.predictor import Answers
 
 
 class SavedAnswers:
-    """A line for each chunk, in order, after a line that says what they are answers to."""
+    """A file with a hash of the model, data and settings, then one JSON line for each chunk."""
 
     def __init__(self, path: Path, identity: str) -> None:
         self._path = path
@@ -26,14 +26,14 @@ class SavedAnswers:
         header = f"{identity}\n".encode()
         with writing(path), path.open("a+b") as file:
             file.seek(0)
-            whole_bytes = len(header) if file.readline() == header else 0
-            for line in file if whole_bytes else ():
+            valid_bytes = len(header) if file.readline() == header else 0
+            for line in file if valid_bytes else ():
                 if not line.endswith(b"}\n") or b"\0" in line:
                     break
-                whole_bytes += len(line)
+                valid_bytes += len(line)
                 self.chunks += 1
-            file.truncate(whole_bytes)
-            file.write(b"" if whole_bytes else header)
+            file.truncate(valid_bytes)
+            file.write(b"" if valid_bytes else header)
 
     def replay(self) -> Iterator[Answers]:
         with self._path.open("rb") as file:
@@ -48,7 +48,7 @@ class SavedAnswers:
 
 @contextmanager
 def saved_answers(destination: str, identity: object) -> Iterator[SavedAnswers]:
-    """Those for `destination`, if `identity` is as it was. They are removed after a success."""
+    """Open the saved predictions for `destination`. Discard them if `identity` has changed."""
     path = cache_root() / "predictions" / f"{digest(destination)[:32]}.jsonl"
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,4 +60,4 @@ def saved_answers(destination: str, identity: object) -> Iterator[SavedAnswers]:
         ) from None
     with lock:
         yield SavedAnswers(path, digest(identity))
-        path.unlink()
+        path.unlink()  # Reached only if the prediction succeeded.

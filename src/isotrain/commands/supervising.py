@@ -1,9 +1,8 @@
-"""The driver's half of training, whatever is being trained."""
+"""What the driver does during training, for any kind of workload."""
 
 import gc
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,23 +37,21 @@ from isotrain.workloads.recipe import describe_plan
 
 
 class Interrupts:
-    """The first signal during training asks for a save. Any other ends the run at once."""
+    """The first signal during training saves a checkpoint and stops. Any other stops at once."""
 
     def __init__(self, emit: Listener) -> None:
         self.stop = threading.Event()
         self.training = False
         self._emit = emit
 
-    @contextmanager
-    def handled(self) -> Iterator[None]:
-        with stopping_on_signals("Run the same command again to go on.", self._wind_up):
-            yield
+    def handled(self) -> AbstractContextManager[None]:
+        return stopping_on_signals("Run the same command again to go on.", self._request_stop)
 
-    def _wind_up(self) -> bool:
+    def _request_stop(self) -> bool:
         if not self.training or self.stop.is_set():
             return False
         self.stop.set()
-        # From a thread, since the signal may have landed in the middle of a print.
+        # Print from a thread, because the signal may have interrupted another print.
         notice = Notice("Saving a checkpoint and stopping. Interrupt again to stop without one.")
         threading.Thread(target=self._emit, args=(notice,), daemon=True).start()
         return True
@@ -111,7 +108,8 @@ class Supervisor:
         job = TrainingJob(
             self.folder, record, workload, options.strategy, options.only(Bookkeeping)
         )
-        # A driver that doesn't lead never hears TrainingStarted. Its worker stops the others.
+        # Only the leading driver gets TrainingStarted, so the others assume that training is on.
+        # When one is interrupted, its worker asks all workers to stop.
         self.interrupts.training = not launcher.leads
         try:
             return launcher.run(
@@ -119,8 +117,8 @@ class Supervisor:
             )
         except WorkerLostError as error:
             raise WorkerLostError(
-                f"{error}\nRun the same command again to go on from the last checkpoint, or add "
-                f"--max-failures to have that done for you. {TRAINING_ADVICE}"
+                f"{error}\nRun the same command again to resume from the last checkpoint, or add "
+                f"--max-failures to restart automatically. {TRAINING_ADVICE}"
             ) from None
         finally:
             self.interrupts.training = False
@@ -133,19 +131,16 @@ class Supervisor:
         except DamagedCheckpointError as error:
             if exported == last_step:
                 raise
-            self.emit(Notice(f"{error} It was the best. Exporting the last step instead."))
+            self.emit(Notice(f"{error} That step was the best. Exporting the last step instead."))
             exported = last_step
             self._export(keeper.update(exported_step=exported))
         hashes = weight_hashes(self.folder) if keeper.record.recipe.exact else {}
         record = keeper.update(status="finished", metrics=self._metrics_at(exported), sha256=hashes)
-        self._write_report()
-        return record
-
-    def _write_report(self) -> None:
         try:
             write_report([self.folder], self.folder / REPORT)
         except IsotrainError as error:
-            self.emit(Notice(f"The model is whole, but there is no report. {error}"))
+            self.emit(Notice(f"The model was saved, but its report could not be written. {error}"))
+        return record
 
     def _restore_missing_model(self, record: RunRecord) -> None:
         has_checkpoint = record.exported_step in record.checkpoints(self.folder).steps()
@@ -153,7 +148,8 @@ class Supervisor:
             self._export(record)
 
     def _export(self, record: RunRecord) -> None:
-        gc.collect()  # Frees the model of a worker that ran in this process. Hooks make it cyclic.
+        # If a worker ran in this process, its model is still in memory: hooks form cycles.
+        gc.collect()
         checkpoint = record.checkpoints(self.folder).open(record.exported_step or 0)
         checkpoint.verify()
         self.preparation.export(self.folder, record, checkpoint)

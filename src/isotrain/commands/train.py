@@ -1,4 +1,4 @@
-"""`isotrain train`: from options to a run folder with a model in it, for any kind of workload."""
+"""`isotrain train`: train a built-in task or a user's own model, and write the run folder."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -21,15 +21,14 @@ from isotrain.workers.launchers import open_launcher
 from isotrain.workloads.custom.preparation import CustomPreparation
 from isotrain.workloads.text.preparation import TextPreparation
 
-_PREPARATIONS: dict[bool, Any] = {False: TextPreparation, True: CustomPreparation}
-
 
 def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
     custom = isinstance(options, CustomOptions)
     option = "output_dir" if custom else "--output-dir"
     if options.output_dir is None:
         raise InputError(f"{option} is required: name a new folder for the run.")
-    folder, kind = Folder.at(options.output_dir), _PREPARATIONS[custom]
+    folder = Folder.at(options.output_dir)
+    kind: Any = CustomPreparation if custom else TextPreparation
     previous = _run_to_resume(folder)
     if previous is not None and isinstance(previous.recipe, CustomRecipe) != custom:
         other = "a Hugging Face model" if custom else "a model from your own code"
@@ -45,9 +44,8 @@ def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
         preparation = kind(options, previous, emit)
         cleanup.enter_context(launcher)
         record = preparation.read_data(launcher, cleanup)
-        return Supervisor(folder, launcher, options, preparation, interrupts, logs, emit).run(
-            record
-        )
+        supervisor = Supervisor(folder, launcher, options, preparation, interrupts, logs, emit)
+        return supervisor.run(record)
 
 
 def _run_to_resume(folder: Folder) -> RunRecord | None:

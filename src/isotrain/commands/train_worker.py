@@ -1,4 +1,4 @@
-"""The workers' half of training. Run again after any failure, it goes on where it was."""
+"""The training job that every worker runs. After a failure, it resumes from a checkpoint."""
 
 import socket
 from contextlib import ExitStack, closing
@@ -39,9 +39,9 @@ class TrainingJob:
     bookkeeping: Bookkeeping
 
     def __call__(self, worker: Worker) -> tuple[int, EvaluationState]:
-        """Returns the last step, which has a checkpoint, and which step was the best."""
+        """Train. Return the last step, which has a checkpoint, and the record of the best step."""
         emit = worker.emit if worker.rank == 0 else lambda event: None
-        record, workload, kept = self.record, self.workload, self.bookkeeping
+        record, workload, settings = self.record, self.workload, self.bookkeeping
         with ExitStack() as cleanup:
             cleanup.enter_context(out_of_memory_explained(TRAINING_ADVICE))
             self._check_storage(worker)
@@ -57,7 +57,10 @@ class TrainingJob:
                 step, state = checkpoint.step, checkpoint.evaluation_state
                 emit(Notice(f"Resuming after step {step} of {record.total_steps}."))
 
-            log = evaluator = None
+            log = evaluator = best = None
+            if (metric := record.recipe.best_metric) is not None:
+                patience = record.recipe.early_stopping
+                best = BestMetric(metric, workload.higher_is_better(metric), patience)
             if worker.rank == 0:
                 log = MetricsLog(self.folder, step, step - state.evaluation_owed)
             if (examples := workload.examples("eval_data")) is not None:
@@ -71,14 +74,14 @@ class TrainingJob:
                 )
                 cleanup.enter_context(closing(held_out))
                 evaluator = partial(self._evaluate, strategy, held_out, worker)
-            eval_steps = kept.eval_steps or feed.stream.steps_per_epoch
+            eval_steps = settings.eval_steps or feed.stream.steps_per_epoch
             loop = Loop(
                 stepper,
                 StepLogger(feed.stream, log, emit, steps_in_flight=int(feed.device.type == "cuda")),
-                cleanup.enter_context(Saver(strategy, checkpoints, log, kept.keep_checkpoints)),
-                Intervals(eval_steps, kept.save_steps, kept.save_minutes * 60),
+                cleanup.enter_context(Saver(strategy, checkpoints, log, settings.keep_checkpoints)),
+                Intervals(eval_steps, settings.save_steps, settings.save_minutes * 60),
                 evaluator,
-                self._best_metric(),
+                best,
                 worker.stop_requested,
                 worker.report,
             )
@@ -90,7 +93,7 @@ class TrainingJob:
             return loop.run(step, state)
 
     def _check_storage(self, worker: Worker) -> None:
-        """Find out now, and not at the first save, that a node has another view of the folder."""
+        """Check that every worker can read and write the run folder, long before the first save."""
         problem = None
         try:
             seen = read_record(self.folder)
@@ -122,9 +125,3 @@ class TrainingJob:
         if confusions and worker.rank == 0:
             confusions.save(self.folder, step)
         return scores
-
-    def _best_metric(self) -> BestMetric | None:
-        recipe = self.record.recipe
-        if (metric := recipe.best_metric) is None:
-            return None
-        return BestMetric(metric, self.workload.higher_is_better(metric), recipe.early_stopping)

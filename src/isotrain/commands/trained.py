@@ -1,4 +1,4 @@
-"""What evaluation and prediction share: find a trained model, its task and the rows for it."""
+"""Shared by evaluate and predict: find a trained model, work out its task, and open the data."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -57,7 +57,7 @@ class Inference:
     table: Table
     roles: Roles
     launcher: Launcher
-    """Not yet entered."""
+    """The caller must enter it before use."""
     logs: Path
 
     def model_for_workers(self) -> TrainedModel:
@@ -93,7 +93,7 @@ def open_inference(
 
 
 def _find_model(name: str, cleanup: ExitStack, emit: Listener) -> Source:
-    """A run, a checkpoint, a model's folder or a name on the hub, as a local model folder."""
+    """Get a local model folder from a run, a checkpoint, a folder, a URL or a name on the Hub."""
     path = Path(name).expanduser()
     if "://" not in name and not path.is_dir() and path.parent.name != "checkpoints":
         emit(Activity(f"Fetching {name}"))

@@ -20,7 +20,7 @@ from isotrain.system.locations import cache_root
 
 Indices = NDArray[np.int64]
 Example = dict[str, Sequence[int] | Sequence[float]]
-"""One row for the model. Columns whose names end in "input_ids" hold tokens, and set its length."""
+"""One tokenised example. Columns named "*input_ids" hold tokens, and count towards its length."""
 
 _FORMAT = 1
 _SUMMARY = "summary.json"
@@ -28,7 +28,7 @@ _SUMMARY = "summary.json"
 
 @dataclass
 class Tally:
-    """How many rows something happened to, and where it first did."""
+    """Counts the rows that have each problem, such as a missing label, and locates the first."""
 
     counts: dict[str, int] = field(default_factory=dict)
     first_places: dict[str, str] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class Tally:
 
 @dataclass
 class Encoded:
-    """What a batch of input rows became."""
+    """The examples made from one batch of input rows."""
 
     examples: list[Example] = field(default_factory=list)
     target_counts: list[float] = field(default_factory=list)
@@ -68,9 +68,10 @@ class Encoded:
 class Summary:
     examples: int
     rows_used: int
-    """Input rows. There may be more or fewer examples, where rows are split or joined."""
+    """The number of input rows. It differs from `examples` if rows are split or joined."""
     tokens: int
     weight: float
+    """The sum of all examples' target counts."""
     highest_token: int
     tally: Tally
     content_hash: str
@@ -79,7 +80,7 @@ class Summary:
 
 
 class TokenCache:
-    """A column is one flat file of values and one of the offsets at which rows end."""
+    """Stores each column as two files: all of its values, and the offset where each row ends."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -124,7 +125,7 @@ class TokenCache:
 def cached(
     key: object, dtypes: dict[str, str], encode: Callable[[], Iterable[Encoded]]
 ) -> TokenCache:
-    """The cache for `key`, built from `encode()` unless a whole one is there already."""
+    """Open the cache for `key`. If it is missing or damaged, build it from `encode()` first."""
     name = hashlib.sha256(json.dumps([_FORMAT, key, dtypes], sort_keys=True).encode()).hexdigest()
     folder = cache_root() / "tokens" / name[:32]
     try:
@@ -191,5 +192,5 @@ def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> 
         dtypes=dtypes,
         file_bytes={name: (folder / name).stat().st_size for name in names},
     )
-    # Written last: a cache without it is rebuilt.
+    # The summary is written last, so a cache that was left unfinished is rebuilt.
     (folder / _SUMMARY).write_text(json.dumps(asdict(summary)), encoding="utf-8")

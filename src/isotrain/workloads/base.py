@@ -1,4 +1,4 @@
-"""The two halves of a workload: the driver prepares it, and every worker gets a copy to train."""
+"""The interfaces of a workload. The driver runs a `Preparation`, and workers get its `Workload`."""
 
 from contextlib import ExitStack
 from typing import Literal, NamedTuple, Protocol
@@ -20,7 +20,7 @@ from isotrain.workers.launchers.base import Launcher
 Split = Literal["train_data", "eval_data"]
 
 
-class Built(NamedTuple):
+class ModelAndLoss(NamedTuple):
     model: nn.Module
     loss: Loss
     packed: bool = False
@@ -33,7 +33,7 @@ class Metrics(NamedTuple):
 
 
 class Workload(Protocol):
-    """It is pickled and sent to every worker, so it holds neither weights nor open files."""
+    """A model with its data and loss. Workers get it pickled, so it holds no weights or files."""
 
     @property
     def loader_processes(self) -> int: ...
@@ -41,7 +41,7 @@ class Workload(Protocol):
     def examples(self, split: Split) -> Examples | None:
         """Open the rows of a split. None means that the run has no evaluation."""
 
-    def build(self, emit: Listener) -> Built:
+    def build(self, emit: Listener) -> ModelAndLoss:
         """Make the model. The global generators are seeded, so all workers make the same one."""
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule: ...
@@ -52,10 +52,10 @@ class Workload(Protocol):
 
 
 class Preparation(Protocol):
-    """The driver's half. Its constructor makes the checks that can come before a cluster starts."""
+    """Makes a workload on the driver. Its constructor runs the checks that need no cluster."""
 
     def read_data(self, launcher: Launcher, cleanup: ExitStack) -> RunRecord:
-        """Get the data ready for the workers, and return the record of the run that is wanted."""
+        """Prepare the data for the workers, and return the record of the run that was asked for."""
 
     def describe_data(self) -> str: ...
 

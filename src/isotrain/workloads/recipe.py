@@ -1,4 +1,4 @@
-"""Fill in the defaults that every workload has, and put the whole recipe on record."""
+"""Fill in the defaults that all workloads share, and make the run's record."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -45,7 +45,7 @@ def make_record(
     fingerprints: dict[str, str | None],
     **resolved: object,
 ) -> RunRecord:
-    """`resolved` has the settings that the workload worked out. They win over all others."""
+    """Make the record. `resolved` holds the workload's own choices, which override `options`."""
     batch_size = options.global_batch_size or defaults.global_batch_size
     steps_per_epoch, epochs = -(-rows // batch_size), options.epochs
     if epochs is None and options.max_steps is None:

@@ -1,4 +1,4 @@
-"""Put a workload on the engine: its stream, feed, model and strategy, ready to take any step."""
+"""Set up the model, strategy and data feed that train a workload, one step at a time."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -58,7 +58,7 @@ def open_stepper(
 
 
 def _collates_at_random(examples: Examples, order: RowOrder) -> bool:
-    """If so, micro-batches must not be joined: which ones meet depends on the worker count."""
+    """A random collate forbids joining micro-batches, as the joins vary with the worker count."""
     draw = order.draw(1)
     items = examples.read(draw)
     return draws_random_numbers(lambda: examples.collate(items, draw))
@@ -88,7 +88,7 @@ def _warn_of_running_statistics(model: nn.Module, emit: Listener) -> None:
         emit(
             Notice(
                 f"{names[0]}{f' and {len(names) - 1} more layers' if names[1:] else ''}: running "
-                "statistics come from the first worker's micro-batches, so they, and evaluation "
-                "with them, depend on the worker count. The trained weights don't."
+                "statistics come from the first worker's micro-batches only, so they and the "
+                "evaluation scores depend on the worker count. The trained weights don't."
             )
         )

@@ -1,4 +1,4 @@
-"""A user's dataset. Each row is read under its own seed, so all workers augment it alike."""
+"""A user's dataset. Each row has its own seed, so augmentation doesn't depend on the worker."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class DatasetExamples:
         return np.ones_like(rows) if self.row_lengths is None else self.row_lengths[rows]
 
     def target_counts(self, rows: Indices) -> None:
-        """Only the user's loss can count them."""
+        """Return None, because only the user's loss can count the targets."""
 
     def row(self, row: int, epoch: int = 0) -> Any:
         seed_everything(self.seed, self.name, epoch, row)

@@ -1,4 +1,4 @@
-"""Hashes of a user's objects, as far as they can be hashed."""
+"""Hash a user's data and code, so that a resumed run can tell whether they changed."""
 
 import functools
 import hashlib
@@ -16,19 +16,19 @@ from isotrain.events import Listener, Notice
 from isotrain.workloads.custom.dataset import DatasetExamples
 
 _SAMPLED_ROWS = 64
-_DEEPEST = 16
+_MAX_DEPTH = 16
 _PLAIN = (str, bytes, int, float, complex, type(None))
 
 
 def content_hash(value: Any) -> str:
     digest = hashlib.sha256()
-    for piece in _pieces(value, _DEEPEST):
+    for piece in _serialize(value, _MAX_DEPTH):
         digest.update(piece)
     return digest.hexdigest()
 
 
 def data_hash(rows: DatasetExamples, emit: Listener) -> str:
-    """Of every row where they are at hand, and otherwise of the length and of some rows."""
+    """Hash every row of a stored or in-memory dataset, or else the length and sampled rows."""
     dataset = rows.dataset
     if isinstance(dataset, IndexedRows):
         with (dataset.folder / FILES[0]).open("rb") as file:
@@ -44,8 +44,8 @@ def data_hash(rows: DatasetExamples, emit: Listener) -> str:
             emit(
                 Notice(
                     f"Row {row} of {rows.name} differs when read twice from the same seeds, so "
-                    "the result will depend on the layout. Draw from random, numpy.random or "
-                    "torch's global generator, not from one that the dataset keeps."
+                    "the result will depend on the worker count. Draw from random, numpy.random "
+                    "or torch's global generator, not from a generator that the dataset keeps."
                 )
             )
             return content_hash(len(rows))
@@ -53,7 +53,7 @@ def data_hash(rows: DatasetExamples, emit: Listener) -> str:
 
 
 def code_hash(function: Any) -> str:
-    """Of a function's own instructions and plain constants, and not of what it calls."""
+    """Hash a function's bytecode and simple constants. The functions that it calls are left out."""
     return content_hash(_code_of(function))
 
 
@@ -70,10 +70,8 @@ def _code_of(function: Any) -> Any:
         return _code_of(function.__func__)
     if isinstance(function, types.FunctionType):
         code = function.__code__
-        cells = []
-        for cell in function.__closure__ or ():
-            if cell != types.CellType():  # An empty one can't be read.
-                cells.append(cell.cell_contents)
+        empty = types.CellType()  # Reading an empty cell would raise ValueError.
+        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != empty]
         named = [
             function.__globals__[name] for name in code.co_names if name in function.__globals__
         ]
@@ -89,7 +87,7 @@ def _plain_only(*values: Any) -> list[Any]:
     return [value for value in values if isinstance(value, _PLAIN)]
 
 
-def _pieces(value: Any, depth: int) -> Iterator[bytes | memoryview]:
+def _serialize(value: Any, depth: int) -> Iterator[bytes | memoryview]:
     if isinstance(value, _PLAIN):
         yield f"{value!r},".encode(errors="backslashreplace")
     elif isinstance(value, Tensor):
@@ -101,20 +99,20 @@ def _pieces(value: Any, depth: int) -> Iterator[bytes | memoryview]:
         array = np.asarray(value)
         yield f"{array.dtype}{array.shape}".encode()
         yield from (
-            _pieces(array.tolist(), depth - 1) if array.dtype.hasobject else [array.tobytes()]
+            _serialize(array.tolist(), depth - 1) if array.dtype.hasobject else [array.tobytes()]
         )
     elif depth <= 0:
         return
     elif isinstance(value, Mapping):
-        yield from _pieces(sorted(value.items(), key=lambda item: repr(item[0])), depth)
+        yield from _serialize(sorted(value.items(), key=lambda item: repr(item[0])), depth)
     elif isinstance(value, list | tuple):
         yield f"[{len(value)}".encode()
         if all(type(item) in _PLAIN for item in value):
             yield repr(list(value)).encode(errors="backslashreplace")
         else:
             for item in value:
-                yield from _pieces(item, depth - 1)
+                yield from _serialize(item, depth - 1)
     else:
         yield type(value).__name__.encode()
         if not callable(value):
-            yield from _pieces(getattr(value, "__dict__", None), depth - 1)
+            yield from _serialize(getattr(value, "__dict__", None), depth - 1)

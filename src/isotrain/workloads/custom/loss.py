@@ -1,4 +1,4 @@
-"""A user's loss function, with what it returns checked and put in the engine's terms."""
+"""Call a user's loss function, check what it returns, and convert that to a `LossOutput`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -34,9 +34,9 @@ class CheckedLoss:
         training = torch.is_grad_enabled()
         first = training and not self._has_trained
         self._has_trained |= training
-        buffers = _running_state(model) if first else {}
+        buffers = _copy_buffers(model) if first else {}
         try:
-            with _WholeWeightsOnly(model) if first and self._sharded else nullcontext():
+            with _ShardedWeightGuard(model) if first and self._sharded else nullcontext():
                 returned = self._function(model, batch)
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
@@ -47,11 +47,11 @@ class CheckedLoss:
                 "for an epoch's last step."
             ) from error
         if buffers:
-            self._name_changed(buffers, _running_state(model))
+            self._warn_of_changed_buffer(buffers, _copy_buffers(model))
         output = self._checked(returned, training)
-        # FSDP's graph holds gathered copies, which can't be told from another model's weights.
+        # Skip sharded models: FSDP's graph holds gathered copies instead of the parameters.
         checkable = first and output.target_count and not self._sharded
-        if checkable and not _reaches(output.loss_sum, model):
+        if checkable and not _depends_on(output.loss_sum, model):
             raise InputError(
                 "The sum that loss returned doesn't depend on the model that it was given, so "
                 "nothing would be trained. Use loss's first argument, not a model from outside."
@@ -60,15 +60,15 @@ class CheckedLoss:
 
     def _checked(self, returned: Any, training: bool) -> LossOutput:
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
-            raise InputError(f"{_CONTRACT}, but it returned {_described(returned)}.")
+            raise InputError(f"{_CONTRACT}, but it returned {_describe(returned)}.")
         total, count = returned[:2]
         terms = returned[2] if len(returned) == 3 else {}
         if not isinstance(total, Tensor) or total.numel() != 1:
-            raise InputError(f"{_CONTRACT}, but its sum is {_described(total)}.")
+            raise InputError(f"{_CONTRACT}, but its sum is {_describe(total)}.")
         if not _is_number(count) or not 0 <= (count := _number(count)) < math.inf:
-            raise InputError(f"{_CONTRACT}, but its count is {_described(count)}.")
+            raise InputError(f"{_CONTRACT}, but its count is {_describe(count)}.")
         if not isinstance(terms, Mapping):
-            raise InputError(f"{_CONTRACT}, but its terms are {_described(terms)}, not a dict.")
+            raise InputError(f"{_CONTRACT}, but its terms are {_describe(terms)}, not a dict.")
         total = total.float().reshape(())
         if training and not total.requires_grad:
             if count:
@@ -86,28 +86,28 @@ class CheckedLoss:
                 sums[name] = _number(value)
             elif not isinstance(value, Tensor) or not self._keeps_outputs:
                 raise InputError(
-                    f"The term {name!r} is {_described(value)}. Return its sum to have its mean "
+                    f"The term {name!r} is {_describe(value)}. Return its sum to have its mean "
                     "logged, or return a tensor and give metrics= a function that uses it."
                 )
             elif not training:
                 outputs[name] = value.detach().to("cpu", copy=True)
         return LossOutput(total, count, sums, outputs)
 
-    def _name_changed(self, before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
+    def _warn_of_changed_buffer(self, before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
         for name, value in before.items():
             if name in after and not torch.equal(value.nan_to_num(), after[name].nan_to_num()):
                 self._emit(
                     Notice(
                         f"The buffer {name} changes in the forward pass. Each worker changes its "
-                        "own copy and the first one's is saved, so whatever uses it depends on "
-                        "the worker count."
+                        "own copy, and only the first worker's is saved, so anything that uses the "
+                        "buffer depends on the worker count."
                     )
                 )
                 return
 
 
-class _WholeWeightsOnly(TorchFunctionMode):
-    """Refuses arithmetic on a weight that is not gathered. Under ZeRO-3 it would be empty."""
+class _ShardedWeightGuard(TorchFunctionMode):
+    """Raises if the loss uses a weight while it is sharded. Under ZeRO-3 it would be empty."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -128,13 +128,13 @@ class _WholeWeightsOnly(TorchFunctionMode):
             if not shards:
                 raise
             raise _not_gathered(shards[0]) from error
-        # The sharding libraries' own hooks handle these too, but never with a gradient.
+        # FSDP's and DeepSpeed's own hooks use shards too, but their results have no gradient.
         if shards and isinstance(result, Tensor) and result.grad_fn is not None:
             raise _not_gathered(shards[0])
         return result
 
 
-def _reaches(total: Tensor, model: nn.Module) -> bool:
+def _depends_on(total: Tensor, model: nn.Module) -> bool:
     own = set(map(id, model.parameters()))
     pending, seen = [total.grad_fn], set()
     while pending:
@@ -160,8 +160,8 @@ def _is_shard(parameter: Tensor) -> bool:
     return emptied or hasattr(parameter, "placements")
 
 
-def _running_state(model: nn.Module) -> dict[str, Tensor]:
-    """Copies of the buffers, but for BatchNorm's, which are named before training."""
+def _copy_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Copy the buffers, except BatchNorm's, which get their own warning before training."""
     return {
         name: buffer.detach().clone()
         for name, buffer in persistent_buffers(model).items()
@@ -179,7 +179,7 @@ def _number(value: Any) -> float:
     return float(value.detach() if isinstance(value, Tensor) else value)
 
 
-def _described(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     if isinstance(value, tuple | list):

@@ -1,4 +1,4 @@
-"""A user's model: built once on the driver to be checked, and written out as a state dict."""
+"""Build and check a user's model on the driver, and export it as a state dict."""
 
 import gc
 import weakref
@@ -23,21 +23,21 @@ from isotrain.runs.storage import Folder
 from isotrain.strategies.optimizer import trainable_parameters
 from isotrain.system.failures import error_context
 from isotrain.workloads.custom.fingerprints import content_hash, without_addresses
-from isotrain.workloads.custom.optimizer import Template, make_template
+from isotrain.workloads.custom.optimizer import OptimizerTemplate, make_template
 
 
 @dataclass(frozen=True)
 class ModelSummary:
-    """All that the driver keeps of the model, which is none of its trainable weights."""
+    """What the driver keeps of the model. It holds none of the trainable weights."""
 
     fingerprint: str
-    sources: dict[str, str]
-    """For each key of the state dict, its tensor's first name. Tied weights share one."""
+    tensor_names: dict[str, str]
+    """Maps each key of the state dict to its tensor's name. Tied weights map to the same name."""
     untrained: dict[str, Tensor]
-    """Frozen weights, and buffers as they start."""
-    template: Template | None
+    """The frozen weights, and the initial values of the buffers."""
+    template: OptimizerTemplate | None
     reused: bool
-    """The function returns a model that exists already, which training must leave alone."""
+    """True if the model function returns an existing model. Training must then use a copy."""
 
     def export(self, run: Folder, record: RunRecord, checkpoint: Checkpoint) -> None:
         saved = SliceReader(checkpoint)
@@ -48,14 +48,14 @@ class ModelSummary:
                 return saved.read(name, WEIGHT, 0, shape.numel()).view(shape)
             value = self.untrained[name]
             if value.is_floating_point():
-                # Training saw frozen weights rounded to its precision.
+                # Round frozen weights as training did, so that the export is the same model.
                 rounded = record.recipe.precision == "bf16"
                 value = (value.bfloat16() if rounded else value).float()
             return value.clone(memory_format=torch.contiguous_format)
 
         def write(folder: Path) -> None:
-            # A tied weight is written under each name, or a strict load would miss a key.
-            state = {key: tensor(name) for key, name in self.sources.items()}
+            # Write a tied weight under each of its names, or load_state_dict would miss a key.
+            state = {key: tensor(name) for key, name in self.tensor_names.items()}
             safetensors.torch.save_file(state, folder / WEIGHTS, metadata={"format": "pt"})
 
         publish(run / MODEL, write)
@@ -66,8 +66,8 @@ def summarize(
 ) -> ModelSummary:
     seed_everything(seed, "weights")
     with error_context("The model function"):
-        model = built(function)
-    sources = _sources(model)
+        model = build_model(function)
+    tensor_names = _tensor_names(model)
     untrained = {n: p.detach() for n, p in model.named_parameters() if not p.requires_grad}
     untrained |= {name: p.detach() for name, p in model.named_parameters() if not p.numel()}
     untrained |= persistent_buffers(model)
@@ -78,10 +78,10 @@ def summarize(
     if any(parameter() is not None for parameter in parameters):
         gc.collect()
     reused = any(parameter() is not None for parameter in parameters)
-    return ModelSummary(fingerprint, sources, untrained, template, reused)
+    return ModelSummary(fingerprint, tensor_names, untrained, template, reused)
 
 
-def built(function: Callable[[], Any]) -> nn.Module:
+def build_model(function: Callable[[], Any]) -> nn.Module:
     model = function()
     if not isinstance(model, nn.Module):
         raise InputError(
@@ -101,7 +101,7 @@ def built(function: Callable[[], Any]) -> nn.Module:
 
 
 def model_hash(model: nn.Module) -> str:
-    """Of the layers as they print, each parameter's name and shape, and the frozen values."""
+    """Hash the model's repr, each parameter's name and shape, and the frozen weights' values."""
     parameters = [
         (name, tuple(p.shape) if p.requires_grad else p)
         for name, p in model.named_parameters(remove_duplicate=False)
@@ -109,7 +109,7 @@ def model_hash(model: nn.Module) -> str:
     return content_hash([without_addresses(repr(model)), parameters])
 
 
-def _sources(model: nn.Module) -> dict[str, str]:
+def _tensor_names(model: nn.Module) -> dict[str, str]:
     tensors = [*model.named_parameters(), *persistent_buffers(model).items()]
     names = {id(tensor): name for name, tensor in reversed(tensors)}
     state = model.state_dict(keep_vars=True)

@@ -1,6 +1,6 @@
-"""A user's torch optimiser, as a template that each strategy fills with what it holds.
+"""Copy a user's torch optimiser, so that a strategy can rebuild it over its own tensors.
 
-Whether it can be checkpointed, and whether it can be sharded, is found by trying it out.
+A short trial on small tensors checks that the optimiser can be checkpointed and sharded.
 """
 
 import copy
@@ -17,18 +17,18 @@ from isotrain.errors import InputError
 from isotrain.strategies.optimizer import UpdateRule, set_learning_rate, trainable_parameters
 from isotrain.system.failures import error_context
 
-# Past the points at which RAdam and Lookahead change what they do.
-_TRIAL_STEPS, _TRIAL_BREAK = 12, 7
+# RAdam and Lookahead change behaviour after a few steps, so the trial must run past those.
+_TRIAL_STEPS, _TRIAL_RESUME_STEP = 12, 7
 _EXAMPLE = "lambda model: torch.optim.RMSprop(model.parameters(), lr=1e-3)"
 
 
 @dataclass(frozen=True)
-class Template:
+class OptimizerTemplate:
     kind: type[Optimizer]
     attributes: dict[str, Any]
-    """The optimiser's own, without its state and with names in place of parameters."""
+    """The optimiser's attributes, with an empty state and with names in place of parameters."""
     initial_state: dict[str, dict[str, tuple[float, bool]]]
-    """By parameter and key: one value, and whether every element has it. Adagrad has some."""
+    """Starting state such as Adagrad's, by parameter and key: (value, is it per element?)."""
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -38,8 +38,8 @@ class Template:
     def peak_rate(self) -> float:
         return max(float(group["lr"]) for group in self.groups)
 
-    def over(self, tensors: Mapping[str, Tensor]) -> Optimizer:
-        """The rate that is set before a step is the fastest group's. The others keep in ratio."""
+    def instantiate(self, tensors: Mapping[str, Tensor]) -> Optimizer:
+        """Make an optimiser for `tensors`, whose groups keep the ratios of their learning rates."""
         optimizer = self.kind.__new__(self.kind)
         attributes = copy.deepcopy(self.attributes)
         for group in attributes["param_groups"]:
@@ -51,6 +51,7 @@ class Template:
                 for key, (value, per_element) in self.initial_state[name].items()
             }
         optimizer.__setstate__(attributes)
+        # The schedule sets the highest group's rate, and this scales it down for the others.
         ratios = [float(group["lr"]) / (self.peak_rate or 1.0) for group in self.groups]
         optimizer.register_step_pre_hook(functools.partial(_scale_rates, ratios))
         return optimizer
@@ -58,15 +59,15 @@ class Template:
 
 @dataclass(frozen=True)
 class TemplateRule(UpdateRule):
-    template: Template
+    template: OptimizerTemplate
 
     def build_over(self, parts: Mapping[str, tuple[Tensor, int]]) -> Optimizer:
-        return self.template.over({name: tensor for name, (tensor, _) in parts.items()})
+        return self.template.instantiate({name: tensor for name, (tensor, _) in parts.items()})
 
 
-def make_template(build: Callable[..., Any], model: nn.Module, strategy: str) -> Template:
-    """Raises InputError if the checkpoint format or `strategy` can't honour the optimiser."""
-    optimizer = _built(build, model)
+def make_template(build: Callable[..., Any], model: nn.Module, strategy: str) -> OptimizerTemplate:
+    """Raise InputError if the optimiser can't be checkpointed, or can't work under `strategy`."""
+    optimizer = _build_optimizer(build, model)
     trainable = trainable_parameters(model)
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -92,13 +93,14 @@ def make_template(build: Callable[..., Any], model: nn.Module, strategy: str) ->
         for parameter, state in optimizer.state.items()
     }
     optimizer.state.clear()
-    # With this memo, each parameter is "copied" as its name.
-    template = Template(type(optimizer), copy.deepcopy(vars(optimizer), dict(names)), initial)
-    _try_out(template, trainable, strategy)
+    # Passing `names` as deepcopy's memo replaces each parameter with its name.
+    attributes = copy.deepcopy(vars(optimizer), dict(names))
+    template = OptimizerTemplate(type(optimizer), attributes, initial)
+    _check_by_trial(template, trainable, strategy)
     return template
 
 
-def _built(build: Callable[..., Any], model: nn.Module) -> Optimizer:
+def _build_optimizer(build: Callable[..., Any], model: nn.Module) -> Optimizer:
     kind = build.func if isinstance(build, functools.partial) else build
     takes_parameters = isinstance(kind, type) and issubclass(kind, Optimizer)
     with error_context("The optimizer function"):
@@ -107,7 +109,9 @@ def _built(build: Callable[..., Any], model: nn.Module) -> Optimizer:
         except TypeError as error:
             if "not iterable" not in str(error) and "only optimize Tensors" not in str(error):
                 raise
-            raise InputError(f"The optimizer function is given the model: {_EXAMPLE}.") from error
+            raise InputError(
+                f"The optimizer function is given the model, not its parameters. Write {_EXAMPLE}."
+            ) from error
     if not isinstance(optimizer, Optimizer):
         raise InputError(
             f"The optimizer function returned a {type(optimizer).__name__}. Return one torch "
@@ -123,8 +127,10 @@ def _constant(optimizer: Optimizer, key: str, value: Any) -> tuple[float, bool]:
     return float(values[0]), key != "step"
 
 
-def _try_out(template: Template, trainable: Mapping[str, Tensor], strategy: str) -> None:
-    """Step small stand-ins: unbroken, across a checkpoint, and cut into shards."""
+def _check_by_trial(
+    template: OptimizerTemplate, trainable: Mapping[str, Tensor], strategy: str
+) -> None:
+    """Step small tensors three ways, which must agree: straight through, resumed, and sharded."""
     examples = {
         (number, trainable[name].ndim): name
         for number, group in enumerate(template.groups)
@@ -132,13 +138,14 @@ def _try_out(template: Template, trainable: Mapping[str, Tensor], strategy: str)
         if name in trainable
     }
     generator = torch.Generator().manual_seed(0)
-    # For each stand-in, its first value and then each step's gradient.
-    script = {
+    # For each trial tensor, row 0 is its initial value and row n is its gradient in step n.
+    inputs = {
         name: torch.randn(_TRIAL_STEPS + 1, *[3, 4, 2, 2, 2, 2][:ndim], generator=generator)
         for (_, ndim), name in examples.items()
     }
     try:
-        whole, resumed = _run(template, script), _run(template, script, _TRIAL_BREAK)
+        whole = _run_trial(template, inputs)
+        resumed = _run_trial(template, inputs, _TRIAL_RESUME_STEP)
     except InputError:
         raise
     except Exception as error:
@@ -146,11 +153,11 @@ def _try_out(template: Template, trainable: Mapping[str, Tensor], strategy: str)
             f"{template.kind.__name__} failed when step() was tried with dense gradients and no "
             f"closure, which is how isotrain calls it: {error}"
         ) from error
-    if template.peak_rate and all(torch.equal(whole[name], script[name][0]) for name in script):
+    if template.peak_rate and all(torch.equal(whole[name], inputs[name][0]) for name in inputs):
         raise _unsavable(template.kind, "it doesn't update the parameters in its own param_groups")
-    if not all(torch.equal(whole[name], resumed[name]) for name in script):
+    if not all(torch.equal(whole[name], resumed[name]) for name in inputs):
         raise _unsavable(template.kind, "it draws random numbers, or keeps state somewhere else")
-    if strategy != "ddp" and not _is_elementwise(template, script, whole):
+    if strategy != "ddp" and not _is_elementwise(template, inputs, whole):
         raise InputError(
             f"{template.kind.__name__} needs whole weights to compute an update, and {strategy} "
             'gives each worker flat pieces of them. Use strategy="ddp".'
@@ -158,12 +165,12 @@ def _try_out(template: Template, trainable: Mapping[str, Tensor], strategy: str)
 
 
 def _is_elementwise(
-    template: Template, script: dict[str, Tensor], whole: dict[str, Tensor]
+    template: OptimizerTemplate, inputs: dict[str, Tensor], whole: dict[str, Tensor]
 ) -> bool:
-    for name, values in script.items():
+    for name, values in inputs.items():
         pieces = values.reshape(len(values), -1).split(2, dim=1)
         try:
-            ends = [_run(template, {name: piece})[name] for piece in pieces]
+            ends = [_run_trial(template, {name: piece})[name] for piece in pieces]
         except Exception:
             return False
         start = values[0].flatten()
@@ -173,17 +180,19 @@ def _is_elementwise(
     return True
 
 
-def _run(template: Template, script: dict[str, Tensor], resume_after: int = 0) -> dict[str, Tensor]:
-    weights = {name: values[0].clone() for name, values in script.items()}
-    optimizer = template.over(weights)
+def _run_trial(
+    template: OptimizerTemplate, inputs: dict[str, Tensor], resume_after: int = 0
+) -> dict[str, Tensor]:
+    weights = {name: values[0].clone() for name, values in inputs.items()}
+    optimizer = template.instantiate(weights)
     for step in range(1, _TRIAL_STEPS + 1):
         for name, tensor in weights.items():
-            tensor.grad = script[name][step].clone()
-        # Large enough for a difference to show, however small the real rate is.
+            tensor.grad = inputs[name][step].clone()
+        # Use a rate that is large enough to show differences, even if the real one is tiny.
         set_learning_rate(optimizer, 0.01)
         optimizer.step()
         if step == resume_after:
-            saved, optimizer = optimizer.state, template.over(weights)
+            saved, optimizer = optimizer.state, template.instantiate(weights)
             for tensor, state in saved.items():
                 optimizer.state[tensor] = _as_saved(template.kind, state, tensor)
     return weights
@@ -193,7 +202,7 @@ def _as_saved(kind: type, state: dict[str, Any], weights: Tensor) -> dict[str, T
     for key, value in state.items():
         fits = isinstance(value, Tensor) and value.shape == weights.shape
         if key == "weight" or not (fits or key == "step"):
-            raise _unsavable(kind, f"its {key!r} is neither")
+            raise _unsavable(kind, f"its state {key!r} has another form")
     return {k: torch.tensor(float(v)) if k == "step" else v.clone() for k, v in state.items()}
 
 

@@ -1,8 +1,7 @@
-"""The driver's half of a user's own model: check the model, open the data, choose the defaults."""
+"""Prepare a user's own model on the driver: check it, open the data, choose the defaults."""
 
 import json
 import os
-import sys
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from torch.utils.data import default_collate
 from isotrain.config.own_code import CustomOptions
 from isotrain.config.resolved import OWN_MODEL
 from isotrain.data.indexed import is_map_style, is_ray_data
+from isotrain.data.sources import is_a
 from isotrain.engine.order import Indices
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
@@ -26,7 +26,7 @@ from isotrain.workloads.base import Split
 from isotrain.workloads.custom.dataset import DatasetExamples
 from isotrain.workloads.custom.fingerprints import code_hash, content_hash, data_hash
 from isotrain.workloads.custom.model import summarize
-from isotrain.workloads.custom.workload import CustomWorkload, Source
+from isotrain.workloads.custom.workload import CustomWorkload, SharedDataset
 from isotrain.workloads.recipe import (
     SGD_LEARNING_RATE,
     Defaults,
@@ -50,7 +50,7 @@ class CustomPreparation:
         self._code = {name: code_hash(getattr(options, name)) for name in _FUNCTIONS}
         emit(Activity("Building the model"))
         self._model = summarize(options.model, options.optimizer, options.seed, options.strategy)
-        self._splits: dict[Split, Source] = {}
+        self._splits: dict[Split, SharedDataset] = {}
 
     def read_data(self, launcher: Launcher, cleanup: ExitStack) -> RunRecord:
         options, template, hardware = self._options, self._model.template, launcher.hardware()
@@ -83,9 +83,8 @@ class CustomPreparation:
             **resolved,
         )
         if self._previous is not None and options.output_dir is not None:
-            _note_changed_code(
-                Folder.at(options.output_dir), self._previous, self._code, self._emit
-            )
+            folder = Folder.at(options.output_dir)
+            _warn_of_changed_code(folder, self._previous, self._code, self._emit)
         return self._record
 
     def describe_data(self) -> str:
@@ -116,21 +115,21 @@ class CustomPreparation:
         self._emit(Activity(f"Reading {name}"))
         options = self._options
         dataset, files = getattr(options, name), None
-        is_frame = "pandas" in sys.modules and isinstance(dataset, sys.modules["pandas"].DataFrame)
-        if is_frame or is_ray_data(dataset) or isinstance(dataset, str | os.PathLike):
+        is_table = is_a(dataset, "pandas", "DataFrame") or is_ray_data(dataset)
+        if is_table or isinstance(dataset, str | os.PathLike):
             dataset, files = stored_for_workers(dataset, name, launcher, cleanup)
         elif not is_map_style(dataset) or isinstance(dataset, dict):
             raise InputError(
                 f"{name} is a {type(dataset).__name__}, whose rows can't be read by position. Give "
-                "something with __len__ and __getitem__ (of a DataLoader, its dataset; of a "
-                "DatasetDict, one split), a path, a pandas DataFrame or a Ray Dataset."
+                "a path, a pandas DataFrame, a Ray Dataset, or anything with __len__ and "
+                "__getitem__. For a DataLoader, give its dataset. For a DatasetDict, one split."
             )
         if not len(dataset):
             raise InputError(f"{name} has no rows.")
         rows = DatasetExamples(dataset, name, options.seed, options.collate or default_collate)
         if options.row_length is not None:
             rows = replace(rows, row_lengths=_lengths(rows, options.row_length, self._emit))
-        self._splits[name] = Source(replace(rows, dataset=None) if files else rows, files)
+        self._splits[name] = SharedDataset(replace(rows, dataset=None) if files else rows, files)
         return rows
 
 
@@ -142,7 +141,8 @@ def _lengths(rows: DatasetExamples, row_length: Any, emit: Listener) -> Indices:
             length = row_length(item)
         if not hasattr(length, "__index__") or length < 0:
             raise InputError(
-                f"row_length gave {length!r:.80} for row {row} of {rows.name}. Return a count."
+                f"row_length gave {length!r:.80} for row {row} of {rows.name}. "
+                "Return an integer that is 0 or more."
             )
         lengths[row] = length
         if row % 10_000 == 0:
@@ -150,10 +150,10 @@ def _lengths(rows: DatasetExamples, row_length: Any, emit: Listener) -> Indices:
     return lengths
 
 
-def _note_changed_code(
+def _warn_of_changed_code(
     folder: Folder, previous: RunRecord, code: dict[str, str], emit: Listener
 ) -> None:
-    """Only a notice: a mended bug or an added print must not cost a run its checkpoints."""
+    """Warn but don't refuse, so that a run can resume after a bug fix or an added print."""
     with suppress(FileNotFoundError, ValueError):
         before = json.loads(folder.read(_CODE))
         if changed := [name for name in code if before.get(name) != code[name]]:
@@ -161,7 +161,7 @@ def _note_changed_code(
             emit(
                 Notice(
                     f"The code of {' and '.join(changed)} has changed, but the run in {folder} "
-                    f"{kept or 'goes on from its last checkpoint'}. To train from the start with "
+                    f"{kept or 'resumes from its last checkpoint'}. To train from the start with "
                     "the new code, choose another output_dir."
                 )
             )

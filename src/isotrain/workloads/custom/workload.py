@@ -1,4 +1,4 @@
-"""A user's model, data and loss as the workload of the ordinary training job."""
+"""A user's own model, data and loss as a workload."""
 
 import copy
 import math
@@ -17,17 +17,17 @@ from isotrain.runs.record import RunRecord
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers import group
 from isotrain.workers.launchers.base import SharedFolder
-from isotrain.workloads.base import Built, Metrics, Split
+from isotrain.workloads.base import Metrics, ModelAndLoss, Split
 from isotrain.workloads.custom.dataset import DatasetExamples
 from isotrain.workloads.custom.fingerprints import content_hash
 from isotrain.workloads.custom.loss import CheckedLoss
-from isotrain.workloads.custom.model import built, model_hash
-from isotrain.workloads.custom.optimizer import Template, TemplateRule
+from isotrain.workloads.custom.model import build_model, model_hash
+from isotrain.workloads.custom.optimizer import OptimizerTemplate, TemplateRule
 
 
 @dataclass(frozen=True)
-class Source:
-    """Rows that travel with the job, or that each node gets as files."""
+class SharedDataset:
+    """A dataset for the workers. It is pickled with the job, unless it is stored in `files`."""
 
     rows: DatasetExamples
     files: SharedFolder | None = None
@@ -45,27 +45,25 @@ class CustomWorkload:
     model_is_reused: bool
     loss: Callable[..., Any]
     compute_metrics: Callable[[dict[str, Tensor]], Mapping[str, Any]] | None
-    template: Template | None
-    splits: Mapping[Split, Source]
+    template: OptimizerTemplate | None
+    splits: Mapping[Split, SharedDataset]
     loader_processes: int
     shards_weights: bool
 
     def examples(self, split: Split) -> DatasetExamples | None:
         return self.splits[split].open() if split in self.splits else None
 
-    def build(self, emit: Listener) -> Built:
-        model = built(self.model)
+    def build(self, emit: Listener) -> ModelAndLoss:
+        model = build_model(self.model)
         if self.model_is_reused:
             model = copy.deepcopy(model)
         self._check_agreement(model)
         keeps = self.compute_metrics is not None
         loss = CheckedLoss(self.loss, keeps_outputs=keeps, sharded=self.shards_weights, emit=emit)
-        return Built(model, loss)
+        return ModelAndLoss(model, loss)
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule:
-        if self.template is None:
-            return UpdateRule(recipe)
-        return TemplateRule(recipe, self.template)
+        return UpdateRule(recipe) if self.template is None else TemplateRule(recipe, self.template)
 
     def metrics(self, evaluation: Evaluation) -> Metrics:
         scores = {"loss": evaluation.loss} | evaluation.terms
@@ -89,7 +87,7 @@ class CustomWorkload:
         return bool(self.record.recipe.higher_is_better)
 
     def _check_agreement(self, model: nn.Module) -> None:
-        """No strategy copies weights between workers, and under torchrun each has its own data."""
+        """Compare the workers' models and data: each builds its own, and none are copied over."""
         start = content_hash(dict(model.state_dict())) if group.world_size() > 1 else ""
         as_on_driver = model_hash(model) == self.record.fingerprints["model"]
         views = group.gather((as_on_driver, start, self.record.fingerprints))
@@ -104,7 +102,7 @@ class CustomWorkload:
                 if fingerprint != views[0][2][name]:
                     raise InputError(
                         f"{name} differs between workers 0 and {rank}. Under torchrun every "
-                        "process runs the whole script, so seed whatever it draws or splits."
+                        "process runs the whole script, so seed its random samples and splits."
                     )
 
 

@@ -34,7 +34,7 @@ _GENERATION_CONFIG = "generation_config.json"
 
 
 def save_blueprint(task: Task, base: Source, run: Folder) -> None:
-    """Keep config and tokenizer with the run, so that any checkpoint can become a model."""
+    """Save the config and tokenizer in the run folder, so that any checkpoint can be exported."""
 
     def write(folder: Path) -> None:
         task.save(folder)
@@ -54,7 +54,7 @@ def export_checkpoint(
         option = "The checkpoint holds only what was trained, and its base model"
         base = fetch(recipe.model, recipe.revision, weights=True, option=option)
         if base.fingerprint(weights=True) != record.fingerprints["model"]:
-            raise InputError(f"{option} {base.name} has changed. Put the original back.")
+            raise InputError(f"{option} {base.name} has changed. Restore the original.")
         weights = base.folder
     with scratch_folder() as scratch:
         blueprint = Source(str(run / BLUEPRINT), (run / BLUEPRINT).download(scratch), None)
@@ -75,15 +75,15 @@ def write_model(
     with generators_restored(), scratch_folder() as scratch, torch.no_grad():
         seed_everything(recipe.seed, "weights")
         model: Any = adapt(load(task.architecture, weights), recipe)
-        _fill(model, checkpoint, recipe.precision, scratch)
+        _load_weights(model, checkpoint, recipe.precision, scratch)
         if recipe.lora_rank:
             settings = model.peft_config["default"]
             settings.base_model_name_or_path, settings.revision = recipe.model, recipe.revision
             with writing(scratch):
                 model.save_pretrained(scratch / ADAPTER, save_embedding_layers=False)
                 task.save(scratch / ADAPTER)
-            (scratch / ADAPTER / "README.md").unlink(missing_ok=True)  # peft's is a blank form.
-            # The last bits of a matrix product depend on the thread count.
+            (scratch / ADAPTER / "README.md").unlink(missing_ok=True)  # peft's empty template.
+            # Merging multiplies matrices, and the rounding of that depends on the thread count.
             with torch_threads(1 if recipe.exact else torch.get_num_threads()):
                 model = model.merge_and_unload()
         inherits = model.can_generate() and not recipe.from_scratch
@@ -100,8 +100,8 @@ def write_model(
             publish(adapter_to, lambda f: shutil.copytree(scratch / ADAPTER, f, dirs_exist_ok=True))
 
 
-def _fill(model: nn.Module, checkpoint: Checkpoint, precision: str, scratch: Path) -> None:
-    """Give the model its trained values, all in fp32."""
+def _load_weights(model: nn.Module, checkpoint: Checkpoint, precision: str, scratch: Path) -> None:
+    """Load the checkpoint's values into the model, and convert all of its weights to fp32."""
     saved = resuming.open_state(checkpoint, model)
     size = sum(parameter.numel() for parameter in model.parameters()) * 4
     spill_to = scratch if size > psutil.virtual_memory().available / 2 else None
@@ -109,17 +109,16 @@ def _fill(model: nn.Module, checkpoint: Checkpoint, precision: str, scratch: Pat
         if parameter.requires_grad:
             values = saved.read(name, WEIGHT, 0, parameter.numel()).view(parameter.shape)
         else:
-            # Training saw frozen weights rounded to its precision.
+            # Round frozen weights as training did, so that the export is the same model.
             values = parameter.to(torch.bfloat16) if precision == "bf16" else parameter
         parameter.data = _allocate(parameter.shape, spill_to).copy_(values)
     resuming.restore_buffers(model, saved)
 
 
 def _allocate(shape: torch.Size, spill_to: Path | None) -> Tensor:
-    """Backed by a file if need be, so that a driver can export a model larger than its memory."""
+    """Allocate in RAM, or in a file under `spill_to` for a model that is too large for RAM."""
     if spill_to is None or not math.prod(shape):
         return torch.empty(shape, dtype=torch.float32)
     with tempfile.TemporaryFile(dir=spill_to) as file:
-        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=math.prod(shape))).view(
-            shape
-        )
+        values = np.memmap(file, np.float32, "w+", shape=math.prod(shape))
+        return torch.from_numpy(values).view(shape)

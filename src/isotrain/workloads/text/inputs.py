@@ -1,4 +1,4 @@
-"""From options to a task and its tokenised rows."""
+"""Open the data, set up the task, and tokenise the rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class TrainingInputs:
 
 
 def open_inputs(options: TrainOptions, emit: Listener, *, weights: bool = True) -> TrainingInputs:
-    """Cheap checks come first, so that a slip is reported before a model is downloaded."""
+    """Open the data before the model, so that a typo is reported before a long download."""
     reading, named = options.only(Reading), options.named_columns()
     emit(Activity("Reading the data"))
     table = open_table(
@@ -58,7 +58,7 @@ def open_inputs(options: TrainOptions, emit: Listener, *, weights: bool = True) 
     if held_out is not None:
         eval_table = with_roles(task, ColumnGuesser(held_out, named, task.settings.columns), emit)
     elif options.eval_fraction:
-        if task.labels_escape_strata:
+        if task.scans_before_split:
             task.scan_data(train_table, options)
         train_table, eval_table = split(
             train_table, options.eval_fraction, options.seed, task.strata
@@ -71,7 +71,7 @@ def open_inputs(options: TrainOptions, emit: Listener, *, weights: bool = True) 
 def with_roles(
     task: Task, guesser: ColumnGuesser, emit: Listener, *, labelled: bool = True
 ) -> Roles:
-    """The columns of another table for a task. Any that differ from training's are announced."""
+    """Find the task's columns in a table, and tell the user if they differ from training's."""
     columns = task.choose_columns(guesser, labelled=labelled)
     guesser.refuse_unused(task.name, columns)
     obvious = len(guesser.table.columns) == 1 or columns.items() <= task.settings.columns.items()

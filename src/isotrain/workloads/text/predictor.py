@@ -1,4 +1,4 @@
-"""Answer a chunk of rows in batches of similar length."""
+"""Predict for a chunk of rows, in batches of rows of similar length."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from isotrain.workloads.text.tasks.predicting import PredictingTask
 
 @dataclass(frozen=True)
 class Chunk:
-    """Chunks have a fixed size, so a row has the same neighbours on any number of workers."""
+    """Consecutive rows. The size is fixed, so the batches don't depend on the worker count."""
 
     first_row: int
     rows: Rows

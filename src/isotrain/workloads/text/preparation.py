@@ -1,4 +1,4 @@
-"""The driver's half of a built-in task: fetch the model, tokenise the data, choose the defaults."""
+"""Prepare a built-in task on the driver: fetch the model, tokenise, choose the defaults."""
 
 import os
 from contextlib import ExitStack
@@ -106,7 +106,7 @@ class TextPreparation:
 
 
 def _on_pinned_revision(options: TrainOptions, previous: RunRecord | None) -> TrainOptions:
-    """A resumed run stays on the model's commit that it started from, even if the branch moved."""
+    """Keep a resumed run on the Hub commit that it started from, even if the branch moved."""
     recipe = previous and previous.recipe
     if not isinstance(recipe, TextRecipe) or options.revision or recipe.model != options.model:
         return options
@@ -114,7 +114,7 @@ def _on_pinned_revision(options: TrainOptions, previous: RunRecord | None) -> Tr
 
 
 def _learning_rate(options: TrainOptions, task: Task) -> float:
-    """The usual rate for a hidden size of 768, raised for narrower models and lowered for wider."""
+    """Scale the usual rate for a hidden size of 768: up for narrower models, down for wider."""
     if options.optimizer == "sgd":
         return SGD_LEARNING_RATE
     narrowness = 768 / getattr(task.config.get_text_config(), "hidden_size", 768)

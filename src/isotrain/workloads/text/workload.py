@@ -22,7 +22,7 @@ from isotrain.runs.confusions import Confusions
 from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers.launchers.base import SharedFolder
-from isotrain.workloads.base import Built, Metrics, Split
+from isotrain.workloads.base import Metrics, ModelAndLoss, Split
 from isotrain.workloads.text.tasks.base import Batch, Task
 
 
@@ -62,12 +62,12 @@ class TextWorkload:
         cache = self.train_cache if split == "train_data" else self.eval_cache
         return TextExamples(self.task, TokenCache(cache.local_path()), split) if cache else None
 
-    def build(self, emit: Listener) -> Built:
+    def build(self, emit: Listener) -> ModelAndLoss:
         loaded = load(self.task.architecture, self.weights.local_path() if self.weights else None)
         inside = f"{loaded.model.base_model_prefix}."
         if missing := [n for n in loaded.new_weights if n.startswith(inside) and "pooler" not in n]:
             emit(Notice(f"{len(missing)} weights, such as {missing[0]}, were not in the model's "
-                        "files and start from new values."))  # fmt: skip
+                        "files and are newly initialised."))  # fmt: skip
         if self.gradient_checkpointing:
             enable_gradient_checkpointing(loaded.model)
         biases = [n for n, p in loaded.model.named_parameters() if _is_output_bias(n, p)]
@@ -75,10 +75,12 @@ class TextWorkload:
         if biases and (self.weights is None or biases[0] in loaded.new_weights):
             self._start_at_mean_target(model)
         speed_up(model, self.recipe.device_type)
-        return Built(model, partial(task_loss, self.task), packed=packer_of(model) is not None)
+        return ModelAndLoss(
+            model, partial(task_loss, self.task), packed=packer_of(model) is not None
+        )
 
     def _start_at_mean_target(self, model: nn.Module) -> None:
-        """From zero, a model spends its first steps on the mean, and may never recover."""
+        """A bias that starts at 0 wastes the first steps on the mean, and may never recover."""
         mean = self.task.mean_target(TokenCache(self.train_cache.local_path()))
         for name, parameter in model.named_parameters():
             if mean is not None and parameter.requires_grad and _is_output_bias(name, parameter):

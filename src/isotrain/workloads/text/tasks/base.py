@@ -3,6 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -31,12 +32,12 @@ IGNORED = -100
 """The label of a position that has no loss."""
 SETTINGS_FILE = "isotrain.json"
 
-# These count positions from after the padding token's id.
+# These families number positions from the padding token's id + 1, so they fit fewer tokens.
 _OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer", "luke", "xmod", "data2vec-text")
 
 
 class TaskSettings(BaseModel):
-    """Saved beside a model, so that it is later fed the way it was trained."""
+    """Saved with a model, so that evaluate and predict encode rows as training did."""
 
     task: str
     columns: dict[str, str] = {}
@@ -61,17 +62,18 @@ class Task(ABC):
     """The metrics that --best-metric accepts, and which way each one improves."""
     loss_counts_targets: ClassVar[bool] = False
     """True if `loss` returns the count of targets, because encoding can't know it."""
-    labels_escape_strata: ClassVar[bool] = False
-    """True if a split can hold out every row of a label, so that labels are collected before it."""
+    scans_before_split: ClassVar[bool] = False
+    """True if `scan_data` must also see the held-out rows, which may have labels of their own."""
     tokenizer_settings: ClassVar[dict[str, Any]] = {}
     trained_elsewhere = False
     """True if isotrain did not train this model. Labels may then be its class ids."""
+    _counts: Counter[str] = Counter()  # noqa: RUF012  # `scan_data` may replace it, never edit it.
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
         self.settings, self.config, self.tokenizer = settings, config, tokenizer
         tokenizer.padding_side = tokenizer.truncation_side = "right"
         if tokenizer.pad_token is None:
-            # Masks come from lengths, so an end token that is also the padding keeps its loss.
+            # Masks are made from lengths, so the end token is still learnt if it is the padding.
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         if tokenizer.pad_token is None:
             raise InputError("The tokenizer has no padding or end token. Use another --tokenizer.")
@@ -79,12 +81,12 @@ class Task(ABC):
     # Choosing the task and its columns.
 
     @classmethod
-    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+    def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
         """Whether the data is clearly meant for this task, so that --task can be left out."""
         return False
 
     @classmethod
-    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+    def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
         """Whether a model that isotrain didn't train was trained for this task."""
         return False
 
@@ -142,23 +144,23 @@ class Task(ABC):
         return str(self.tokenizer.decode(example["input_ids"].tolist()))
 
     def label_counts(self) -> dict[str, int]:
-        return {}
+        return dict(self._counts.most_common())
 
-    # What all tasks share.
+    # Shared by all tasks.
 
     @property
     def architecture(self) -> Architecture:
         return Architecture(self.auto_class, self.config)
 
     def encoding_key(self, *, training: bool) -> list[Any]:
-        """All that encoding depends on besides the rows."""
+        """The token cache's key, apart from the rows: everything else that affects encoding."""
         settings = self.settings.model_dump(exclude={"columns"})
         return [settings, self.tokenizer_fingerprint]
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
         if backend := getattr(self.tokenizer, "backend_tokenizer", None):
-            # These two are set anew by every call, and would change the hash.
+            # Each call of the tokenizer sets padding and truncation, which would alter the hash.
             backend.no_padding()
             backend.no_truncation()
         rules = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
@@ -166,20 +168,20 @@ class Task(ABC):
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
-        """Write all of a model's folder but its weights."""
+        """Write the config, tokenizer and task settings: a model's folder without its weights."""
         self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         (folder / SETTINGS_FILE).write_text(self.settings.model_dump_json(indent=2) + "\n", "utf-8")
 
     def mean_target(self, examples: TokenCache) -> float | None:
-        """Where a new head with one output should start."""
+        """The initial bias for a new head with one output, or None to leave the bias as it is."""
         return None
 
     def adjust_for_export(self, model: Any) -> None:  # noqa: B027
         """Set whatever plain transformers needs to use the model as isotrain does."""
 
-    def keeps_overlong(self, length: int, place: str, tally: Tally, fate: str = "cut to") -> bool:
-        """Apply --overlong to a row that doesn't fit."""
+    def keep_long_row(self, length: int, place: str, tally: Tally, outcome: str = "cut to") -> bool:
+        """Apply --overlong to a row that is too long, and return whether to keep the row."""
         limit = self.settings.max_length
         if self.settings.overlong == "error":
             raise InputError(
@@ -187,11 +189,11 @@ class Task(ABC):
                 "or set --overlong to truncate or drop."
             )
         keep = self.settings.overlong == "truncate"
-        tally.add(f"{fate if keep else 'dropped for having over'} {limit} tokens", place)
+        tally.add(f"{outcome if keep else 'dropped for having over'} {limit} tokens", place)
         return keep
 
     @cached_property
-    def wrapping(self) -> tuple[list[int], list[int]]:
+    def enclosing_tokens(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after a text."""
         probe = self.tokenizer("a", return_special_tokens_mask=True)
         ids, special = probe["input_ids"], probe["special_tokens_mask"]
@@ -219,7 +221,7 @@ def pad(rows: Sequence[Any], filler: int) -> Tensor:
 
 
 def logits_of(model: Any, batch: Batch, device: torch.device | None = None) -> Tensor:
-    """In fp32, whatever the model computes in."""
+    """Run the model, and return its logits in fp32."""
     if packer := packer_of(model):
         return packer.logits(batch).float()
     names = ("input_ids", "attention_mask", "token_type_ids")
@@ -230,7 +232,7 @@ def logits_of(model: Any, batch: Batch, device: torch.device | None = None) -> T
     return logits.float()
 
 
-def generates(config: Any) -> bool:
+def is_language_model(config: Any) -> bool:
     """Whether the model was saved as a language model."""
     return any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or [])
 

@@ -7,7 +7,7 @@ from isotrain.data.cache import Encoded
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import as_text
 from isotrain.workloads.recipe import Defaults
-from isotrain.workloads.text.tasks.base import Encoder, generates
+from isotrain.workloads.text.tasks.base import Encoder, is_language_model
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 
@@ -18,13 +18,13 @@ class CausalLanguageModel(GenerativeTask):
     default_new_tokens = 64
 
     @classmethod
-    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+    def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
         has_text = len(guesser.table.columns) == 1 or guesser.find("text", TEXT_NAMES, "text")
         return bool(has_text) and cls.supports(config)
 
     @classmethod
-    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
-        return cls.supports(config) and generates(config)
+    def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+        return cls.supports(config) and is_language_model(config)
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
@@ -42,7 +42,7 @@ class CausalLanguageModel(GenerativeTask):
     def _encode_documents(self, rows: Rows) -> Encoded:
         encoded = Encoded()
         for ids, place in zip(self.prompts(rows), rows.places, strict=True):
-            if len(ids) == len(self.wrapping[0]):
+            if len(ids) == len(self.enclosing_tokens[0]):
                 encoded.tally.add("skipped for having no text", place)
             else:
                 encoded.add({"input_ids": [*ids, self.tokenizer.eos_token_id]}, 0)
@@ -62,7 +62,7 @@ class CausalLanguageModel(GenerativeTask):
                 blocks.add({"input_ids": stream[start : start + size]}, size - 1)
             stream = stream[whole:]
             yield blocks
-        # A single token left over is the last end token, with nothing before it in its block.
+        # A single leftover token is dropped: it is an end token with nothing to predict it from.
         if len(stream) > 1:
             yield Encoded([{"input_ids": stream}], [len(stream) - 1])
 
@@ -72,7 +72,7 @@ class CausalLanguageModel(GenerativeTask):
         tokenized = self.tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
-        return [self.wrapping[0] + ids for ids in tokenized["input_ids"]]
+        return [self.enclosing_tokens[0] + ids for ids in tokenized["input_ids"]]
 
     def decode(self, prompt: list[int], new: list[int]) -> str:
         # Decoded alone, a continuation would lose the space that joins it to the prompt.

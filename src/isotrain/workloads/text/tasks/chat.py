@@ -1,6 +1,7 @@
-"""Tokens for a conversation through any chat template, with the answers marked.
+"""Tokenise a conversation with any chat template, and mark the tokens of the answers.
 
-Few templates mark their answers, so each is found by rendering with a marker in its place.
+Few templates mark their answers, so each answer is located by rendering the conversation with a
+marker in its place.
 """
 
 from datetime import datetime
@@ -32,20 +33,20 @@ class ChatFormat:
         added = [str(token) for token in tokenizer.added_tokens_decoder.values()]
         endings = [token for token in added if token.strip() and ending.lstrip().startswith(token)]
         self.stop_token: str = max(endings, key=len, default=tokenizer.eos_token)
-        """What the template ends an answer with. If it has nothing, the end token is added."""
+        """The token that ends an answer: the template's own, or else the tokenizer's end token."""
 
     def encode(self, messages: list[Message], place: str) -> tuple[list[int], list[bool]]:
-        """The tokens up to the last answer's stop token, and which belong to answers."""
+        """Return the tokens up to the last stop token, and whether each is part of an answer."""
         return self._tokenize(self._pieces(messages, place, prompting=False)[:-1])
 
     def prompt(self, messages: list[Message], place: str) -> list[int]:
-        """The tokens that `encode` puts before an answer to `messages`."""
+        """Return the tokens that `encode` would put before an answer to `messages`."""
         return self._tokenize(self._pieces(messages, place, prompting=True))[0]
 
     def _pieces(
         self, messages: list[Message], place: str, *, prompting: bool
     ) -> list[tuple[str, bool]]:
-        """The rendered text in pieces: context, answer, context and so on, ending in context."""
+        """Split the rendered text into (text, is_answer) pairs. The first and last are context."""
         text = self._render(messages, place, prompting=prompting)
         pieces, done = [], 0
         for turn, message in enumerate(messages):
@@ -56,14 +57,14 @@ class ChatFormat:
                 _MARKER
             )
             if not found or not text.endswith(after):
-                raise _untraceable(place)
-            # What a template adds between its prompt and the answer must be learnt as well.
+                raise _answer_not_found(place)
+            # The model must also learn any text between the generation prompt and the answer.
             prompt = self._render(messages[:turn], place, prompting=True) if turn else before
             if not (text.startswith(prompt) and done <= len(prompt) <= len(before)):
                 prompt = before
             start, stop = len(prompt), len(text) - len(after)
             if not text.startswith(prompt) or not done <= start <= stop:
-                raise _untraceable(place)
+                raise _answer_not_found(place)
             if after.lstrip().startswith(self.stop_token):
                 stop += after.index(self.stop_token) + len(self.stop_token)
                 answer = text[start:stop]
@@ -74,10 +75,10 @@ class ChatFormat:
         return [*pieces, (text[done:], False)]
 
     def _tokenize(self, pieces: list[tuple[str, bool]]) -> tuple[list[int], list[bool]]:
-        """Each piece as it is tokenised after the one before, unless a token would span both.
+        """Tokenise each piece after the one before it, or alone if a token would span both.
 
-        A prompt's last token must not merge with the answer's first, since it can't when the
-        model is used.
+        A prompt's last token must not merge with the answer's first, because at inference the
+        prompt is tokenised alone.
         """
         if not pieces:
             return [], []
@@ -112,7 +113,7 @@ class ChatFormat:
         return text
 
 
-def _untraceable(place: str) -> InputError:
+def _answer_not_found(place: str) -> InputError:
     return InputError(
         f"{place}: can't tell where the chat template puts an answer. Give a --chat-template "
         "that writes each message once and in order."

@@ -1,4 +1,4 @@
-"""Set a task up: for training from a recipe, or for a model that is already trained."""
+"""Choose and set up a task, either for training or for a model that is already trained."""
 
 from pathlib import Path
 from pkgutil import resolve_name
@@ -43,12 +43,10 @@ def task_for_training(
 
 
 def task_of_model(model: Source, options: Encoding, guesser: ColumnGuesser | None = None) -> Task:
-    """`guesser` tells chats from plain text, for a language model that isotrain didn't train."""
+    """Set up a trained model's task. `guesser` tells sft from causal-lm if none was saved."""
     config, saved = load_config(model), read_settings(model.folder)
-    if options.task or saved:
-        kind = task_class(options.task or (saved.task if saved else ""))
-    else:
-        kind = _infer_from_model(model, config, guesser)
+    name = options.task or (saved.task if saved else None)
+    kind = task_class(name) if name else _infer_from_model(model, config, guesser)
     _require_support(kind, config, model)
     options.check_task(kind.name)
     elsewhere = saved is None
@@ -75,7 +73,7 @@ def read_settings(folder: Path) -> TaskSettings | None:
 
 def _infer_from_data(guesser: ColumnGuesser, config: Any) -> type[Task]:
     for kind in map(task_class, TASKS):
-        if kind.recognises(guesser, config):
+        if kind.matches_data(guesser, config):
             return kind
     raise InputError(
         f"Can't tell the task from the columns of {guesser.table.name} "
@@ -87,7 +85,7 @@ def _infer_from_data(guesser: ColumnGuesser, config: Any) -> type[Task]:
 
 def _infer_from_model(model: Source, config: Any, guesser: ColumnGuesser | None) -> type[Task]:
     for kind in map(task_class, TASKS):
-        if kind.is_trained_in(config, guesser):
+        if kind.matches_model(config, guesser):
             return kind
     raise InputError(
         f"{model.name} ({', '.join(config.architectures or [config.model_type])}) is not trained "
@@ -139,6 +137,6 @@ def _fit_to_tokenizer(config: Any, tokenizer: Any) -> None:
     config.vocab_size = len(tokenizer)
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     if getattr(config, "pad_token_id", None) not in (None, tokenizer.pad_token_id):
-        # An embedding never trains its padding token, so that must not be the end token.
+        # The padding token's embedding is never trained, so the end token can't serve as padding.
         is_end = tokenizer.pad_token_id == tokenizer.eos_token_id
         config.pad_token_id = None if is_end else tokenizer.pad_token_id

@@ -1,4 +1,4 @@
-"""One class for each text or pair of texts."""
+"""Predict one class for each text or pair of texts."""
 
 from collections import Counter
 from functools import partial
@@ -27,16 +27,14 @@ class Classification(SequenceTask):
     name = "classification"
     higher_is_better: ClassVar = {"loss": False, "accuracy": True, "macro_f1": True}
     label_dtype = "<i4"
-
-    _counts: Counter[str] = Counter()  # noqa: RUF012  # Replaced by `scan_data`, never changed.
     _balanced = False
 
     @classmethod
-    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+    def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
         return label_column(guesser, config) is not None
 
     @classmethod
-    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+    def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
         classifies = any("SequenceClassification" in a for a in config.architectures or [])
         return classifies and config.problem_type != "multi_label_classification"
 
@@ -45,7 +43,8 @@ class Classification(SequenceTask):
         types: set[type] = set()
         for rows in table.batches(BATCH_ROWS):
             counts.update(filter(None, self.strata(rows)))
-            types.update(type(labels.whole(v)) for v in rows.columns["label"] if not is_blank(v))
+            values = map(labels.int_if_whole, rows.columns["label"])
+            types.update(type(value) for value in values if not is_blank(value))
             labels.check_class_count(counts, table.name)
         labels.set_labels(self.config, counts, table.name)
         self.config.problem_type = "single_label_classification"
@@ -57,9 +56,6 @@ class Classification(SequenceTask):
     def strata(self, rows: Rows) -> list[str]:
         pairs = zip(rows.columns["label"], rows.places, strict=True)
         return [labels.label_name(value, place) for value, place in pairs]
-
-    def label_counts(self) -> dict[str, int]:
-        return dict(self._counts.most_common())
 
     def encoding_key(self, *, training: bool) -> list[Any]:
         weights = self._class_weights() if training else {}

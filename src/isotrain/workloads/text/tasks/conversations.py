@@ -1,4 +1,4 @@
-"""Prompt and completion, messages, ShareGPT and Alpaca rows, all as lists of messages."""
+"""Convert prompt-completion, chat, ShareGPT and Alpaca rows to lists of messages."""
 
 import json
 from contextlib import suppress
@@ -20,7 +20,7 @@ _ROLES = {
 
 
 def conversation(rows: Rows, position: int) -> list[Message]:
-    """The row's messages, from whichever of the roles below its table has."""
+    """Make a row's messages from its prompt and any input, history, system and completion."""
     row, place = {role: v[position] for role, v in rows.columns.items()}, rows.places[position]
     messages = _messages(row["prompt"], place)
     if messages is None:
@@ -39,7 +39,7 @@ def conversation(rows: Rows, position: int) -> list[Message]:
 
 
 def _messages(value: Any, place: str) -> list[Message] | None:
-    """None if `value` is not a list of messages."""
+    """Parse a list of messages. Return None if `value` is something else."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         # In a CSV file, a list of messages is JSON in a cell.
         with suppress(ValueError, RecursionError):
@@ -74,7 +74,7 @@ def _message(item: Any, place: str) -> Message:
 
 
 def _history(value: Any, place: str) -> list[Message]:
-    """Alpaca's earlier turns."""
+    """Parse Alpaca's history column, which holds the earlier turns."""
     if is_blank(value):
         return []
     if not isinstance(value, list) or not all(isinstance(t, list) and len(t) == 2 for t in value):

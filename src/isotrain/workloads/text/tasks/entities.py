@@ -1,4 +1,4 @@
-"""Entities from a sentence's tags, in the IOB, IOB2, IOBES and BILOU schemes."""
+"""Find the entities in a sentence's tags, in the IOB, IOB2, IOBES and BILOU schemes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Entity(NamedTuple):
 
 
 def find_entities(tags: Sequence[str]) -> list[Entity]:
-    """As the CoNLL scorer reads them: an inside tag that continues nothing starts an entity.
+    """Read tags as the CoNLL scorer does: an I- tag that continues no entity starts one.
 
     A tag without a prefix, such as a part of speech, is an entity of one word.
     """

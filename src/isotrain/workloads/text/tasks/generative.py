@@ -1,4 +1,4 @@
-"""What language modelling and fine-tuning on answers share: next-token loss and generation."""
+"""The base of causal-lm and sft: the next-token loss, and text generation."""
 
 import math
 from abc import abstractmethod
@@ -46,7 +46,7 @@ class GenerativeTask(PredictingTask):
     def supports(cls, config: Any) -> bool:
         from transformers.models.auto import modeling_auto
 
-        # BERT has a language-model class too, but there each token sees the one it must predict.
+        # BERT has a causal-LM class too, but by default its tokens attend to later ones.
         looks_ahead = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         return (
             config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -69,7 +69,7 @@ class GenerativeTask(PredictingTask):
         }
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
-        # Padding comes after a row's tokens, which never look ahead, so no mask is needed.
+        # No mask is needed: padding is on the right, and tokens attend only to earlier ones.
         inputs = {"input_ids": batch["input_ids"]}
         next_token_loss, packer = next_token_loss_of(model), packer_of(model)
         if next_token_loss is None:
@@ -105,7 +105,7 @@ class GenerativeTask(PredictingTask):
         generation = model.generation_config
         try:
             generation.validate(strict=True)
-        except ValueError:  # transformers loads settings that contradict, but won't save them.
+        except ValueError:  # transformers loads contradictory settings, but won't save them.
             tokens = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id")}
             generation = model.generation_config = type(generation)(**tokens)
         known = np.atleast_1d(generation.eos_token_id or []).tolist()
@@ -117,7 +117,7 @@ class GenerativeTask(PredictingTask):
         return {"prediction": pa.string()}
 
     def resolve_generation(self, generation: Generation) -> Generation:
-        limit = self._context
+        limit = self._context_length
         wanted = generation.max_new_tokens or min(self.default_new_tokens, limit // 2)
         if wanted >= limit:
             raise InputError(
@@ -127,14 +127,14 @@ class GenerativeTask(PredictingTask):
         return generation.model_copy(update={"max_new_tokens": wanted})
 
     @property
-    def _context(self) -> int:
+    def _context_length(self) -> int:
         return position_limit(self.config) or 1 << 30
 
     @abstractmethod
     def prompts(self, rows: Rows) -> list[list[int]]: ...
 
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
-        room = self._context - (generation.max_new_tokens or 0)
+        room = self._context_length - (generation.max_new_tokens or 0)
         inputs = Inputs([], list(range(len(rows))), Tally())
         for ids, place in zip(self.prompts(rows), rows.places, strict=True):
             if len(ids) > room and self.settings.overlong == "error":

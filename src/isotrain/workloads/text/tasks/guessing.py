@@ -1,4 +1,4 @@
-"""Find the column that plays a role: as named, as in training, by its name or by its content."""
+"""Find each role's column. Try the user's choice, training's, usual names, then the content."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ class ColumnGuesser:
     def __init__(
         self, table: Table, named: dict[str, str], remembered: dict[str, str] | None = None
     ) -> None:
-        """`named` and `remembered` map roles to the user's columns and to those of training."""
+        """Both dicts map roles to columns: `named` from the user, `remembered` from training."""
         self.table = table
         self.named = {
             role: require_column(table, name, _flag(role)) for role, name in named.items()
@@ -32,11 +32,10 @@ class ColumnGuesser:
         first = next(table.batches(_SAMPLE_ROWS), None)
         if first is None:
             raise InputError(f"{table.name} has no rows. Give a file with at least one.")
-        self.sample = {
-            name: [value for value in values if not is_blank(value)]
+        self.kinds = {
+            name: _kind(name, [value for value in values if not is_blank(value)])
             for name, values in first.columns.items()
         }
-        self.kinds = {name: _kind(name, values) for name, values in self.sample.items()}
 
     def by_name(self, role: str, usual: Sequence[str], taken: Iterable[str] = ()) -> str | None:
         if role in self.named:
@@ -53,7 +52,7 @@ class ColumnGuesser:
     def find(
         self, role: str, usual: Sequence[str], kind: Kind, taken: Sequence[str] = ()
     ) -> str | None:
-        """The column for `role`, if it is plain which."""
+        """Return the column for `role`, or None if there is no clear choice."""
         fitting = self.of_kind(kind, taken)
         return self.by_name(role, usual, taken) or (fitting[0] if len(fitting) == 1 else None)
 
@@ -100,7 +99,7 @@ def _kind(name: str, values: list[Any]) -> Kind:
     if all(map(looks_like_number, values)):
         counts_rows = len(set(texts)) == len(texts) > 5 and all(t.isdigit() for t in texts)
         return "identifier" if counts_rows else "category"
-    # Scripts that don't space their words have about one for every two characters.
+    # In scripts without spaces, such as Thai and Chinese, count two characters as a word.
     words = sum(len(text.split()) + sum(c >= "\u0e00" for c in text[:99]) / 2 for text in texts)
     varied = len(set(texts)) > len(texts) / 2
     if words / len(texts) >= (2 if varied else 5):

@@ -16,11 +16,11 @@ from isotrain.workloads.text.tasks.base import Task
 
 @dataclass(frozen=True)
 class Inputs:
-    """Rows made ready for prediction. A row may have become several examples."""
+    """Rows encoded for prediction. A long row may become several examples."""
 
     examples: list[Example]
     rows: list[int]
-    """For each example, the position of its row."""
+    """For each example, the index of the row that it came from."""
     tally: Tally
 
 

@@ -1,4 +1,4 @@
-"""One number for each text or pair of texts."""
+"""Predict one number for each text or pair of texts."""
 
 import re
 import statistics
@@ -23,7 +23,7 @@ from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
 
 _FRACTION = re.compile(r"[.,]\d*[1-9]")
-_PLAINLY_CLASSES = 20
+_MOST_OBVIOUS_CLASSES = 20
 _LARGE_TARGET = 100
 _ROWS_FOR_MEAN = 4096
 
@@ -34,11 +34,11 @@ class Regression(SequenceTask):
     label_dtype = "<f4"
 
     @classmethod
-    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+    def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
         column = label_column(guesser, config)
         if column is None:
             return False
-        # The whole column is read, since a file sorted by label starts with only one of them.
+        # Read the whole column, because a file that is sorted by label starts with only one value.
         distinct: set[str] = set()
         count = words = 0
         for rows in guesser.table.batches(BATCH_ROWS):
@@ -50,7 +50,7 @@ class Regression(SequenceTask):
             if any(map(_FRACTION.search, numbers)):
                 return True
             distinct.update(numbers if len(distinct) < 10_000 else ())
-        if len(distinct) > max(_PLAINLY_CLASSES, min(count / 5, 5_000)):
+        if len(distinct) > max(_MOST_OBVIOUS_CLASSES, min(count / 5, 5_000)):
             raise InputError(
                 f"{column!r} in {guesser.table.name} holds many different whole numbers, which "
                 "could be classes or amounts. Set --task to classification or regression."
@@ -58,7 +58,7 @@ class Regression(SequenceTask):
         return False
 
     @classmethod
-    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+    def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
         classifies = any("SequenceClassification" in a for a in config.architectures or [])
         return classifies and config.num_labels == 1
 

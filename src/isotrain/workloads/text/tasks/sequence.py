@@ -1,4 +1,4 @@
-"""What classification and regression share: a text or a pair in, and one answer out."""
+"""The base of classification and regression: one output for each text or pair of texts."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from isotrain.data.columns import find_column
 from isotrain.data.table import Rows
 from isotrain.data.values import as_text, is_blank
 from isotrain.workloads.recipe import Defaults
-from isotrain.workloads.text.tasks.base import Batch, TaskSettings, generates, logits_of
+from isotrain.workloads.text.tasks.base import Batch, TaskSettings, is_language_model, logits_of
 from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 
@@ -35,7 +35,7 @@ class SequenceTask(PredictingTask):
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
         super().__init__(settings, config, tokenizer)
-        # A decoder reads its last token, which it finds by the padding's id.
+        # A decoder classifies from its last real token, which it finds by the padding id.
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
     @classmethod
@@ -66,7 +66,7 @@ class SequenceTask(PredictingTask):
     def encode_labelled(
         self, rows: Rows, read_label: Callable[[Any, str], tuple[Any, float]]
     ) -> Encoded:
-        """`read_label` gives a value's target and its weight in the loss."""
+        """Encode rows. `read_label` turns a label into its target and its weight in the loss."""
         encoded = Encoded()
         examples, lengths = self._tokenize(rows)
         for example, length, value, place in zip(
@@ -74,7 +74,7 @@ class SequenceTask(PredictingTask):
         ):
             if is_blank(value):
                 encoded.tally.add("skipped for having no label", place)
-            elif length <= self.settings.max_length or self.keeps_overlong(
+            elif length <= self.settings.max_length or self.keep_long_row(
                 length, place, encoded.tally
             ):
                 target, weight = read_label(value, place)
@@ -100,14 +100,14 @@ class SequenceTask(PredictingTask):
         tally = Tally()
         for length, place in zip(lengths, rows.places, strict=True):
             if length > self.settings.max_length:
-                self.keeps_overlong(length, place, tally)
+                self.keep_long_row(length, place, tally)
         return Inputs(examples, list(range(len(rows))), tally)
 
     def logits(self, model: Any, examples: list[Example]) -> Tensor:
         return logits_of(model, self.pad_inputs(examples), model.device).cpu()
 
     def _tokenize(self, rows: Rows) -> tuple[list[Example], list[int]]:
-        """The examples, cut to fit, and their lengths before that."""
+        """Return the truncated examples, and their lengths before truncation."""
         sides = [
             [as_text(v, p, role) for v, p in zip(rows.columns[role], rows.places, strict=True)]
             for role in ("text", "text_pair")
@@ -133,13 +133,13 @@ class SequenceTask(PredictingTask):
             shortened = tokenize(texts, truncation=True, max_length=self.settings.max_length)
             for position, example in zip(overlong, shortened, strict=True):
                 examples[position] = example
-        # A tokenizer that adds no special tokens makes nothing of an empty text.
+        # Without special tokens, an empty text has no tokens. Give it one padding token.
         stand_in: Example = {"input_ids": [self.tokenizer.pad_token_id], "token_type_ids": [0]}
         return [e if e["input_ids"] else {k: stand_in[k] for k in e} for e in examples], lengths
 
 
 def _text_columns(guesser: ColumnGuesser, taken: list[str]) -> dict[str, str]:
-    """One text or a pair. A trained model must get as many as it was trained on."""
+    """Choose one text column or a pair. A trained model needs as many as it was trained on."""
     trained, named = guesser.remembered, guesser.named
     wants_pair = "text_pair" in named or "text_pair" in trained
     may_be_pair = wants_pair or not (trained or "text" in named)
@@ -159,11 +159,11 @@ def _text_columns(guesser: ColumnGuesser, taken: list[str]) -> dict[str, str]:
 
 
 def label_column(guesser: ColumnGuesser, config: Any) -> str | None:
-    """The column of labels, if the data plainly has one."""
+    """Return the label column, or None if the data has no obvious one."""
     if named := guesser.by_name("label", LABEL_NAMES):
         return named
-    # Beside text for a language model, a column of short values is as likely to be metadata.
-    if generates(config):
+    # For a language model, a column of short values may well be metadata and not labels.
+    if is_language_model(config):
         return None
     text = guesser.by_name("text", TEXT_NAMES)
     return guesser.find("label", (), "category", [text] if text else [])

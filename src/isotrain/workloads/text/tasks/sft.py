@@ -8,7 +8,7 @@ from isotrain.data.columns import find_column
 from isotrain.data.table import Rows, Table
 from isotrain.errors import InputError
 from isotrain.workloads.recipe import Defaults
-from isotrain.workloads.text.tasks.base import IGNORED, Encoder, TaskSettings, generates
+from isotrain.workloads.text.tasks.base import IGNORED, Encoder, TaskSettings, is_language_model
 from isotrain.workloads.text.tasks.chat import PLAIN_TEMPLATE, ChatFormat
 from isotrain.workloads.text.tasks.conversations import conversation
 from isotrain.workloads.text.tasks.generative import GenerativeTask
@@ -34,12 +34,12 @@ class SupervisedFineTuning(GenerativeTask):
         super().__init__(settings, config, tokenizer)
         self._had_template = bool(tokenizer.chat_template)
         if not self._had_template:
-            start = "".join(tokenizer.convert_ids_to_tokens(self.wrapping[0]))
+            start = "".join(tokenizer.convert_ids_to_tokens(self.enclosing_tokens[0]))
             tokenizer.chat_template = start + PLAIN_TEMPLATE
         self._chat = ChatFormat(tokenizer)
 
     @classmethod
-    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+    def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
         if guesser.named:
             return bool(guesser.named.keys() & {"prompt", "completion"})
         prompt = guesser.find("prompt", _PROMPT_NAMES, "messages")
@@ -50,10 +50,10 @@ class SupervisedFineTuning(GenerativeTask):
         )
 
     @classmethod
-    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
-        if guesser is None or not cls.supports(config) or not generates(config):
+    def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+        if guesser is None or not cls.supports(config) or not is_language_model(config):
             return False
-        return cls.recognises(guesser, config)
+        return cls.matches_data(guesser, config)
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
@@ -105,7 +105,7 @@ class SupervisedFineTuning(GenerativeTask):
             if not targets and self.settings.overlong == "truncate":
                 what = f"skipped for having no answer within --max-length {limit}"
                 encoded.tally.add(what, place)
-            elif len(ids) <= limit or self.keeps_overlong(len(ids), place, encoded.tally):
+            elif len(ids) <= limit or self.keep_long_row(len(ids), place, encoded.tally):
                 labels = [
                     t if counts else IGNORED for t, counts in zip(ids, in_answer, strict=True)
                 ]
@@ -117,7 +117,7 @@ class SupervisedFineTuning(GenerativeTask):
         prompts = []
         for position, place in enumerate(rows.places):
             messages = conversation(rows, position)
-            # A final answer is the one to compare the prediction with.
+            # Leave out a final answer, so that the model predicts it.
             if messages and messages[-1]["role"] == "assistant":
                 messages.pop()
             if not messages:

@@ -1,4 +1,4 @@
-"""One tag for each word, read from the word's first token."""
+"""Predict one tag for each word, from the word's first token."""
 
 from collections import Counter
 from functools import partial
@@ -33,23 +33,21 @@ _SPLIT = "split into parts of up to"
 class TokenClassification(PredictingTask):
     name = "token-classification"
     auto_class = "AutoModelForTokenClassification"
-    labels_escape_strata = True
+    scans_before_split = True
     defaults = Defaults(global_batch_size=16, epochs=3, min_steps=300)
     higher_is_better: ClassVar = dict.fromkeys(
         ("accuracy", "entity_f1", "entity_precision", "entity_recall"), True
     ) | {"loss": False}
-    # A byte-level tokenizer would otherwise see words that run together.
+    # Without this, a byte-level tokenizer would treat the words as having no spaces between them.
     tokenizer_settings: ClassVar = {"add_prefix_space": True}
 
-    _counts: Counter[str] = Counter()  # noqa: RUF012  # Replaced by `scan_data`, never changed.
-
     @classmethod
-    def recognises(cls, guesser: ColumnGuesser, config: Any) -> bool:
+    def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
         columns = [guesser.by_name("text", _WORD_NAMES), guesser.by_name("label", _TAG_NAMES)]
         return all(column and guesser.kinds[column] == "list" for column in columns)
 
     @classmethod
-    def is_trained_in(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+    def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
         return any("TokenClassification" in name for name in config.architectures or [])
 
     @classmethod
@@ -78,9 +76,6 @@ class TokenClassification(PredictingTask):
             return ["The tags are numbers. Entity scores need names such as B-PER and O."]
         return []
 
-    def label_counts(self) -> dict[str, int]:
-        return dict(self._counts.most_common())
-
     @property
     def dtypes(self) -> dict[str, str]:
         return {"input_ids": "<i4", "labels": "<i4"}
@@ -103,7 +98,7 @@ class TokenClassification(PredictingTask):
                 continue
             if len(words) != len(tags):
                 raise InputError(
-                    f"{place}: {len(words)} words have {len(tags)} tags. Give one tag a word."
+                    f"{place}: {len(words)} words have {len(tags)} tags. Give each word one tag."
                 )
             targets = iter([numbers.of(tag, place) if tag else IGNORED for tag in tags])
             windows = self._windows(words, place, encoded.tally)
@@ -115,10 +110,10 @@ class TokenClassification(PredictingTask):
         return encoded
 
     def _windows(self, words: list[str], place: str, tally: Tally) -> list[Example]:
-        """The sentence in parts that fit, so that every word gets a tag. Empty if it's dropped."""
+        """Split a sentence into parts that fit the model. Return none if --overlong drops it."""
         if not words:
             return []
-        before, after = self.wrapping
+        before, after = self.enclosing_tokens
         room = self.settings.max_length - len(before) - len(after)
         tokenized = self.tokenizer(
             [[word] for word in words], is_split_into_words=True, add_special_tokens=False
@@ -126,7 +121,7 @@ class TokenClassification(PredictingTask):
         stand_in = self.tokenizer.unk_token_id or self.tokenizer.pad_token_id
         pieces = [ids[:room] or [stand_in] for ids in tokenized["input_ids"]]
         length = sum(map(len, pieces))
-        if length > room and not self.keeps_overlong(length, place, tally, _SPLIT):
+        if length > room and not self.keep_long_row(length, place, tally, _SPLIT):
             return []
         groups: list[list[list[int]]] = [[]]
         used = 0

@@ -1,4 +1,4 @@
-"""A cell's words or tags: a list, a list written out as text, or text with spaces between."""
+"""Read words or tags from a list, from a list written as text, or from space-separated text."""
 
 import ast
 import json
@@ -14,13 +14,13 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
 
 
 def words_of(value: Any, place: str) -> list[str]:
-    words = _listed(value, place, _QUOTED)
+    words = _parse_list(value, place, _QUOTED)
     return as_text(value, place, "text").split() if words is None else words
 
 
 def running_words_of(value: Any, place: str) -> list[str]:
-    """Running text has punctuation against its words, which tagged corpora set apart."""
-    if (words := _listed(value, place, _QUOTED)) is not None:
+    """Like `words_of`, but split punctuation from the words of plain text, as tagged corpora do."""
+    if (words := _parse_list(value, place, _QUOTED)) is not None:
         return words
     words = []
     for word in as_text(value, place, "text").split():
@@ -31,7 +31,7 @@ def running_words_of(value: Any, place: str) -> list[str]:
 
 
 def tags_of(value: Any, place: str) -> list[str]:
-    if (tags := _listed(value, place, f"{_QUOTED}|-?[0-9]++")) is not None:
+    if (tags := _parse_list(value, place, f"{_QUOTED}|-?[0-9]++")) is not None:
         return tags
     text = as_text(value, place, "text").strip()
     if re.match(r"""\[\s*['"0-9]""", text) or re.fullmatch(r"\[[^\]]*[,\s][^\]]*\]", text):
@@ -42,13 +42,13 @@ def tags_of(value: Any, place: str) -> list[str]:
     return text.split()
 
 
-def _listed(value: Any, place: str, item: str) -> list[str] | None:
-    """As JSON writes a list, as Python does, or as NumPy does, without commas."""
+def _parse_list(value: Any, place: str, item: str) -> list[str] | None:
+    """Read a list, or its text in JSON's, Python's or NumPy's form. Otherwise return None."""
     if isinstance(value, str) and (text := value.strip()).startswith("["):
         with suppress(ValueError, SyntaxError):
             if text.startswith('["'):
                 with suppress(ValueError):
-                    return _listed(json.loads(text), place, item)
+                    return _parse_list(json.loads(text), place, item)
             if re.fullmatch(rf"\[\s*+(?:(?:{item})[,\s]*+)*+\]", text):
                 value = [ast.literal_eval(found) for found in re.findall(item, text)]
     if not isinstance(value, list):
