@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
+from isotrain.config.commands import (
+    CustomOptions,
+    EvaluateOptions,
+    ExportOptions,
+    LaunchOptions,
+    PredictOptions,
+    TrainOptions,
+)
 from isotrain.config.layout import Placement
 from isotrain.config.loading import load_options
-from isotrain.config.own_code import CustomOptions, LaunchOptions
 from isotrain.errors import InputError
-from isotrain.progress import watching
-from isotrain.progress.trackers import tracking
+from isotrain.progress import tracking, watching
 from isotrain.results import LaunchResult, TrainResult
 
 if TYPE_CHECKING:

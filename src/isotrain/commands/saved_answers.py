@@ -13,7 +13,7 @@ from isotrain.data.cache import Tally
 from isotrain.errors import InputError
 from isotrain.runs.checkpoints import digest
 from isotrain.system.files import writing
-from isotrain.system.locations import cache_root
+from isotrain.system.scratch import cache_root
 from isotrain.workloads.text.predictor import Answers
 
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from isotrain.commands.exact import weight_hashes
 from isotrain.commands.run_keeper import RunKeeper
 from isotrain.commands.train_worker import TrainingJob
-from isotrain.config.commands import Bookkeeping, TrainOptions
-from isotrain.config.own_code import CustomOptions
+from isotrain.config.commands import Bookkeeping, CustomOptions, TrainOptions
 from isotrain.errors import IsotrainError, WorkerLostError
 from isotrain.events import (
     Activity,

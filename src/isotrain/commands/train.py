@@ -6,8 +6,7 @@ from typing import Any
 from isotrain.commands import train_worker
 from isotrain.commands.run_keeper import has_progress
 from isotrain.commands.supervising import Interrupts, Supervisor
-from isotrain.config.commands import TrainOptions
-from isotrain.config.own_code import CustomOptions
+from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.config.resolved import CustomRecipe
 from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isotrain.errors import RunError
-from isotrain.system.locations import cache_root
+from isotrain.system.scratch import cache_root
 
 Indices = NDArray[np.int64]
 Example = dict[str, Sequence[int] | Sequence[float]]

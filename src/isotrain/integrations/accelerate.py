@@ -23,8 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from isotrain.errors import InputError
-from isotrain.integrations.evaluation import measure_all, weighted_mean
-from isotrain.integrations.rows import RowReader
+from isotrain.integrations.rows import RowReader, measure_all, weighted_mean
 from isotrain.integrations.steps import PlannedStep, StepPlan, require_world_size, total
 from isotrain.integrations.targets import CountTargets, counter_for
 from isotrain.system.overrides import replaced

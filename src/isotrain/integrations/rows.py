@@ -1,13 +1,16 @@
-"""Read any rows, in any order, through a user's DataLoader."""
+"""Read any rows in any order, or evaluate each row once, through a user's DataLoader."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from isotrain.engine.seeds import seed_everything
+from isotrain.engine.seeds import generators_restored, seed_everything
+from isotrain.engine.step import in_order
 from isotrain.errors import InputError
 from isotrain.workers import group
 from isotrain.workloads.base import Split
@@ -111,3 +114,20 @@ def _require_plain(loader: Any) -> None:
             f"the rows to be the same on any number of workers. Use {_PLAIN}, over a "
             "torch.utils.data.Subset if some rows are to be left out or repeated."
         )
+
+
+def measure_all(reader: RowReader, measure: Callable[[Any, int], Any]) -> list[Any]:
+    """`measure(batch, rows)` must not call a collective: some workers get fewer batches."""
+    with generators_restored():
+        own = {
+            index: send_to_device(measure(batch, rows), "cpu")
+            for index, batch, rows in reader.own_evaluation()
+        }
+    return in_order(group.gather(own))
+
+
+def weighted_mean(means_and_weights: Iterable[tuple[Any, float]]) -> float:
+    """Skip entries of weight 0, since a mean over no targets is NaN."""
+    counted = [(float(mean), weight) for mean, weight in means_and_weights if weight]
+    weights = sum(weight for _, weight in counted)
+    return sum(mean * weight for mean, weight in counted) / weights if counted else math.nan

@@ -12,7 +12,6 @@ from isotrain.runs.storage import Folder
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_READ_BYTES = 32 << 20
 
 
 class DamagedCheckpointError(InputError):
@@ -76,10 +75,7 @@ class Checkpoint:
             if size != entry["bytes"]:
                 reason = f"{name} has {size} bytes and should have {entry['bytes']}"
                 raise DamagedCheckpointError(self.folder, reason)
-            checksum = hashlib.sha256()
-            for start in range(0, size, _READ_BYTES):
-                checksum.update(self.folder.read(name, start, min(start + _READ_BYTES, size)))
-            if checksum.hexdigest() != entry["sha256"]:
+            if self.folder.sha256(name) != entry["sha256"]:
                 raise DamagedCheckpointError(self.folder, f"{name} doesn't match its checksum")
 
 

@@ -1,5 +1,6 @@
 """A folder on a local disk or at any fsspec URL, with atomic writes."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from isotrain.system.files import reading, sync, writing
 
 PARTIAL = ".partial-"
 """The prefix of any file or folder that is still being written."""
+_READ_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,12 @@ class Folder:
         with reading(self / name):
             content: bytes = filesystem.cat_file(path, start=start, end=stop)
         return content
+
+    def sha256(self, name: str) -> str:
+        checksum, size = hashlib.sha256(), self.size(name)
+        for start in range(0, size, _READ_BYTES):
+            checksum.update(self.read(name, start, min(start + _READ_BYTES, size)))
+        return checksum.hexdigest()
 
     def write(self, name: str, content: bytes | memoryview) -> None:
         with writing(self / name):

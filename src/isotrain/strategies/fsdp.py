@@ -99,11 +99,15 @@ def _shard(units: list[nn.Module], setup: Setup) -> None:
         for parameter in unit.parameters():
             if not isinstance(parameter, DTensor):
                 setup.materialize(parameter)
-        unit.register_forward_hook(copy_views)
-        fully_shard(unit, mesh=mesh, ignored_params=scalars)
-        sharded = cast(FSDPModule, unit)
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+        shard_unit(unit, mesh, scalars)
+
+
+def shard_unit(unit: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter] | None = None) -> None:
+    """Shard one module, with its gradients summed over the workers and not averaged."""
+    unit.register_forward_hook(copy_views)
+    sharded = fully_shard(unit, mesh=mesh, ignored_params=ignored)
+    sharded.set_gradient_divide_factor(1.0)
+    sharded.set_force_sum_reduction_for_comms(True)
 
 
 def _frozen_scalars(model: nn.Module) -> set[nn.Parameter]:

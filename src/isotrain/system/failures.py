@@ -1,4 +1,4 @@
-"""Turn any exception into an error that says where it happened and can cross processes."""
+"""Send exceptions and work between processes, and choose which worker's error to raise."""
 
 import contextlib
 import pickle
@@ -7,7 +7,11 @@ from collections.abc import Iterator
 
 import cloudpickle
 
-from isotrain.errors import IsotrainError, WorkerError
+from isotrain.errors import InputError, IsotrainError, StoppedError, WorkerError
+
+# The other workers often hit the same error. After a stop, they may still be saving a checkpoint.
+_GRACE_SECONDS = 2.0
+_GRACE_SECONDS_AFTER_STOP = 600.0
 
 
 def as_failure(error: BaseException, who: str) -> IsotrainError:
@@ -28,3 +32,24 @@ def error_context(who: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise as_failure(error, who) from error
+
+
+def grace_seconds(failure: IsotrainError) -> float:
+    """How long the other workers get to end by themselves after `failure`."""
+    return _GRACE_SECONDS_AFTER_STOP if isinstance(failure, StoppedError) else _GRACE_SECONDS
+
+
+def first_cause(failures: list[IsotrainError]) -> IsotrainError:
+    """The earliest failure. A requested stop is returned only if nothing else went wrong."""
+    return next((f for f in failures if not isinstance(f, StoppedError)), failures[0])
+
+
+def pickled(work: object) -> bytes:
+    try:
+        payload: bytes = cloudpickle.dumps(work)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"The work can't be sent to the workers: {error}. "
+            "Create such objects inside the function that the workers run."
+        ) from error
+    return payload

@@ -19,12 +19,15 @@ def environment(variables: Mapping[str, str | None]) -> Iterator[None]:
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Replace an existing attribute of `owner` during the block."""
-    before = getattr(owner, name)
+    before, attributes = getattr(owner, name), getattr(owner, "__dict__", {})
+    inherited = name not in attributes
     setattr(owner, name, value)
     try:
         yield
     finally:
         setattr(owner, name, before)
+        if inherited and name in attributes:
+            delattr(owner, name)  # A bound method left on an instance would be copied with it.
 
 
 def _set_variables(variables: Mapping[str, str | None]) -> None:

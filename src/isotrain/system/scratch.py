@@ -1,5 +1,6 @@
-"""Temporary folders. They are in the cache folder because /tmp is often too small for a model."""
+"""The cache folder, and short-lived folders in it: a temp disk is often too small for a model."""
 
+import os
 import shutil
 import tempfile
 import time
@@ -10,9 +11,15 @@ from pathlib import Path
 import filelock
 
 from isotrain.system.files import writing
-from isotrain.system.locations import cache_root
 
 _IN_USE = ".in-use"
+
+
+def cache_root() -> Path:
+    """`$ISOTRAIN_CACHE`, or `isotrain` in the user's cache folder."""
+    if chosen := os.environ.get("ISOTRAIN_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "isotrain"
 
 
 @contextmanager

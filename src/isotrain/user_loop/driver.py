@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from isotrain.config.own_code import LaunchOptions
+from isotrain.config.commands import LaunchOptions
 from isotrain.errors import InputError, IsotrainError, WorkerLostError
 from isotrain.events import (
     Activity,
@@ -26,7 +26,7 @@ from isotrain.results import LaunchResult
 from isotrain.runs import lock
 from isotrain.runs.publishing import log_folder
 from isotrain.runs.storage import Folder
-from isotrain.system.locations import cache_root
+from isotrain.system.scratch import cache_root
 from isotrain.system.signals import stopping_on_signals
 from isotrain.user_loop.base import describe_report
 from isotrain.user_loop.checkpoints import History

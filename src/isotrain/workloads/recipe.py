@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-from isotrain.config.commands import TrainOptions
-from isotrain.config.own_code import CustomOptions
+from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.config.recipe import CustomSettings, Recipe
 from isotrain.config.resolved import CustomRecipe, TextRecipe
 from isotrain.engine.seeds import NUMERICS_VERSION

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from isotrain.checks.audit.arguments import filled_in
 from isotrain.checks.audit.observations import Failure, Replay, Trace, WorkerSpec
 from isotrain.checks.audit.workspace import mirror, remove_created
 from isotrain.errors import InputError, RunError, WorkerError, counted
@@ -32,6 +32,7 @@ ENVIRONMENT = {
     **LOOPBACK_COLLECTIVES,
 }
 _LOG_LINES = 15
+_PLACEHOLDER = re.compile(r"\{\s*(?:(?:(\d+)\s*/\s*)?workers|(scratch))\s*\}")
 
 
 class _SkippedRowsError(Exception):
@@ -174,3 +175,22 @@ def _end(process: Process) -> None:
 def _last_output(spec: WorkerSpec) -> str:
     lines = spec.log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES:]
     return "".join([" Its last output:", *(f"\n  {line}" for line in lines)]) if lines else ""
+
+
+def filled_in(arguments: Sequence[str], workers: int, scratch: Path) -> list[str]:
+    """Replace the placeholders {workers}, {32/workers} and {scratch} in the script's arguments."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[2]:
+            return str(scratch)
+        if match[1] is None:
+            return str(workers)
+        share, left = divmod(int(match[1]), workers)
+        if left or not share:
+            raise InputError(
+                f"{match[0]} doesn't divide evenly among {workers} workers. Choose a multiple of "
+                f"{workers}, or another --workers."
+            )
+        return str(share)
+
+    return [_PLACEHOLDER.sub(value, argument) for argument in arguments]

@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from isotrain.checks.audit.arguments import filled_in
 from isotrain.checks.audit.findings import Report
 from isotrain.checks.audit.observations import Observations, Trace
-from isotrain.checks.audit.passes import ScriptRunner, Start, fresh_process
+from isotrain.checks.audit.passes import ScriptRunner, Start, filled_in, fresh_process
 from isotrain.checks.audit.replay import plan_replay
 from isotrain.checks.audit.rules import CHECKS
 from isotrain.errors import InputError, RunError

@@ -10,8 +10,9 @@ from typing import Any
 import lightning as L
 from torchmetrics import Metric
 
-from isotrain.integrations.evaluation import weighted_mean
+from isotrain.integrations.rows import weighted_mean
 from isotrain.integrations.steps import Pass
+from isotrain.system.overrides import replaced
 from isotrain.workers import group
 
 _LOG = inspect.signature(L.LightningModule.log)
@@ -41,7 +42,7 @@ class StepLogs:
                 self._records.append((work.micro_batch, given["name"], value, weight, options))
 
         with ExitStack() as stack:
-            stack.enter_context(shadowed(self._module, "log", log))
+            stack.enter_context(replaced(self._module, "log", log))
             if work.micro_batch is None:
                 stack.enter_context(_metrics_restored(self._module))
             yield
@@ -66,18 +67,6 @@ class StepLogs:
                 # Together these tell Lightning neither to sync again nor to warn that it doesn't.
                 options |= {"sync_dist": True, "rank_zero_only": True}
                 self._module.log(name, value, batch_size=sum(weights), **options)
-
-
-@contextmanager
-def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
-    """Override a method on one object. Unlike `replaced`, this leaves no instance attribute."""
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)
 
 
 @contextmanager

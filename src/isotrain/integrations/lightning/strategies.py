@@ -13,17 +13,17 @@ from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from isotrain.errors import InputError, RunError
 from isotrain.integrations.lightning.cluster import RunningWorkers
-from isotrain.integrations.lightning.logs import shadowed
 from isotrain.integrations.lightning.stepping import StepOptions, Stepping
 from isotrain.strategies import deepspeed_adapter
 from isotrain.strategies.blocks import find_blocks
-from isotrain.strategies.fsdp import copy_views
+from isotrain.strategies.fsdp import shard_unit
 from isotrain.strategies.lockstep import ModuleOrder
+from isotrain.system.overrides import replaced
 
 # ZeRO updates flat slices that span parameters, so the optimiser must treat elements independently.
 _ELEMENTWISE = {"SGD", "Adam", "AdamW", "FusedAdam", "Adamax", "NAdam", "RAdam", "RMSprop"}
@@ -75,7 +75,7 @@ class Fsdp(_Sharded, ModelParallelStrategy):
         if self._root is None or self._root.module is not self.module:
             self._root = self._shard()
         self.watch_paths()
-        with shadowed(self.module, "configure_model", lambda: None):  # Lightning requires it.
+        with replaced(self.module, "configure_model", lambda: None):  # Lightning requires it.
             super().setup(trainer)
 
     def run_module(self, call: Callable[[], Any]) -> Any:
@@ -100,11 +100,7 @@ class Fsdp(_Sharded, ModelParallelStrategy):
             tensor.detach().copy_(first)
         root = _Root(self.module)
         for unit in [*find_blocks(self.module).values(), root]:
-            unit.register_forward_hook(copy_views)
-            fully_shard(unit, mesh=self.device_mesh["data_parallel"])
-            sharded = cast(FSDPModule, unit)
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
+            shard_unit(unit, self.device_mesh["data_parallel"])
         return root
 
 
@@ -150,7 +146,7 @@ class Zero(_Sharded, _DeepSpeedAnywhere):
                 bf16 = torch.autocast(self.root_device.type, torch.bfloat16, cache_enabled=False)
                 for name in ("training_step", "validation_step", "test_step", "predict_step"):
                     method = bf16(getattr(self.module, name))
-                    stack.enter_context(shadowed(self.module, name, method))
+                    stack.enter_context(replaced(self.module, name, method))
             return super().run_module(call)
 
     def setup_environment(self) -> None:

@@ -7,8 +7,7 @@ from transformers import EvalPrediction, Trainer
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from isotrain.integrations.evaluation import measure_all, weighted_mean
-from isotrain.integrations.rows import RowReader
+from isotrain.integrations.rows import RowReader, measure_all, weighted_mean
 from isotrain.integrations.targets import Counter
 
 

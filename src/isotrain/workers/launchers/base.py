@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Load = Callable[["torch.device"], Callable[[Item], Result]]
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,13 @@ class Launcher(ABC):
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:  # noqa: B027
-        pass
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
 
     @contextmanager
     def warming_up(self, modules: Sequence[str]) -> Iterator[None]:
@@ -102,12 +104,7 @@ class Launcher(ABC):
         """
 
     @abstractmethod
-    def map(
-        self,
-        load: Callable[[torch.device], Callable[[Item], Result]],
-        items: Iterable[Item],
-        log_dir: Path,
-    ) -> Iterator[Result]:
+    def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:
         """Call `load` once on each worker and stream `items` through what it returns.
 
         Results come in the order of `items`, and only a few are in memory at once. Where `leads`

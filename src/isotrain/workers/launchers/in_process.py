@@ -1,23 +1,22 @@
 """One worker, in the driver's own process: the quickest start, and a debugger works."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import torch
 
 from isotrain.events import Event
 from isotrain.system.failures import error_context
-from isotrain.workers.launchers.base import Hardware, Item, Launcher, Result, Supervision, Worker
-from isotrain.workers.launchers.machine import (
-    claim_device,
-    local_hardware,
-    threads_for,
-    torch_threads,
+from isotrain.workers.launchers.machine import claim_device, local_hardware, threads_for, torch_threads
+from isotrain.workers.launchers.base import (
+    Hardware,
+    Item,
+    Launcher,
+    Load,
+    Result,
+    Supervision,
+    Worker,
 )
-
-if TYPE_CHECKING:
-    import torch
 
 
 class InProcessLauncher(Launcher):
@@ -27,16 +26,16 @@ class InProcessLauncher(Launcher):
         return local_hardware(self.placement.device, workers_here=1)
 
     def run(self, job: Callable[[Worker], Result], supervision: Supervision) -> Result:
-        worker = DriverWorker(0, 1, self._device(), supervision)
-        with torch_threads(threads_for(self.placement, 1)), error_context("Worker 0"):
+        worker = DriverWorker(
+            0, 1, self._device(), supervision
+        )
+        with (
+            torch_threads(threads_for(self.placement, 1)),
+            error_context("Worker 0")
+        ):
             return job(worker)
 
-    def map(
-        self,
-        load: Callable[[torch.device], Callable[[Item], Result]],
-        items: Iterable[Item],
-        log_dir: Path,
-    ) -> Iterator[Result]:
+    def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:
         device = self._device()
         with torch_threads(threads_for(self.placement, 1)):
             with error_context("Worker 0"):

@@ -1,21 +1,23 @@
 """Workers as plain child processes on this machine."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from isotrain.config.layout import Placement
 from isotrain.errors import WorkerLostError
 from isotrain.events import Restarting
-from isotrain.workers.launchers.base import Hardware, Item, Launcher, Result, Supervision, Worker
+from isotrain.workers.launchers.base import (
+    Hardware,
+    Item,
+    Launcher,
+    Load,
+    Result,
+    Supervision,
+    Worker,
+)
 from isotrain.workers.launchers.machine import local_hardware, threads_for
 from isotrain.workers.launchers.worker_group import WorkerGroup
-
-if TYPE_CHECKING:
-    import torch
 
 
 class LocalLauncher(Launcher):
@@ -23,11 +25,9 @@ class LocalLauncher(Launcher):
 
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)
-        self._groups = contextlib.ExitStack()
+        self._size = placement.worker_range[1]
+        self._threads = threads_for(placement, self._size)
         self._warm: list[WorkerGroup] = []
-
-    def __exit__(self, *exception: object) -> None:
-        self._groups.close()
 
     @contextlib.contextmanager
     def warming_up(self, modules: Sequence[str]) -> Iterator[None]:
@@ -54,16 +54,11 @@ class LocalLauncher(Launcher):
                     raise
                 supervision.on_event(Restarting(str(lost)))
 
-    def map(
-        self,
-        load: Callable[[torch.device], Callable[[Item], Result]],
-        items: Iterable[Item],
-        log_dir: Path,
-    ) -> Iterator[Result]:
+    def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:
         # The launcher ends the group too, in case the caller abandons this iterator.
-        with self._groups.enter_context(contextlib.ExitStack()) as stack:
+        with self._cleanup.enter_context(contextlib.ExitStack()) as stack:
             group = stack.enter_context(self.worker_group(self._size, self.hardware().device_type))
-            yield from group.map(load, items, log_dir, self._threads)
+            yield from group.map(load, items, logs, self._threads)
 
     def worker_group(
         self, size: int, device_type: str
@@ -72,11 +67,3 @@ class LocalLauncher(Launcher):
         return contextlib.closing(
             self._warm.pop() if self._warm else WorkerGroup(size, device_type)
         )
-
-    @property
-    def _size(self) -> int:
-        return self.placement.worker_range[1]
-
-    @property
-    def _threads(self) -> int:
-        return threads_for(self.placement, self._size)

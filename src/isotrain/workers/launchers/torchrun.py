@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import itertools
 import os
@@ -15,19 +14,25 @@ from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle
-import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError, IsotrainError, RunError
-from isotrain.system.failures import as_failure, error_context
+from isotrain.system.failures import as_failure, error_context, first_cause, grace_seconds
 from isotrain.system.overrides import environment
 from isotrain.workers import group
 from isotrain.workers.launchers import machine
-from isotrain.workers.launchers.base import Hardware, Item, Launcher, Result, Supervision, Worker
-from isotrain.workers.launchers.failures import first_cause, grace_seconds
+from isotrain.workers.launchers.base import (
+    Hardware,
+    Item,
+    Launcher,
+    Load,
+    Result,
+    Supervision,
+    Worker,
+)
 from isotrain.workers.launchers.in_process import DriverWorker
 
 # The other workers wait for as long as the leader (rank 0) tokenises or exports.
@@ -43,7 +48,6 @@ class TorchrunLauncher(Launcher):
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._workers_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._who = f"Worker {self._rank}"
-        self._cleanup = contextlib.ExitStack()
         self._open_map: Generator[Any, None, None] | None = None
         self.leads = self._rank == 0
         if placement.uses_ray:
@@ -96,12 +100,7 @@ class TorchrunLauncher(Launcher):
             raise self._world.broken
         return group.on_first_worker(action, self._world.control)
 
-    def map(
-        self,
-        load: Callable[[torch.device], Callable[[Item], Result]],
-        items: Iterable[Item],
-        log_dir: Path,
-    ) -> Iterator[Result]:
+    def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:
         self._end_map()
         loaded = functools.cache(lambda: load(self._device))
 

@@ -18,16 +18,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Pipe
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from isotrain.errors import IsotrainError, WorkerError, WorkerLostError
-from isotrain.workers.launchers.base import Item, Result, Supervision, Worker
-from isotrain.workers.launchers.failures import first_cause, grace_seconds, pickled
+from isotrain.system.failures import first_cause, grace_seconds, pickled
+from isotrain.workers.launchers.base import Item, Load, Result, Supervision, Worker
 from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES, accelerate_environment
 from isotrain.workers.launchers.worker_process import WorkerSpec, command_line
-
-if TYPE_CHECKING:
-    import torch
 
 _POLL_SECONDS = 0.05
 _ITEMS_AHEAD_PER_WORKER = 4
@@ -81,11 +78,7 @@ class WorkerGroup:
         raise first_cause(failures)
 
     def map(
-        self,
-        load: Callable[[torch.device], Callable[[Item], Result]],
-        items: Iterable[Item],
-        log_dir: Path,
-        threads: int,
+        self, load: Load[Item, Result], items: Iterable[Item], log_dir: Path, threads: int
     ) -> Iterator[Result]:
         source = iter(items)
         # Each worker first replies to `load`, so a failed load is seen even with no items.

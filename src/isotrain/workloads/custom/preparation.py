@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from isotrain.config.own_code import CustomOptions
+from isotrain.config.commands import CustomOptions
 from isotrain.config.resolved import OWN_MODEL
 from isotrain.data.indexed import is_map_style, is_ray_data
 from isotrain.data.sources import is_a

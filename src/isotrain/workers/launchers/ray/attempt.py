@@ -9,8 +9,8 @@ from typing import Any
 import ray
 
 from isotrain.errors import IsotrainError, RunError, StoppedError, WorkerLostError
+from isotrain.system.failures import first_cause, grace_seconds
 from isotrain.workers.launchers.base import Supervision
-from isotrain.workers.launchers.failures import first_cause, grace_seconds
 from isotrain.workers.launchers.ray.capacity import Slots, any_node_lost, live_nodes
 from isotrain.workers.launchers.ray.connection import fetch, on_node, worker_lost
 from isotrain.workers.launchers.ray.coordinator import Coordinator

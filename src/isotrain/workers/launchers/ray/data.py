@@ -1,13 +1,14 @@
 """Map a function over a stream of the driver's items with Ray Data, keeping their order."""
 
+import asyncio
 import contextlib
 import functools
 import itertools
 import pickle
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 import pyarrow as pa
@@ -16,11 +17,9 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from isotrain.errors import IsotrainError
-from isotrain.system.failures import as_failure
-from isotrain.workers.launchers.failures import pickled
+from isotrain.system.failures import as_failure, pickled
 from isotrain.workers.launchers.machine import claim_device
-from isotrain.workers.launchers.ray.connection import on_node, worker_lost
-from isotrain.workers.launchers.ray.mailbox import Mailbox
+from isotrain.workers.launchers.ray.connection import fetch, on_node, worker_lost
 from isotrain.workers.launchers.ray.spec import WorkerShape
 
 _ITEMS_AHEAD_PER_WORKER = 4
@@ -28,6 +27,52 @@ _MOST_LOSSES_IN_A_ROW = 3
 _WHO = "A Ray Data worker"
 
 Stream = Generator[Any, None, None]
+
+
+class Mailbox:
+    """Named queues on the driver's node. It can be pickled."""
+
+    def __init__(self) -> None:
+        actor: Any = ray.remote(_Queues)
+        self._queues = actor.options(**on_node()).remote()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # After a failure, Ray Data's actors would hold their GPUs until garbage collection.
+        with contextlib.suppress(ray.exceptions.RayError):
+            for actor in self.drain("actors"):
+                ray.kill(actor)
+        ray.kill(self._queues)
+
+    def register_this_actor(self) -> None:
+        """Have the calling actor killed when the mailbox closes."""
+        self.put("actors", [ray.get_runtime_context().current_actor])
+
+    def put(self, name: str, items: list[Any]) -> None:
+        fetch(self._queues.put.remote(name, items))
+
+    def get(self, name: str) -> Any:
+        return ray.get(self._queues.get.remote(name))
+
+    def drain(self, name: str) -> list[Any]:
+        return list(fetch(self._queues.drain.remote(name)))
+
+
+class _Queues:
+    def __init__(self) -> None:
+        self._queues: dict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
+
+    async def put(self, name: str, items: list[Any]) -> None:
+        for item in items:
+            self._queues[name].put_nowait(item)
+
+    async def get(self, name: str) -> Any:
+        return await self._queues[name].get()
+
+    async def drain(self, name: str) -> list[Any]:
+        return [self._queues[name].get_nowait() for _ in range(self._queues[name].qsize())]
 
 
 def stream_through_actors(

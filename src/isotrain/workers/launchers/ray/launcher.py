@@ -1,31 +1,30 @@
 """The Ray launcher: on a cluster that it joins, or on a Ray that it starts for one run."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import ray
 
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError, WorkerLostError
 from isotrain.events import Restarting
+from isotrain.system.failures import pickled
 from isotrain.system.overrides import environment
 from isotrain.workers.launchers.base import (
     Hardware,
     Item,
     Launcher,
+    Load,
     Result,
     SharedFolder,
     Supervision,
     Worker,
 )
-from isotrain.workers.launchers.failures import pickled
 from isotrain.workers.launchers.machine import local_hardware, threads_for, usable_cores
 from isotrain.workers.launchers.ray.attempt import Attempt, ClusterGrew
 from isotrain.workers.launchers.ray.capacity import wait_for_workers
@@ -33,9 +32,6 @@ from isotrain.workers.launchers.ray.connection import RayLog, check_address, con
 from isotrain.workers.launchers.ray.private_node import PrivateNode
 from isotrain.workers.launchers.ray.shared_folder import ClusterFolder
 from isotrain.workers.launchers.ray.spec import AttemptSpec, WorkerShape
-
-if TYPE_CHECKING:
-    import torch
 
 _MOST_PREPROCESS_TASKS = 32
 
@@ -49,7 +45,6 @@ class RayLauncher(Launcher):
         self._spare_cpus = spare_cpus
         self.reports: list[dict[str, Any]] = []
         """The metrics that Ray Train recorded with each checkpoint, in a job's last attempt."""
-        self._cleanup = contextlib.ExitStack()
         self._log = RayLog()
         self._node: PrivateNode | None = None
         self._hardware: Hardware | None = None
@@ -77,9 +72,6 @@ class RayLauncher(Launcher):
                 cleanup.enter_context(connected(address, self.placement.runtime_env))
             self._cleanup = cleanup.pop_all()
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
 
     def hardware(self) -> Hardware:
         if self._hardware is None:
@@ -123,15 +115,10 @@ class RayLauncher(Launcher):
                     return result
             supervision.on_event(Restarting(reason))
 
-    def map(
-        self,
-        load: Callable[[torch.device], Callable[[Item], Result]],
-        items: Iterable[Item],
-        log_dir: Path,
-    ) -> Iterator[Result]:
+    def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:
         from isotrain.workers.launchers.ray import data
 
-        shape, workers = self._workers(log_dir)
+        shape, workers = self._workers(logs)
         self._capture_data_log()
         self._cleanup.enter_context(data.idle_warning_ignored())
         stream = data.stream_through_actors(load, items, shape, workers)

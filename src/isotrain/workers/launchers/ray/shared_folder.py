@@ -10,7 +10,7 @@ import ray
 from filelock import FileLock
 
 from isotrain.errors import RunError
-from isotrain.system.locations import cache_root
+from isotrain.system.scratch import cache_root
 from isotrain.workers.launchers.ray.connection import on_node
 
 _CHUNK_BYTES = 32 * 2**20

@@ -18,13 +18,8 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from isotrain.events import Event
 from isotrain.system.failures import as_failure
+from isotrain.workers.launchers import machine
 from isotrain.workers.launchers.base import Worker
-from isotrain.workers.launchers.machine import (
-    BACKENDS,
-    LOOPBACK_COLLECTIVES,
-    accelerate_environment,
-    claim_device,
-)
 from isotrain.workers.launchers.ray.spec import AttemptSpec
 
 _HEARTBEAT_SECONDS = 0.2
@@ -51,7 +46,7 @@ def fit(spec: AttemptSpec, coordinator: Any) -> list[dict[str, Any]]:
 
     trainer = TorchTrainer(
         lambda: RayWorker(spec, coordinator).work(),
-        torch_config=_OwnProcessGroup(BACKENDS[spec.shape.device_type]),  # type: ignore[arg-type]
+        torch_config=_OwnProcessGroup(machine.BACKENDS[spec.shape.device_type]),  # type: ignore[arg-type]
         scaling_config=ray.train.ScalingConfig(
             num_workers=spec.workers,
             use_gpu=spec.shape.device_type == "cuda",
@@ -129,7 +124,7 @@ class RayWorker(Worker):
 
         context, shape = ray.train.get_context(), self._spec.shape
         os.environ.update(
-            accelerate_environment(shape.device_type),
+            machine.accelerate_environment(shape.device_type),
             RANK=str(self.rank),
             WORLD_SIZE=str(self.world_size),
             LOCAL_RANK=str(context.get_local_rank()),
@@ -142,7 +137,7 @@ class RayWorker(Worker):
             from ray.train.torch import get_device
 
             index = get_device().index
-        self.device = claim_device(shape.device_type, index)
+        self.device = machine.claim_device(shape.device_type, index)
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(self.device)
 
     def _join_process_group(self) -> None:
@@ -154,7 +149,7 @@ class RayWorker(Worker):
         store: Store
         if _is_loopback(host):
             # All nodes are on this machine. A TCP store would listen on every interface.
-            os.environ.update(LOOPBACK_COLLECTIVES)
+            os.environ.update(machine.LOOPBACK_COLLECTIVES)
             store = FileStore(str(self._spec.storage / "store"), self.world_size)
         elif self.rank == 0:
             store = TCPStore(host, 0, self.world_size, is_master=True, wait_for_workers=False)
@@ -162,7 +157,10 @@ class RayWorker(Worker):
         else:
             store = TCPStore(host, broadcast_from_rank_zero(0), self.world_size)
         dist.init_process_group(
-            BACKENDS[self.device.type], store=store, rank=self.rank, world_size=self.world_size
+            machine.BACKENDS[self.device.type],
+            store=store,
+            rank=self.rank,
+            world_size=self.world_size,
         )
 
 
