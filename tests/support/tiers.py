@@ -3,7 +3,7 @@
 # These files take minutes each. If one started last, the other core would wait for it.
 LONGEST_FIRST = [
     "tests/commands/test_on_ray.py",
-    "tests/workers/ray/test_cluster.py",
+    "tests/workers/launchers/ray/test_cluster.py",
     "tests/checks/audit/test_faults.py",
     "tests/user_loop/test_scripts.py",
     "tests/cli/test_processes.py",
