@@ -19,6 +19,7 @@ def predictions(run, rows):
     return [row["prediction"] for row in isotrain.predict(run, rows)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", reference.AUTO_CLASSES)
 def test_the_loss_is_the_models_own_on_any_workers_and_batch_size(train, tiny, task):
     run, data = train(task, max_steps=2), tiny.data(task, 7, seed=2)
@@ -32,6 +33,7 @@ def test_the_loss_is_the_models_own_on_any_workers_and_batch_size(train, tiny, t
     assert scored.get("perplexity", math.exp(expected)) == pytest.approx(math.exp(expected), 1e-4)
 
 
+@pytest.mark.slow
 def test_three_right_out_of_five_is_0_6_on_any_workers(train, tmp_path):
     run = train("classification", max_steps=2)
     rows = make_rows("classification", 5)

@@ -25,7 +25,11 @@ def figures(run):
 
 @pytest.mark.parametrize(
     ("task", "changes"),
-    [("classification", {}), ("causal-lm", {}), ("sft", {"lora_rank": 2, "lora_dropout": 0.1})],
+    [
+        ("classification", {}),
+        pytest.param("causal-lm", {}, marks=pytest.mark.slow),
+        pytest.param("sft", {"lora_rank": 2, "lora_dropout": 0.1}, marks=pytest.mark.slow),
+    ],
 )
 def test_one_to_four_workers_give_the_same_bytes(train, task, changes):
     alone = train(task, **RECIPE, **changes)

@@ -187,6 +187,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage", [Path.unlink, flip_a_bit, lambda path: path.write_bytes(path.read_bytes()[:-9])]
 )

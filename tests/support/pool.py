@@ -17,7 +17,7 @@ from tests.support.heap import freeze_new_imports
 # DeepSpeed is left out, because it must first be imported with the settings that isotrain gives it.
 _IMPORTS = """
 import torch._dynamo, torch.distributed.fsdp
-import accelerate, peft
+import accelerate, peft, sklearn.metrics
 from transformers import BertModel, GPT2Model, LlamaModel
 import isotrain.api, isotrain.commands.train
 """

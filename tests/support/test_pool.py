@@ -1,10 +1,15 @@
 import os
+import random
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
+import torch
 
 from isotrain.config.layout import Placement
-from isotrain.errors import StoppedError
+from isotrain.errors import StoppedError, WorkerLostError
+from isotrain.workers import group
 from isotrain.workers.launchers import open_launcher
 from isotrain.workers.launchers.base import Supervision
 
@@ -30,3 +35,20 @@ def test_pooled_workers_are_reused_and_follow_the_driver(pool, monkeypatch, tmp_
         assert launcher.run(surroundings, Supervision(tmp_path)) == (pid, tmp_path, "teal")
         pids = launcher.map(lambda device: lambda item: os.getpid(), range(20), tmp_path)
         assert pid in list(pids)
+
+
+def origin(worker):
+    draws = random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()
+    return group.gather((psutil.Process().ppid(), hash("text"), *draws))
+
+
+def test_forked_workers_report_their_exit_and_start_as_unlike_as_fresh_ones(pool):
+    def after_a_restart():
+        with pytest.raises(WorkerLostError, match="exited with status 3"):
+            pool.run(2, lambda worker: os._exit(3))
+        return pool.run(2, origin)
+
+    parents, hashes, *draws = zip(*after_a_restart(), *after_a_restart(), strict=True)
+    assert os.getpid() not in parents
+    assert hashes[0] != hashes[1]
+    assert [len(set(values)) for values in draws] == [4, 4, 4]

@@ -2,6 +2,7 @@
 
 # These files take minutes each. If one started last, the other core would wait for it.
 LONGEST_FIRST = [
+    "tests/examples/test_lightning_strategies.py",
     "tests/commands/test_on_ray.py",
     "tests/workers/launchers/ray/test_cluster.py",
     "tests/checks/audit/test_faults.py",
@@ -11,7 +12,9 @@ LONGEST_FIRST = [
     "tests/integrations/",
     "tests/commands/",
     "tests/checks/",
+    "tests/test_contributing.py",
     "tests/workers/",
+    "tests/workloads/custom/",
     "tests/strategies/",
 ]
 
