@@ -28,7 +28,7 @@ from isotrain.config.registry import STRATEGIES
 STEPS = 3
 WORDS = ["the", "a", "worker", "model", "holds", "saves", "every", "small", "part", "again"]
 IDLE = """
-import isotrain.engine.loop, isotrain.workers.launchers.worker_process, transformers
+import isotrain.engine.loop, isotrain.workers.worker_process, transformers
 transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM
 print(open("/proc/self/status").read())
 """

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.speed import against_peers, on_its_own
 from benchmarks.speed.works import WORKS
-from isotrain.workers.launchers.machine import describe_device, usable_cores
+from isotrain.workers.machine import describe_device, usable_cores
 
 ROWS = {name: partial(against_peers.training, name=name) for name in WORKS} | {
     "predict": against_peers.prediction,

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES, usable_cores
+from isotrain.workers.machine import LOOPBACK_COLLECTIVES, usable_cores
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, cast
 
-from isotrain.config.commands import (
-    CustomOptions,
-    EvaluateOptions,
-    ExportOptions,
-    LaunchOptions,
-    PredictOptions,
-    TrainOptions,
-)
+from isotrain.config import commands
 from isotrain.config.layout import Placement
 from isotrain.config.loading import load_options
 from isotrain.errors import InputError
-from isotrain.progress import tracking, watching
+from isotrain.progress import watching
 from isotrain.results import LaunchResult, TrainResult
 
 if TYPE_CHECKING:
@@ -33,26 +27,15 @@ def train(config: Location | None = None, **options: Any) -> TrainResult:
     For a model of your own, `model` is a function that builds an `nn.Module`, `train_data` a
     map-style dataset, and `loss` a function from (model, batch) to a sum and a count.
     """
-    settings: TrainOptions | CustomOptions
-    if _is_own_model(options):
-        settings = load_options(CustomOptions, config, options)
-    else:
-        settings = load_options(TrainOptions, config, options)
-    with watching(quiet=settings.quiet) as show, tracking(settings.report_to, show) as emit:
-        from isotrain.commands.train import train as run_training
-
-        return run_training(settings, emit)
+    kind = commands.CustomOptions if _is_own_model(options) else commands.TrainOptions
+    return cast(TrainResult, _run("train", kind, config, options))
 
 
 def dry_run(config: Location | None = None, **options: Any) -> str:
     """Describe what `train` would train on with the same arguments, and train nothing."""
     if _is_own_model(options):
         raise InputError("dry_run is for Hugging Face models. Try your own with max_steps=1.")
-    settings = load_options(TrainOptions, config, options)
-    with watching(quiet=settings.quiet) as emit:
-        from isotrain.commands.dry_run import dry_run as describe
-
-        return describe(settings, emit)
+    return str(_run("dry_run", commands.TrainOptions, config, options))
 
 
 def evaluate(
@@ -63,11 +46,8 @@ def evaluate(
     **options: Any,
 ) -> dict[str, float]:
     """Score a run, a checkpoint or a model on labelled rows: `rows`, `loss` and its metrics."""
-    settings = load_options(EvaluateOptions, config, {"model": model, "data": data} | options)
-    with watching(quiet=settings.quiet) as emit:
-        from isotrain.commands.evaluate import evaluate as run_evaluation
-
-        return run_evaluation(settings, emit)
+    given = {"model": model, "data": data} | options
+    return dict(_run("evaluate", commands.EvaluateOptions, config, given))
 
 
 def predict(
@@ -83,21 +63,14 @@ def predict(
     a `datasets.Dataset` or a Ray Dataset comes back as the same kind, `text=` gives one dict, and
     anything else gives a list of dicts.
     """
-    settings = load_options(PredictOptions, config, {"model": model, "data": data} | options)
-    with watching(quiet=settings.quiet) as emit:
-        from isotrain.commands.predict import predict as run_prediction
-
-        return run_prediction(settings, emit)
+    given = {"model": model, "data": data} | options
+    return _run("predict", commands.PredictOptions, config, given)
 
 
 def export(checkpoint: Location, output: Location, *, quiet: bool = False) -> str:
     """Write a checkpoint, or a run's newest, as a plain Hugging Face folder. Returns its path."""
     given = {"checkpoint": checkpoint, "output": output, "quiet": quiet}
-    settings = load_options(ExportOptions, None, given)
-    with watching(quiet=settings.quiet) as emit:
-        from isotrain.commands.export import export as run_export
-
-        return run_export(settings, emit)
+    return str(_run("export", commands.ExportOptions, None, given))
 
 
 def launch(
@@ -122,7 +95,7 @@ def launch(
         "keep_checkpoints": keep_checkpoints,
         "quiet": quiet,
     }
-    settings = load_options(LaunchOptions, None, given | placement)
+    settings = load_options(commands.LaunchOptions, None, given | placement)
     from isotrain.user_loop.driver import launch as run_function
 
     # A progress bar would collide with the function's own prints and bars.
@@ -142,7 +115,7 @@ def connect_ray(
     """
     given = {"launcher": "ray", "address": address, "workers": workers, "runtime_env": runtime_env}
     settings = load_options(Placement, None, given)
-    from isotrain.workers.launchers.ray.launcher import RayLauncher
+    from isotrain.workers.ray.launcher import RayLauncher
 
     # Keep one CPU free. Ray Data would hang if the workers that read from it held them all.
     with RayLauncher(settings, spare_cpus=1) as launcher:
@@ -155,6 +128,15 @@ def current_worker() -> "CurrentWorker":
     from isotrain.user_loop.current import current_worker as find
 
     return find()
+
+
+def _run(
+    command: str, kind: type[commands.Display], config: Location | None, given: dict[str, Any]
+) -> Any:
+    """Check the options first, since importing a command's module takes seconds."""
+    settings = load_options(kind, config, given)
+    with watching(quiet=settings.quiet) as emit:
+        return resolve_name(f"isotrain.commands.{command}:{command}")(settings, emit)
 
 
 def _is_own_model(options: Mapping[str, Any]) -> bool:

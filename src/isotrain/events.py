@@ -21,14 +21,6 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class RunOpened:
-    """This process holds the lock on the run folder at `location`."""
-
-    location: str
-    finished: bool
-
-
-@dataclass(frozen=True)
 class TrainingStarted:
     completed_steps: int
     total_steps: int
@@ -78,6 +70,6 @@ class Printed:
     text: str
 
 
-TrainingEvent = RunOpened | TrainingStarted | StepFinished | Evaluated
+TrainingEvent = TrainingStarted | StepFinished | Evaluated
 Event = Notice | Activity | TrainingEvent | Restarting | Reported | HistoryReplaced | Printed
 Listener = Callable[[Event], None]

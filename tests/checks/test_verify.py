@@ -3,7 +3,7 @@ from unittest import mock
 
 from isotrain import InputError
 from isotrain.engine import step
-from isotrain.workers.launchers.base import Hardware
+from isotrain.workers.machine import Hardware
 from tests.support.runs import before_the_job, flags, invoke
 
 
@@ -50,7 +50,7 @@ def test_a_layout_that_the_hardware_cannot_hold_is_not_tried(train, monkeypatch)
             raise InputError("Not enough GPUs")
         return Hardware("cpu")
 
-    monkeypatch.setattr("isotrain.workers.launchers.local.local_hardware", two_gpus)
+    monkeypatch.setattr("isotrain.workers.local.local_hardware", two_gpus)
     done = invoke("verify", *flags(train.options("sft", exact=True, workers=2, steps=4)))
     assert done.exit_code == 0, done.output
     assert "3 workers, ddp: Not enough GPUs" in done.stdout

@@ -10,7 +10,7 @@ import torch
 import isotrain
 from isotrain import InputError, RunError
 from isotrain.data.cache import TokenCache
-from isotrain.workers.launchers.in_process import InProcessLauncher
+from isotrain.workers.in_process import InProcessLauncher
 from tests.support.runs import before_the_job
 from tests.support.tiny import make_rows, write_rows
 

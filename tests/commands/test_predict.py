@@ -10,7 +10,7 @@ import transformers
 import isotrain
 from isotrain import InputError, RunError
 from isotrain.commands import predict as predict_job
-from isotrain.workloads.text.predictor import Predictor
+from isotrain.workloads.text.tasks.predicting import Predictor
 from tests.support.runs import Run
 from tests.support.tiny import make_rows, sentence, write_rows
 

@@ -6,11 +6,11 @@ import os
 import tempfile
 from pathlib import Path
 
+from isotrain.workers.base import Supervision
 from isotrain.workers.launchers import LAUNCHERS
-from isotrain.workers.launchers.base import Supervision
-from isotrain.workers.launchers.local import LocalLauncher
-from isotrain.workers.launchers.machine import usable_cores
-from isotrain.workers.launchers.worker_group import WorkerGroup
+from isotrain.workers.local import LocalLauncher
+from isotrain.workers.machine import usable_cores
+from isotrain.workers.worker_group import WorkerGroup
 from tests.support.forking import ForkServer, forked_from
 from tests.support.heap import freeze_new_imports
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from isotrain.system.overrides import environment
-from isotrain.workers.launchers.ray.private_node import loopback_environment, make_scratch
+from isotrain.workers.ray.private_node import loopback_environment, make_scratch
 
 REPOSITORY = Path(__file__).parents[2]
 

@@ -10,8 +10,8 @@ import torch
 from isotrain.config.layout import Placement
 from isotrain.errors import StoppedError, WorkerLostError
 from isotrain.workers import group
+from isotrain.workers.base import Supervision
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Supervision
 
 
 def surroundings(worker):

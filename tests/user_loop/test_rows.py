@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isotrain.data.indexed import IndexedRows, write_rows
-from isotrain.user_loop.shards import shard, stacked
-from isotrain.workers import copying
+from isotrain.user_loop.base import shard, stacked
+from isotrain.workers import sharing
 
 
 @given(st.integers(0, 60), st.integers(1, 8), st.integers(1, 5))
@@ -36,7 +36,7 @@ def test_a_row_of_a_tensor_is_stored_without_the_other_rows(tmp_path):
 
 
 def test_a_file_is_copied_from_the_leader_in_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(copying, "_CHUNK_BYTES", 4)
+    monkeypatch.setattr(sharing, "_CHUNK_BYTES", 4)
     (tmp_path / "source").write_bytes(b"eleven byte")
-    copying._copy(tmp_path / "source", tmp_path / "copy", lambda read: read())
+    sharing._copy(tmp_path / "source", tmp_path / "copy", lambda read: read())
     assert (tmp_path / "copy").read_bytes() == b"eleven byte"

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from isotrain.checks.bounds import BOUNDS, Bounds
-from isotrain.commands.exact import weight_hashes
 from isotrain.errors import InputError
 from isotrain.runs.checkpoints import MANIFEST
 from isotrain.runs.metrics import read_metrics
-from isotrain.runs.record import MODEL, RunRecord, require_record
+from isotrain.runs.record import MODEL, RunRecord, require_record, weight_hashes
 from isotrain.runs.storage import Folder
 
 Verdict = Literal["identical", "equal within rounding", "different"]

@@ -13,7 +13,7 @@ from isotrain.data.table import Table
 from isotrain.data.views import BATCH_ROWS
 from isotrain.events import Event, Listener, Notice
 from isotrain.system import library_logs
-from isotrain.workers.launchers.in_process import InProcessLauncher
+from isotrain.workers.in_process import InProcessLauncher
 from isotrain.workloads.recipe import describe_plan
 from isotrain.workloads.text.preparation import TextPreparation
 

@@ -7,11 +7,12 @@ from isotrain.commands.trained import TrainedModel, open_inference
 from isotrain.config.commands import EvaluateOptions
 from isotrain.data.cache import TokenCache
 from isotrain.engine import evaluation
+from isotrain.engine.feed import Feed, in_windows
 from isotrain.events import Activity, Listener
 from isotrain.models.fast import speed_up
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
-from isotrain.workers.launchers.base import SharedFolder, Supervision, Worker
+from isotrain.workers.base import SharedFolder, Supervision, Worker
 from isotrain.workloads.text.inputs import tokenize
 from isotrain.workloads.text.workload import TextExamples, scores, task_loss
 
@@ -44,7 +45,7 @@ class _EvaluationJob:
 
         task, device = self.model.task, worker.device
         examples = TextExamples(task, TokenCache(self.cache.local_path()), "eval_data")
-        feed = evaluation.evaluation_feed(examples, 0, self.model.budget, device)
+        feed = Feed(examples, in_windows(examples), 0, self.model.budget, device)
         with out_of_memory_explained(INFERENCE_ADVICE):
             model = self.model.load(device)
             speed_up(model, device.type)

@@ -1,12 +1,12 @@
 """`isotrain export`: find a checkpoint and write it as a Hugging Face model folder."""
 
-from isotrain.commands.refusal import refuse_own_model
 from isotrain.config.commands import ExportOptions
+from isotrain.config.resolved import CustomRecipe
 from isotrain.engine import resuming
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.runs.checkpoints import Checkpoint
-from isotrain.runs.record import RunRecord, read_record
+from isotrain.runs.record import MODEL, WEIGHTS, RunRecord, read_record
 from isotrain.runs.storage import Folder
 from isotrain.system import library_logs
 from isotrain.workloads.text.export import export_checkpoint
@@ -44,3 +44,19 @@ def find_checkpoint(location: Folder, emit: Listener) -> tuple[Folder, RunRecord
     checkpoint = checkpoints.open(by_folder[location])
     checkpoint.verify()
     return run, record, checkpoint
+
+
+def refuse_own_model(location: Folder) -> None:
+    """Refuse a run of a user's own model, or a folder in one. It lacks the code to build it."""
+    run, record = location, read_record(location)
+    inside = location.name == MODEL or location.parent.name == "checkpoints"
+    if record is None and inside and not location.has("config.json"):
+        run = location.parent if location.name == MODEL else location.parent.parent
+        record = read_record(run)
+    if record is not None and isinstance(record.recipe, CustomRecipe):
+        wait = "" if record.status == "finished" else "Finish its training. "
+        raise InputError(
+            f"{run} trained a model from your own code, and holds only its weights, so evaluate, "
+            f"predict and export can't use it. {wait}Build the model in Python and call "
+            f"model.load_state_dict(safetensors.torch.load_file({str(run / MODEL / WEIGHTS)!r}))."
+        )

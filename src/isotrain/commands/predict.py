@@ -13,7 +13,7 @@ from isotrain.commands.saved_answers import SavedAnswers, saved_answers
 from isotrain.commands.trained import Inference, TrainedModel, open_inference
 from isotrain.config.commands import Generation, PredictOptions
 from isotrain.data.cache import Tally
-from isotrain.data.collectors import Collector, collector_for
+from isotrain.data.collectors import Collector
 from isotrain.data.table import Rows
 from isotrain.data.writers import check_destination, open_writer
 from isotrain.errors import InputError
@@ -22,8 +22,7 @@ from isotrain.models.fast import speed_up
 from isotrain.runs.storage import Folder
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
-from isotrain.workloads.text.predictor import Answers, Chunk, Predictor
-from isotrain.workloads.text.tasks.predicting import PredictingTask
+from isotrain.workloads.text.tasks.predicting import Answers, Chunk, PredictingTask, Predictor
 
 _CHUNK_ROWS = 512
 _GENERATION_CHUNK_ROWS = 32
@@ -62,7 +61,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
         saved = None
         if resumes:
             saved = stack.enter_context(_open_saved_answers(inference, model, generation, options))
-        sink: Any = collector_for(data, table, types) if options.output is None else None
+        sink: Any = Collector(data, table, types) if options.output is None else None
         if options.output is not None:
             generated = [names[name] for name in task.generated_columns]
             sink = stack.enter_context(open_writer(options.output, table, types, generated))

@@ -4,20 +4,16 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from isotrain.commands.exact import exactness_warning
+from isotrain.config.resolved import TextRecipe
 from isotrain.errors import IsotrainError, StoppedError
 from isotrain.events import Listener, Notice, TrainingStarted
 from isotrain.runs import lock
 from isotrain.runs.checkpoints import MANIFEST
-from isotrain.runs.record import (
-    MODEL,
-    LayoutUse,
-    RunRecord,
-    library_versions,
-    read_output_folder,
-)
-from isotrain.runs.resume import check_resume
+from isotrain.runs.record import MODEL, LayoutUse, RunRecord, library_versions, read_output_folder
+from isotrain.runs.resume import changed_settings, check_resume
 from isotrain.runs.storage import PARTIAL, Folder
+
+_LIBRARIES = ("isotrain", "torch", "transformers", "peft", "numpy")
 
 
 def has_progress(folder: Folder, record: RunRecord) -> bool:
@@ -68,7 +64,7 @@ class RunKeeper:
         )
         if self.record.recipe.exact:
             earlier = self.record.layouts[-1:] if started.completed_steps else []
-            if warning := exactness_warning(earlier, use):
+            if warning := _exactness_warning(earlier, use):
                 self._emit(Notice(warning))
         self.update(layouts=[*self.record.layouts, use])
 
@@ -86,6 +82,8 @@ class RunKeeper:
             self._emit(Notice(f"The earlier run in {self.folder} saved nothing, and is replaced."))
             return wanted
         remedy = "choose another --output-dir; to start from its weights, give its model as --model"
+        if {"train_data", "eval_data"} & changes.keys() and isinstance(wanted.recipe, TextRecipe):
+            remedy += ". If a data file has not changed, give the --encoding that it was read with"
         notices = check_resume(changes, self.folder, remedy)
         if previous.status == "finished":
             return previous
@@ -98,3 +96,21 @@ class RunKeeper:
             stopped = isinstance(error, StoppedError | KeyboardInterrupt)
             with suppress(IsotrainError):  # A failed write must not hide `error`.
                 self.update(status="stopped" if stopped else "failed")
+
+
+def _exactness_warning(earlier: list[LayoutUse], now: LayoutUse) -> str | None:
+    """Return a warning if the hardware, thread count or a library differs within the run."""
+
+    def conditions(use: LayoutUse) -> dict[str, object]:
+        machine = {"--threads-per-worker": use.threads_per_worker, "the hardware": use.hardware}
+        return machine | {name: use.versions.get(name) for name in _LIBRARIES}
+
+    causes = [f"the workers' hardware differs: {now.hardware}"] if ";" in now.hardware else []
+    for before in earlier:
+        causes += changed_settings(conditions(before), conditions(now)).values()
+    if not causes:
+        return None
+    return (
+        f"--exact can't promise the same bytes as another run's: {'; '.join(causes)}. The model "
+        "will still be the same within rounding."
+    )

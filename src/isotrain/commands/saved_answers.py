@@ -14,7 +14,7 @@ from isotrain.errors import InputError
 from isotrain.runs.checkpoints import digest
 from isotrain.system.files import writing
 from isotrain.system.scratch import cache_root
-from isotrain.workloads.text.predictor import Answers
+from isotrain.workloads.text.tasks.predicting import Answers
 
 
 class SavedAnswers:

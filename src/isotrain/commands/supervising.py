@@ -2,35 +2,28 @@
 
 import gc
 import threading
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from isotrain.commands.exact import weight_hashes
 from isotrain.commands.run_keeper import RunKeeper
-from isotrain.commands.train_worker import TrainingJob
+from isotrain.commands.train_worker import LastAndBest, TrainingJob
 from isotrain.config.commands import Bookkeeping, CustomOptions, TrainOptions
 from isotrain.errors import IsotrainError, WorkerLostError
-from isotrain.events import (
-    Activity,
-    Event,
-    Listener,
-    Notice,
-    Restarting,
-    RunOpened,
-    TrainingStarted,
-)
+from isotrain.events import Activity, Event, Listener, Notice, Restarting, TrainingStarted
 from isotrain.results import TrainResult
-from isotrain.runs.checkpoints import DamagedCheckpointError, EvaluationState
+from isotrain.runs.checkpoints import DamagedCheckpointError
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.publishing import log_folder
-from isotrain.runs.record import MODEL, RunRecord
+from isotrain.runs.record import MODEL, RunRecord, weight_hashes
 from isotrain.runs.report import REPORT, write_report
 from isotrain.runs.storage import Folder
 from isotrain.system.library_logs import LibraryLogs
 from isotrain.system.memory import TRAINING_ADVICE
 from isotrain.system.signals import stopping_on_signals
-from isotrain.workers.launchers.base import Launcher, Supervision
+from isotrain.trackers import tracker_class
+from isotrain.workers.base import Launcher, Supervision
 from isotrain.workloads.base import Preparation
 from isotrain.workloads.recipe import describe_plan
 
@@ -74,8 +67,9 @@ class Supervisor:
             record = launcher.on_leader(
                 lambda: keeper.open(wanted, cleanup, self.interrupts.stop.set)
             )
-            if launcher.leads:
-                self.emit(RunOpened(self.folder.url, finished=record.status == "finished"))
+            tracker = None
+            if (name := self.options.report_to) and launcher.leads:
+                tracker = cleanup.enter_context(closing(tracker_class(name)(self.folder)))
             if record.status == "finished":
                 launcher.on_leader(lambda: self._restore_missing_model(record))
                 return self._result(record, trained=False)
@@ -84,14 +78,14 @@ class Supervisor:
             if launcher.leads:
                 self.library_logs.write_to(logs)
             launcher.on_leader(lambda: self.preparation.write_files(self.folder))
-            last_step, state = self._train(record, keeper, logs)
-            record = launcher.on_leader(lambda: self._finish(keeper, last_step, state.best_step))
+            last_step, best_step = self._train(record, keeper, logs, tracker)
+            record = launcher.on_leader(lambda: self._finish(keeper, last_step, best_step))
             return self._result(record, trained=True)
 
-    def _train(
-        self, record: RunRecord, keeper: RunKeeper, logs: Path
-    ) -> tuple[int, EvaluationState]:
+    def _train(self, record: RunRecord, keeper: RunKeeper, logs: Path, tracker: Any) -> LastAndBest:
         def listen(event: Event) -> None:
+            if tracker:
+                tracker.track(event)
             if isinstance(event, TrainingStarted) and launcher.leads:
                 keeper.note_layout(event, options.strategy, launcher.name)
             if isinstance(event, TrainingStarted | Restarting):
@@ -103,17 +97,14 @@ class Supervisor:
         launcher, options = self.launcher, self.options
         self.emit(Activity("Starting the workers"))
         self.emit(Notice(describe_plan(self.preparation.describe_data(), record)))
-        workload = self.preparation.workload(launcher)
-        job = TrainingJob(
-            self.folder, record, workload, options.strategy, options.only(Bookkeeping)
-        )
+        workload, kept = self.preparation.workload(launcher), options.only(Bookkeeping)
+        job = TrainingJob(self.folder, record, workload, options.strategy, kept)
+        supervision = Supervision(logs, listen, self.interrupts.stop, options.max_failures)
         # Only the leading driver gets TrainingStarted, so the others assume that training is on.
         # When one is interrupted, its worker asks all workers to stop.
         self.interrupts.training = not launcher.leads
         try:
-            return launcher.run(
-                job, Supervision(logs, listen, self.interrupts.stop, options.max_failures)
-            )
+            return launcher.run(job, supervision)
         except WorkerLostError as error:
             raise WorkerLostError(
                 f"{error}\nRun the same command again to resume from the last checkpoint, or add "

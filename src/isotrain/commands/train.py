@@ -12,10 +12,11 @@ from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError
 from isotrain.events import Listener
 from isotrain.results import TrainResult
-from isotrain.runs.record import RunRecord, read_output_folder
+from isotrain.runs.record import read_output_folder
 from isotrain.runs.storage import Folder
 from isotrain.strategies import strategy_class
 from isotrain.system import library_logs
+from isotrain.trackers import tracker_class
 from isotrain.workers.launchers import open_launcher
 from isotrain.workloads.custom.preparation import CustomPreparation
 from isotrain.workloads.text.preparation import TextPreparation
@@ -28,12 +29,16 @@ def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
         raise InputError(f"{option} is required: name a new folder for the run.")
     folder = Folder.at(options.output_dir)
     kind: Any = CustomPreparation if custom else TextPreparation
-    previous = _run_to_resume(folder)
+    previous = read_output_folder(folder)
+    if previous is not None and not has_progress(folder, previous):
+        previous = None
     if previous is not None and isinstance(previous.recipe, CustomRecipe) != custom:
         other = "a Hugging Face model" if custom else "a model from your own code"
         raise InputError(f"{folder} holds a run of {other}. Choose another {option}.")
     launcher = open_launcher(options, restartable=options.max_failures > 0)
-    strategy_class(options.strategy)  # Reports a missing library before any slow work.
+    strategy_class(options.strategy)  # These report a missing library before any slow work.
+    if options.report_to:
+        tracker_class(options.report_to)
     interrupts = Interrupts(emit)
     with ExitStack() as cleanup:
         cleanup.enter_context(interrupts.handled())
@@ -45,8 +50,3 @@ def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
         record = preparation.read_data(launcher, cleanup)
         supervisor = Supervisor(folder, launcher, options, preparation, interrupts, logs, emit)
         return supervisor.run(record)
-
-
-def _run_to_resume(folder: Folder) -> RunRecord | None:
-    record = read_output_folder(folder)
-    return record if record is not None and has_progress(folder, record) else None

@@ -1,6 +1,5 @@
 """The training job that every worker runs. After a failure, it resumes from a checkpoint."""
 
-import socket
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -10,24 +9,28 @@ import torch
 from isotrain.config.commands import Bookkeeping
 from isotrain.engine import resuming
 from isotrain.engine.best import BestMetric
-from isotrain.engine.evaluation import evaluate, evaluation_feed
+from isotrain.engine.evaluation import evaluate
 from isotrain.engine.feed import Feed
 from isotrain.engine.loop import Intervals, Loop
 from isotrain.engine.saving import Saver
 from isotrain.engine.step_logger import StepLogger
-from isotrain.errors import InputError, IsotrainError, StoppedError
+from isotrain.errors import StoppedError
 from isotrain.events import Notice, TrainingStarted
 from isotrain.runs.checkpoints import EvaluationState
 from isotrain.runs.metrics import MetricsLog
 from isotrain.runs.record import RunRecord, read_record
-from isotrain.runs.storage import PARTIAL, Folder
+from isotrain.runs.storage import Folder
 from isotrain.strategies.base import Strategy
 from isotrain.system.memory import TRAINING_ADVICE, out_of_memory_explained
 from isotrain.workers import group
-from isotrain.workers.launchers.base import Worker
-from isotrain.workers.launchers.machine import describe_device
+from isotrain.workers.base import Worker
+from isotrain.workers.machine import describe_device
+from isotrain.workers.sharing import require_shared
 from isotrain.workloads.base import Workload
 from isotrain.workloads.stepping import open_stepper
+
+LastAndBest = tuple[int, int | None]
+"""The last step, which has a checkpoint, and the best step if the recipe has a `best_metric`."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,12 @@ class TrainingJob:
     strategy: str
     bookkeeping: Bookkeeping
 
-    def __call__(self, worker: Worker) -> tuple[int, EvaluationState]:
-        """Train. Return the last step, which has a checkpoint, and the record of the best step."""
+    def __call__(self, worker: Worker) -> LastAndBest:
         emit = worker.emit if worker.rank == 0 else lambda event: None
         record, workload, settings = self.record, self.workload, self.bookkeeping
         with ExitStack() as cleanup:
             cleanup.enter_context(out_of_memory_explained(TRAINING_ADVICE))
-            self._check_storage(worker)
+            require_shared(self.folder, self._written_by_this_driver, "--output-dir")
             stepper = cleanup.enter_context(
                 open_stepper(workload, record, self.strategy, worker.device, emit)
             )
@@ -64,15 +66,7 @@ class TrainingJob:
             if worker.rank == 0:
                 log = MetricsLog(self.folder, step, step - state.evaluation_owed)
             if (examples := workload.examples("eval_data")) is not None:
-                held_out = evaluation_feed(
-                    examples,
-                    feed.seed,
-                    feed.budget,
-                    feed.device,
-                    lockstep=strategy.lockstep,
-                    loader_processes=feed.loader_processes,
-                )
-                cleanup.enter_context(closing(held_out))
+                held_out = cleanup.enter_context(closing(feed.for_evaluation(examples)))
                 evaluator = partial(self._evaluate, strategy, held_out, worker)
             eval_steps = settings.eval_steps or feed.stream.steps_per_epoch
             loop = Loop(
@@ -90,28 +84,12 @@ class TrainingJob:
             threads = torch.get_num_threads()
             hardware = "; ".join(sorted(set(group.gather(describe_device(worker.device)))))
             emit(TrainingStarted(step, record.total_steps, worker.world_size, threads, hardware))
-            return loop.run(step, state)
+            step, state = loop.run(step, state)
+            return step, state.best_step
 
-    def _check_storage(self, worker: Worker) -> None:
-        """Check that every worker can read and write the run folder, long before the first save."""
-        problem = None
-        try:
-            seen = read_record(self.folder)
-            if seen is None or seen.invocation != self.record.invocation:
-                problem = "doesn't see the files that the driver wrote there"
-            else:
-                probe = f"{PARTIAL}probe-{worker.rank}"
-                self.folder.write(probe, b"")
-                self.folder.remove(probe)
-        except IsotrainError as error:
-            problem = f"can't use it ({error})"
-        for rank, (node, found) in enumerate(group.gather((socket.gethostname(), problem))):
-            if found:
-                raise InputError(
-                    f"Every worker must share {self.folder}, but worker {rank} on node {node} "
-                    f"{found}. Give --output-dir a folder that all nodes mount, or a URL such as "
-                    "s3://bucket/run with credentials on every node."
-                )
+    def _written_by_this_driver(self) -> bool:
+        record = read_record(self.folder)
+        return record is not None and record.invocation == self.record.invocation
 
     def _evaluate(
         self, strategy: Strategy, feed: Feed, worker: Worker, step: int

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from isotrain.commands.export import find_checkpoint
-from isotrain.commands.refusal import refuse_own_model
+from isotrain.commands.export import find_checkpoint, refuse_own_model
 from isotrain.config.commands import InferenceOptions
 from isotrain.config.reading import Reading
 from isotrain.data.readers.folders import HELD_OUT
@@ -25,8 +24,8 @@ from isotrain.runs.record import MODEL, read_record
 from isotrain.runs.storage import Folder
 from isotrain.system import library_logs
 from isotrain.system.scratch import scratch_folder
+from isotrain.workers.base import Launcher, SharedFolder
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Launcher, SharedFolder
 from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
 from isotrain.workloads.text.export import export_checkpoint
 from isotrain.workloads.text.inputs import with_roles

@@ -24,7 +24,7 @@ STRATEGIES = {
 """The modules are under isotrain.strategies."""
 
 TRACKERS = {"tensorboard": "tensorboard:TensorBoard"}
-"""The modules are under isotrain.progress."""
+"""The modules are under isotrain.trackers."""
 
 if TYPE_CHECKING:
     TaskName = str

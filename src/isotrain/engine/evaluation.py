@@ -8,16 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isotrain.engine.feed import Examples, Feed
-from isotrain.engine.order import RowOrder
-from isotrain.engine.plan import Budget, Sharing
+from isotrain.engine.feed import Feed
 from isotrain.engine.seeds import generators_restored, seed_everything
 from isotrain.engine.step import add_up, in_order
 from isotrain.errors import InputError
 from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.workers import group
-
-_WINDOW_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -30,24 +26,6 @@ class Evaluation:
     """The loss's outputs for the whole dataset, on the CPU."""
 
 
-def evaluation_feed(
-    examples: Examples,
-    seed: int,
-    budget: Budget,
-    device: torch.device,
-    *,
-    lockstep: bool = False,
-    loader_processes: int = 0,
-) -> Feed:
-    """A feed whose steps are consecutive windows of rows.
-
-    All windows are in epoch 0, so every evaluation gets the same random numbers.
-    """
-    windows = RowOrder(len(examples), _WINDOW_ROWS, seed, shuffle=False)
-    last, sharing = windows.steps_per_epoch, Sharing(lockstep=lockstep)
-    return Feed(examples, windows, last, seed, budget, device, sharing, loader_processes)
-
-
 def evaluate(
     forward: Callable[[Any, PassInfo], LossOutput],
     feed: Feed,
@@ -58,7 +36,7 @@ def evaluate(
     """All workers must call this, and all get the same result. It is None if any cancelled."""
     known_count = 0.0
     results: list[LossOutput] = []
-    for window in range(1, feed.last_step + 1):
+    for window in range(1, feed.stream.steps_per_epoch + 1):
         own = {}
         with torch.no_grad(), generators_restored():
             for planned, batch in feed.passes(window):
@@ -81,9 +59,7 @@ def evaluate(
         on_progress(int(window_rows[-1]) + 1)
 
     counted, terms = add_up([(result.target_count, result.terms) for result in results])
-    count, loss_sum = known_count or counted, 0.0
-    for result in results:
-        loss_sum += float(result.loss_sum)
+    count, loss_sum = known_count or counted, sum(float(result.loss_sum) for result in results)
     return Evaluation(loss_sum / count if count else math.nan, count, terms, _joined(results))
 
 

@@ -1,20 +1,22 @@
 """Read and collate the rows of one worker's passes, for training or for evaluation."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from isotrain.engine.order import Draw, Indices, Stream
+from isotrain.engine.order import Draw, Indices, RowOrder, Stream
 from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step
 from isotrain.engine.prefetch import Prefetcher
 from isotrain.engine.seeds import seed_everything
 from isotrain.workers import group
+
+_EVALUATION_WINDOW = 2048
 
 
 class Examples(Protocol):
@@ -38,6 +40,11 @@ class Examples(Protocol):
         """Make a batch. This may use the global random generators, which the feed has seeded."""
 
 
+def in_windows(examples: Examples) -> Stream:
+    """The stream for evaluation, whose steps are consecutive windows of rows."""
+    return RowOrder(len(examples), _EVALUATION_WINDOW, seed=0, shuffle=False)
+
+
 def read_batch(examples: Examples, seed: int, draw: Draw) -> Any:
     items = examples.read(draw)
     # A row is in only one micro-batch of an epoch, so the first row identifies the micro-batch.
@@ -49,13 +56,14 @@ def read_batch(examples: Examples, seed: int, draw: Draw) -> Any:
 class Feed:
     examples: Examples
     stream: Stream
-    last_step: int
     seed: int
     budget: Budget
     device: torch.device
     sharing: Sharing = field(default_factory=Sharing)
     loader_processes: int = 0
     """The number of processes that read batches ahead. With 0, the worker reads them itself."""
+    last_step: int | None = None
+    """Where reading ahead ends. The default is the end of the first epoch."""
 
     def __post_init__(self) -> None:
         self._read = partial(read_batch, self.examples, self.seed)
@@ -71,13 +79,18 @@ class Feed:
     def passes(self, step: int) -> Iterator[tuple[PlannedPass, Any]]:
         """Each of this worker's passes in `step`, with its batch on the device."""
         if self.loader_processes and step != self._next_step:
-            steps = range(step, self.last_step + 1)
+            steps = range(step, (self.last_step or self.stream.steps_per_epoch) + 1)
             self._prefetcher.start(each.draw for later in steps for each in self.plan(later))
         self._next_step = None  # If the caller stops early, the next call restarts prefetching.
         for planned in self.plan(step):
             batch = self._prefetcher.take() if self.loader_processes else self._read(planned.draw)
             yield planned, batch if self.device.type == "cpu" else to_device(batch, self.device)
         self._next_step = step + 1
+
+    def for_evaluation(self, examples: Examples) -> Self:
+        """The same feed over other rows, unshuffled. It always has the same random draws."""
+        windows, sharing = in_windows(examples), Sharing(lockstep=self.sharing.lockstep)
+        return replace(self, examples=examples, stream=windows, sharing=sharing, last_step=None)
 
     def close(self) -> None:
         self._prefetcher.close()

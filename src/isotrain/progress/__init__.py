@@ -1,13 +1,11 @@
-"""Listeners for a run's events: progress on stderr, and the trackers of --report-to."""
+"""Progress on stderr: a bar on a terminal, and a few plain lines anywhere else."""
 
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pkgutil import resolve_name
+from contextlib import contextmanager
 
-from isotrain.config.registry import TRACKERS
-from isotrain.events import Event, Listener, RunOpened
+from isotrain.events import Listener
 from isotrain.progress.lines import Lines
 
 
@@ -28,25 +26,3 @@ def watching(*, quiet: bool, bar: bool = True) -> Iterator[Listener]:
             yield display.show
     else:
         yield Lines().show
-
-
-@contextmanager
-def tracking(name: str | None, emit: Listener) -> Iterator[Listener]:
-    """Wrap `emit` to also feed a tracker, which is a class with `track(event)` and `close()`.
-
-    The tracker gets nothing before `RunOpened`, so only the process that holds the run's lock
-    tracks. After a resume, it gets the steps since the last checkpoint a second time.
-    """
-    if name is None:
-        yield emit
-        return
-    with closing(resolve_name(f"{__package__}.{TRACKERS[name]}")()) as tracker:
-        opened = False
-
-        def emit_and_track(event: Event) -> None:
-            nonlocal opened
-            if opened := opened or isinstance(event, RunOpened):
-                tracker.track(event)
-            emit(event)
-
-        yield emit_and_track

@@ -139,6 +139,12 @@ def read_output_folder(folder: Folder) -> RunRecord | None:
     return None
 
 
+def weight_hashes(run: Folder) -> dict[str, str]:
+    """Return the SHA-256 of each exported weights file, by file name."""
+    names = [name for name in (run / MODEL).names() if name.endswith(".safetensors")]
+    return {name: (run / MODEL).sha256(name) for name in names}
+
+
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ class UpdateRule:
         matrices = [tensor for tensor, ndim in parts.values() if ndim >= 2]
         # Biases and normalisation gains are not decayed.
         vectors = [tensor for tensor, ndim in parts.values() if ndim < 2]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": matrices, "weight_decay": self.recipe.weight_decay},
             {"params": vectors, "weight_decay": 0.0},
         ]

@@ -14,7 +14,7 @@ from isotrain.data.indexed import IndexedRows
 from isotrain.errors import InputError
 from isotrain.user_loop.base import CurrentWorker, Location, describe_report, plain_metrics
 from isotrain.workers.launchers import open_launcher, under_torchrun
-from isotrain.workers.launchers.machine import accelerate_environment, claim_device, local_hardware
+from isotrain.workers.machine import accelerate_environment, claim_device, local_hardware
 
 _launched: list[CurrentWorker] = []
 

@@ -32,9 +32,9 @@ from isotrain.user_loop.base import describe_report
 from isotrain.user_loop.checkpoints import History
 from isotrain.user_loop.current import inside_launch
 from isotrain.user_loop.worker import INVOCATION, LaunchJob
-from isotrain.workers.copying import stored_for_workers
+from isotrain.workers.base import Supervision
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Supervision
+from isotrain.workers.sharing import stored_for_workers
 
 HISTORY = "history.jsonl"
 _SECONDS_BETWEEN_LINES = 5.0

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from isotrain.errors import InputError
 from isotrain.system.overrides import environment, replaced
-from isotrain.workers.launchers.base import Worker
-from isotrain.workers.launchers.machine import accelerate_environment
+from isotrain.workers.base import Worker
+from isotrain.workers.machine import accelerate_environment
 from isotrain.workers.process import process_group
 
 

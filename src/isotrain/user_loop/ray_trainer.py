@@ -13,8 +13,8 @@ from isotrain.data.indexed import IndexedRows
 from isotrain.errors import InputError
 from isotrain.system.scratch import scratch_folder
 from isotrain.user_loop.base import CurrentWorker, Location, plain_metrics
-from isotrain.workers.copying import indexed_together
-from isotrain.workers.launchers.machine import accelerate_environment
+from isotrain.workers.machine import accelerate_environment
+from isotrain.workers.sharing import indexed_together
 
 
 def trainer_worker() -> CurrentWorker | None:

@@ -1,6 +1,5 @@
 """The part of `launch` that runs on each worker: call the function, and handle its reports."""
 
-import socket
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -19,8 +18,9 @@ from isotrain.user_loop.checkpoints import Checkpoints, History
 from isotrain.user_loop.current import as_current_worker
 from isotrain.user_loop.environment import as_under_torchrun, prints_copied
 from isotrain.workers import group
-from isotrain.workers.launchers.base import SharedFolder, Worker
-from isotrain.workers.launchers.in_process import DriverWorker
+from isotrain.workers.base import SharedFolder, Worker
+from isotrain.workers.in_process import DriverWorker
+from isotrain.workers.sharing import require_shared
 
 INVOCATION = ".invocation"
 # A report to Ray Train blocks on its controller, so most reports without a checkpoint are not sent.
@@ -110,20 +110,12 @@ class _LaunchedWorker(CurrentWorker):
         return self._datasets[name]
 
     def check_storage(self) -> None:
-        if self._storage_checked:
-            return
-        folder = self._job.folder
-        try:
-            shared = folder.read(INVOCATION).decode() == self._job.invocation
-        except Exception:  # Each object store's client has its own exception classes.
-            shared = False
-        for rank, (node, sees) in enumerate(group.gather((socket.gethostname(), shared))):
-            if not sees:
-                raise InputError(
-                    f"Checkpoints go to {folder}, but worker {rank} on node {node} doesn't see "
-                    "what the driver wrote there. Give output_dir a folder that all nodes mount, "
-                    "or a URL such as s3://bucket/run with credentials on every node."
-                )
+        def written_by_this_driver() -> bool:
+            return folder.has(INVOCATION) and folder.read(INVOCATION) == invocation.encode()
+
+        folder, invocation = self._job.folder, self._job.invocation
+        if not self._storage_checked:
+            require_shared(folder, written_by_this_driver, "output_dir")
         self._storage_checked = True
 
     def finish(self, value: Any) -> LaunchResult:

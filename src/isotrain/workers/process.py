@@ -6,31 +6,25 @@ A single worker runs in the user's own process, so the settings must be undone a
 import ctypes
 import gc
 import platform
-import socket
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
 
 from isotrain.system.overrides import environment, replaced
+from isotrain.workers.machine import BACKENDS, LOOPBACK_COLLECTIVES
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
-def loopback_only() -> AbstractContextManager[None]:
-    """Keep new process groups on loopback. Even a group of one listens on a public address."""
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    return environment({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback})
-
-
 def start_lone_group(device: torch.device) -> None:
     """Start a default process group of one worker, which sharding libraries need."""
-    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
     store = dist.HashStore()  # type: ignore[attr-defined]
-    with loopback_only(), replaced(sys, "excepthook", sys.excepthook):  # torch installs its own.
-        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+    # Even a group of one would listen on a public address, and torch installs its own excepthook.
+    with environment(LOOPBACK_COLLECTIVES), replaced(sys, "excepthook", sys.excepthook):
+        dist.init_process_group(BACKENDS[device.type], store=store, rank=0, world_size=1)
 
 
 @contextmanager
@@ -40,7 +34,7 @@ def process_group(device: torch.device) -> Iterator[None]:
         if not dist.is_initialized():
             start_lone_group(device)
             undo.callback(dist.destroy_process_group)
-            undo.enter_context(loopback_only())
+            undo.enter_context(environment(LOOPBACK_COLLECTIVES))
         yield
 
 

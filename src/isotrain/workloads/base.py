@@ -15,7 +15,7 @@ from isotrain.runs.record import RunRecord
 from isotrain.runs.storage import Folder
 from isotrain.strategies.objective import Loss
 from isotrain.strategies.optimizer import UpdateRule
-from isotrain.workers.launchers.base import Launcher
+from isotrain.workers.base import Launcher
 
 Split = Literal["train_data", "eval_data"]
 

@@ -9,7 +9,7 @@ from isotrain.config.resolved import CustomRecipe, TextRecipe
 from isotrain.engine.seeds import NUMERICS_VERSION
 from isotrain.errors import counted
 from isotrain.runs.record import RunRecord, library_versions
-from isotrain.workers.launchers.base import Hardware
+from isotrain.workers.machine import Hardware
 
 RunOptions = TypeVar("RunOptions", TrainOptions, CustomOptions)
 
@@ -33,7 +33,7 @@ def with_earlier_defaults(options: RunOptions, previous: RunRecord | None) -> Ru
         return options
     left_out = type(options).model_fields.keys() - options.model_fields_set
     kept = {name: getattr(previous.recipe, name) for name in left_out & set(previous.defaulted)}
-    return options.model_construct(options.model_fields_set, **dict(options) | kept)
+    return options.model_construct(_fields_set=options.model_fields_set, **dict(options) | kept)
 
 
 def make_record(
@@ -59,17 +59,17 @@ def make_record(
         weight_decay = 0.01 if options.optimizer == "adamw" else 0.0
     best_metric = options.best_metric or ("loss" if options.early_stopping else None)
 
+    device = hardware.device_type
     shared = {
         "precision": options.precision or ("bf16" if hardware.supports_bf16 else "fp32"),
-        "micro_batch_tokens": options.micro_batch_tokens
-        or MICRO_BATCH_TOKENS[hardware.device_type],
+        "micro_batch_tokens": options.micro_batch_tokens or MICRO_BATCH_TOKENS[device],
         "global_batch_size": batch_size,
         "epochs": epochs,
         "warmup_steps": warmup_steps,
         "weight_decay": weight_decay,
         "best_metric": best_metric and best_metric.removeprefix("eval_"),
         "eval_steps": options.eval_steps if best_metric else None,
-        "device_type": hardware.device_type,
+        "device_type": device,
         "numerics_version": NUMERICS_VERSION,
     }
     built_in = isinstance(options, TrainOptions)

@@ -52,7 +52,7 @@ def open_stepper(
         joins = packed and strategy.may_join and not _collates_at_random(examples, order)
         sharing, last = Sharing(packed, joins, strategy.lockstep), record.total_steps
         loaders = workload.loader_processes
-        feed = Feed(examples, order, last, recipe.seed, budget, device, sharing, loaders)
+        feed = Feed(examples, order, recipe.seed, budget, device, sharing, loaders, last)
         with closing(feed):
             yield Stepper(strategy, feed, Schedule(recipe, last))
 

@@ -5,9 +5,9 @@ import torch
 
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError, WorkerError
+from isotrain.workers.base import Supervision
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Supervision
-from isotrain.workers.launchers.machine import torch_threads, usable_cores
+from isotrain.workers.machine import torch_threads, usable_cores
 from tests.workers import jobs
 
 

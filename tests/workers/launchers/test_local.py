@@ -12,9 +12,9 @@ import pytest
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError, StoppedError, WorkerError, WorkerLostError
 from isotrain.events import Restarting
+from isotrain.workers.base import Supervision
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Supervision
-from isotrain.workers.launchers.machine import usable_cores
+from isotrain.workers.machine import usable_cores
 from tests.support.network import NetworkGuard, beyond_loopback, listening_sockets, process_tree
 from tests.workers import jobs
 
@@ -167,7 +167,7 @@ DRIVER = """
 from pathlib import Path
 from isotrain.config.layout import Placement
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Supervision
+from isotrain.workers.base import Supervision
 
 def job(worker):
     import time, torch.distributed as dist

@@ -6,7 +6,7 @@ import torch
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.machine import usable_cores
+from isotrain.workers.machine import usable_cores
 
 
 @pytest.mark.parametrize(

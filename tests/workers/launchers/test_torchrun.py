@@ -16,7 +16,7 @@ def seen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
     command, environment = loopback_torchrun(2, folder)
     subprocess.run(
-        [*command, "-m", "tests.workers.launchers.torchrun_script"],
+        [*command, "-m", "tests.workers.torchrun_script"],
         env=os.environ | environment | {"PYTHONPATH": str(Path(__file__).parents[3])},
         cwd=folder,
         check=True,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError, IsotrainError
+from isotrain.workers.base import Supervision
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Supervision
 from tests.workers import jobs
 
 

@@ -18,7 +18,7 @@ from typing import Protocol
 from isotrain.checks.audit.observations import Failure, Replay, Trace, WorkerSpec
 from isotrain.checks.audit.workspace import mirror, remove_created
 from isotrain.errors import InputError, RunError, WorkerError, counted
-from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES, usable_cores
+from isotrain.workers.machine import LOOPBACK_COLLECTIVES, usable_cores
 
 ENVIRONMENT = {
     # Compiled code would bypass the hooks.

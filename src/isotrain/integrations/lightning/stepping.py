@@ -26,8 +26,8 @@ from isotrain.integrations.lightning.reporting import Reporter
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.steps import Pass, StepPlan, require_batch_size
 from isotrain.integrations.targets import CountTargets, counter_for
-from isotrain.system.overrides import replaced
-from isotrain.workers.process import loopback_only
+from isotrain.system.overrides import environment, replaced
+from isotrain.workers.machine import LOOPBACK_COLLECTIVES
 
 _RECIPE_KEY = "isotrain_recipe"
 
@@ -86,7 +86,7 @@ class Stepping(ParallelStrategy):
         trainer.callbacks.append(self._reporter)  # type: ignore[attr-defined]
         self._saved_recipe = None
         if self.world_size == 1:
-            self._until_teardown.enter_context(loopback_only())
+            self._until_teardown.enter_context(environment(LOOPBACK_COLLECTIVES))
         super().setup_environment()
 
     def teardown(self) -> None:

@@ -35,7 +35,7 @@ from isotrain.integrations.transformers.refusals import require_supported
 from isotrain.integrations.transformers.reporting import RECIPE_FILE, Reporter
 from isotrain.system.overrides import replaced
 from isotrain.user_loop.current import current_worker
-from isotrain.workers.copying import indexed_together
+from isotrain.workers.sharing import indexed_together
 
 
 class Trainer(transformers.Trainer):

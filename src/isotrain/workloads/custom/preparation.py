@@ -20,8 +20,8 @@ from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.record import RunRecord
 from isotrain.runs.storage import Folder
 from isotrain.system.failures import error_context
-from isotrain.workers.copying import stored_for_workers
-from isotrain.workers.launchers.base import Launcher
+from isotrain.workers.base import Launcher
+from isotrain.workers.sharing import stored_for_workers
 from isotrain.workloads.base import Split
 from isotrain.workloads.custom.dataset import DatasetExamples
 from isotrain.workloads.custom.fingerprints import code_hash, content_hash, data_hash

@@ -16,7 +16,7 @@ from isotrain.events import Listener
 from isotrain.runs.record import RunRecord
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers import group
-from isotrain.workers.launchers.base import SharedFolder
+from isotrain.workers.base import SharedFolder
 from isotrain.workloads.base import Metrics, ModelAndLoss, Split
 from isotrain.workloads.custom.dataset import DatasetExamples
 from isotrain.workloads.custom.fingerprints import content_hash

@@ -25,7 +25,7 @@ from isotrain.runs.state import WEIGHT
 from isotrain.runs.storage import Folder
 from isotrain.system.files import writing
 from isotrain.system.scratch import scratch_folder
-from isotrain.workers.launchers.machine import torch_threads
+from isotrain.workers.machine import torch_threads
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import task_of_model
 from isotrain.workloads.text.workload import adapt, load

@@ -14,7 +14,7 @@ from isotrain.data.views import BATCH_ROWS, Roles, split
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models.source import Source, fetch
-from isotrain.workers.launchers.base import Launcher
+from isotrain.workers.base import Launcher
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import task_for_training
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser, describe

@@ -13,7 +13,7 @@ from isotrain.models.building import Loaded, enable_gradient_checkpointing
 from isotrain.runs.checkpoints import Checkpoint, digest
 from isotrain.runs.record import ADAPTER, MODEL, RunRecord
 from isotrain.runs.storage import Folder
-from isotrain.workers.launchers.base import Launcher
+from isotrain.workers.base import Launcher
 from isotrain.workloads.recipe import SGD_LEARNING_RATE, make_record, with_earlier_defaults
 from isotrain.workloads.text.export import save_blueprint, write_model
 from isotrain.workloads.text.inputs import open_inputs, tokenize_all

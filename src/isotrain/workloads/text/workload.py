@@ -21,7 +21,7 @@ from isotrain.models.fast import packer_of, speed_up
 from isotrain.runs.confusions import Confusions
 from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.optimizer import UpdateRule
-from isotrain.workers.launchers.base import SharedFolder
+from isotrain.workers.base import SharedFolder
 from isotrain.workloads.base import Metrics, ModelAndLoss, Split
 from isotrain.workloads.text.tasks.base import Batch, Task
 
@@ -75,9 +75,7 @@ class TextWorkload:
         if biases and (self.weights is None or biases[0] in loaded.new_weights):
             self._start_at_mean_target(model)
         speed_up(model, self.recipe.device_type)
-        return ModelAndLoss(
-            model, partial(task_loss, self.task), packed=packer_of(model) is not None
-        )
+        return ModelAndLoss(model, partial(task_loss, self.task), packer_of(model) is not None)
 
     def _start_at_mean_target(self, model: nn.Module) -> None:
         """A bias that starts at 0 wastes the first steps on the mean, and may never recover."""

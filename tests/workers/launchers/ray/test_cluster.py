@@ -12,8 +12,8 @@ import pytest
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError, StoppedError, WorkerError, WorkerLostError
 from isotrain.events import Restarting
+from isotrain.workers.base import Supervision
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Supervision
 from tests.support.network import beyond_loopback, listening_sockets
 from tests.workers import jobs
 
@@ -125,7 +125,7 @@ def load_nothing(device):
 def test_a_map_runs_on_the_users_own_ray_and_leaves_it_connected(cluster, tmp_path):
     import ray
 
-    from isotrain.workers.launchers.ray.connection import connected
+    from isotrain.workers.ray.connection import connected
 
     with connected(cluster.address, None):
         with (

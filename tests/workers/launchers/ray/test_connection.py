@@ -8,7 +8,7 @@ import pytest
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.ray import internals
+from isotrain.workers.ray import internals
 
 
 @pytest.mark.parametrize("address", ["ray://127.0.0.1:10001", "http://127.0.0.1:8265", "localhost"])
@@ -52,7 +52,7 @@ def test_ray_still_reads_the_private_names_that_are_overridden():
 
 
 def test_only_the_added_warning_filter_is_removed_afterwards():
-    from isotrain.workers.launchers.ray.data import idle_warning_ignored
+    from isotrain.workers.ray.data import idle_warning_ignored
 
     before = list(warnings.filters)
     with warnings.catch_warnings(record=True) as shown:

@@ -20,7 +20,7 @@ import json, os, sys
 from pathlib import Path
 from isotrain.config.layout import Placement
 from isotrain.workers.launchers import open_launcher
-from isotrain.workers.launchers.base import Supervision
+from isotrain.workers.base import Supervision
 from tests.workers import jobs
 
 def job(worker):

@@ -11,7 +11,7 @@ from isotrain.config.commands import TrainOptions
 from isotrain.config.layout import Placement
 from isotrain.data.sources import open_table
 from isotrain.data.views import Roles
-from isotrain.workers.launchers.in_process import InProcessLauncher
+from isotrain.workers.in_process import InProcessLauncher
 from isotrain.workloads.text.inputs import open_inputs, tokenize_all
 from tests.support.runs import assert_same_run
 from tests.support.tiny import make_rows

@@ -20,8 +20,8 @@ _LAUNCHER = re.compile(
     r"(^|[/ ])(torchrun|mpirun|torch\.distributed\.(run|launch)|accelerate launch)( |$)"
 )
 _RAY = re.compile(r"(^|[/ ])(ray start|ray\.scripts\.scripts start|gcs_server|raylet)( |$)")
-_OWN_RAY_NODE = "isotrain.workers.launchers.ray.private_node"
-_OWN_TORCHRUN = "isotrain.workers.launchers.torchrun"
+_OWN_RAY_NODE = "isotrain.workers.ray.private_node"
+_OWN_TORCHRUN = "isotrain.workers.torchrun"
 _AS_UNDER_TORCHRUN = (
     "Audit a script that trains in its own process, and takes RANK and WORLD_SIZE from the "
     "environment, as under torchrun."

@@ -24,7 +24,7 @@ from isotrain.checks.audit.hooks.state import WorkerState
 from isotrain.checks.audit.hooks.training import Training
 from isotrain.checks.audit.hooks.uploads import refuse_uploads
 from isotrain.checks.audit.observations import Failure, WorkerSpec
-from isotrain.workers.launchers.machine import accelerate_environment
+from isotrain.workers.machine import accelerate_environment
 
 
 def main(spec_file: str) -> NoReturn:

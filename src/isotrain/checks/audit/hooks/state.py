@@ -6,18 +6,9 @@ import threading
 from contextlib import suppress
 from typing import NoReturn
 
+from isotrain.checks.audit import observations
 from isotrain.checks.audit.hooks.generators import DrawTracker, global_generators
-from isotrain.checks.audit.observations import (
-    ENOUGH_STEPS,
-    MAX_STEPS,
-    PROBE_STEPS,
-    STEPS_PER_EPOCH,
-    Epoch,
-    Failure,
-    Step,
-    Trace,
-    WorkerSpec,
-)
+from isotrain.checks.audit.observations import Epoch, Failure, Step, Trace, WorkerSpec
 
 
 class WorkerState:
@@ -35,7 +26,7 @@ class WorkerState:
 
     @property
     def probing(self) -> bool:
-        return len(self.trace.steps) < PROBE_STEPS
+        return len(self.trace.steps) < observations.PROBE_STEPS
 
     def note_training(self) -> None:
         """Record that the current epoch is a training epoch."""
@@ -56,18 +47,18 @@ class WorkerState:
             return False
         early = epoch.number in list(self._epoch_starts)[:2]
         taken = len(self.trace.steps) - self._epoch_starts[epoch.number]
-        return taken >= (STEPS_PER_EPOCH if early else 1)
+        return taken >= (observations.STEPS_PER_EPOCH if early else 1)
 
     def close_step(self) -> None:
         self.trace.steps.append(self.step)
         self.step = Step()
         steps = len(self.trace.steps)
-        if steps >= (PROBE_STEPS if self.spec.replay else MAX_STEPS):
+        if steps >= (observations.PROBE_STEPS if self.spec.replay else observations.MAX_STEPS):
             self.end()
         # Maybe only one worker evaluates, so it announces the last step in a file. The others
         # can't finish that step without it, so they are sure to see the file in time.
         seen_all = self.trace.evaluations and len(self.trace.epochs) > 1
-        if seen_all and steps >= ENOUGH_STEPS - 1:
+        if seen_all and steps >= observations.ENOUGH_STEPS - 1:
             with suppress(FileExistsError):
                 self._last_step.symlink_to(str(steps + 1))
         if self._last_step.is_symlink() and steps >= int(str(self._last_step.readlink())):

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from isotrain.errors import RunError
-from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES
+from isotrain.workers.machine import LOOPBACK_COLLECTIVES
 
 # Ray puts sockets about 67 characters below its folder, and a Mac allows such a path 103.
 _LONGEST_TEMP_DIR = 14

@@ -23,14 +23,14 @@ import cloudpickle
 
 from isotrain.events import Event
 from isotrain.system.failures import as_failure
-from isotrain.workers.launchers.base import Worker
-from isotrain.workers.launchers.machine import BACKENDS, claim_device
+from isotrain.workers.base import Worker
+from isotrain.workers.machine import BACKENDS, claim_device
 
 # SIGTERM is blocked until `serve` has installed its handler.
 _BOOTSTRAP = """\
 import sys; sys.path[:] = sys.argv[4:]
 import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-from isotrain.workers.launchers.worker_process import main; main()"""
+from isotrain.workers.worker_process import main; main()"""
 
 
 @dataclass(frozen=True)

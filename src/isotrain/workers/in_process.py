@@ -7,15 +7,13 @@ import torch
 
 from isotrain.events import Event
 from isotrain.system.failures import error_context
-from isotrain.workers.launchers.machine import claim_device, local_hardware, threads_for, torch_threads
-from isotrain.workers.launchers.base import (
+from isotrain.workers.base import Item, Launcher, Load, Result, Supervision, Worker
+from isotrain.workers.machine import (
     Hardware,
-    Item,
-    Launcher,
-    Load,
-    Result,
-    Supervision,
-    Worker,
+    claim_device,
+    local_hardware,
+    threads_for,
+    torch_threads,
 )
 
 
@@ -26,13 +24,8 @@ class InProcessLauncher(Launcher):
         return local_hardware(self.placement.device, workers_here=1)
 
     def run(self, job: Callable[[Worker], Result], supervision: Supervision) -> Result:
-        worker = DriverWorker(
-            0, 1, self._device(), supervision
-        )
-        with (
-            torch_threads(threads_for(self.placement, 1)),
-            error_context("Worker 0")
-        ):
+        worker = DriverWorker(0, 1, self._device(), supervision)
+        with torch_threads(threads_for(self.placement, 1)), error_context("Worker 0"):
             return job(worker)
 
     def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:

@@ -22,9 +22,9 @@ from typing import Any
 
 from isotrain.errors import IsotrainError, WorkerError, WorkerLostError
 from isotrain.system.failures import first_cause, grace_seconds, pickled
-from isotrain.workers.launchers.base import Item, Load, Result, Supervision, Worker
-from isotrain.workers.launchers.machine import LOOPBACK_COLLECTIVES, accelerate_environment
-from isotrain.workers.launchers.worker_process import WorkerSpec, command_line
+from isotrain.workers.base import Item, Load, Result, Supervision, Worker
+from isotrain.workers.machine import LOOPBACK_COLLECTIVES, accelerate_environment
+from isotrain.workers.worker_process import WorkerSpec, command_line
 
 _POLL_SECONDS = 0.05
 _ITEMS_AHEAD_PER_WORKER = 4

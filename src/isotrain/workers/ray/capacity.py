@@ -9,8 +9,8 @@ import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
 from isotrain.errors import InputError, StoppedError
-from isotrain.workers.launchers.ray.connection import fetch, on_node
-from isotrain.workers.launchers.ray.spec import WorkerShape
+from isotrain.workers.ray.connection import fetch, on_node
+from isotrain.workers.ray.spec import WorkerShape
 
 _SETTLE_SECONDS = 3.0
 

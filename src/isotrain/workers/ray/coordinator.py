@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from isotrain.workers.launchers.ray.spec import AttemptSpec
+from isotrain.workers.ray.spec import AttemptSpec
 
 
 class Coordinator:
@@ -61,7 +61,7 @@ class Coordinator:
 
     def _train(self, myself: Any) -> None:
         try:
-            from isotrain.workers.launchers.ray.train import fit
+            from isotrain.workers.ray.train import fit
 
             self._ending = "finished", fit(self._spec, myself)
         except BaseException as error:

@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from isotrain.errors import InputError, WorkerLostError
 from isotrain.system.overrides import environment, replaced
-from isotrain.workers.launchers.ray.internals import driver_settings, stop_data_executors
+from isotrain.workers.ray.internals import driver_settings, stop_data_executors
 
 _REMEDY = (
     "Give the head node's HOST:PORT (Ray's default port is 6379) or auto, on a machine that is "

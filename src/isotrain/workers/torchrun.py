@@ -22,18 +22,10 @@ from isotrain.config.layout import Placement
 from isotrain.errors import InputError, IsotrainError, RunError
 from isotrain.system.failures import as_failure, error_context, first_cause, grace_seconds
 from isotrain.system.overrides import environment
-from isotrain.workers import group
-from isotrain.workers.launchers import machine
-from isotrain.workers.launchers.base import (
-    Hardware,
-    Item,
-    Launcher,
-    Load,
-    Result,
-    Supervision,
-    Worker,
-)
-from isotrain.workers.launchers.in_process import DriverWorker
+from isotrain.workers import group, machine
+from isotrain.workers.base import Item, Launcher, Load, Result, Supervision, Worker
+from isotrain.workers.in_process import DriverWorker
+from isotrain.workers.machine import Hardware
 
 # The other workers wait for as long as the leader (rank 0) tokenises or exports.
 _CONTROL_TIMEOUT = timedelta(days=7)

@@ -9,12 +9,12 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError
-from isotrain.workers.launchers.base import Hardware
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +26,14 @@ LOOPBACK_COLLECTIVES = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
 }
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The workers' device type, which may differ from the driver's."""
+
+    device_type: Literal["cpu", "cuda"]
+    supports_bf16: bool = False
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

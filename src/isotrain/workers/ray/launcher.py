@@ -15,23 +15,14 @@ from isotrain.errors import InputError, WorkerLostError
 from isotrain.events import Restarting
 from isotrain.system.failures import pickled
 from isotrain.system.overrides import environment
-from isotrain.workers.launchers.base import (
-    Hardware,
-    Item,
-    Launcher,
-    Load,
-    Result,
-    SharedFolder,
-    Supervision,
-    Worker,
-)
-from isotrain.workers.launchers.machine import local_hardware, threads_for, usable_cores
-from isotrain.workers.launchers.ray.attempt import Attempt, ClusterGrew
-from isotrain.workers.launchers.ray.capacity import wait_for_workers
-from isotrain.workers.launchers.ray.connection import RayLog, check_address, connected, fetch
-from isotrain.workers.launchers.ray.private_node import PrivateNode
-from isotrain.workers.launchers.ray.shared_folder import ClusterFolder
-from isotrain.workers.launchers.ray.spec import AttemptSpec, WorkerShape
+from isotrain.workers.base import Item, Launcher, Load, Result, SharedFolder, Supervision, Worker
+from isotrain.workers.machine import Hardware, local_hardware, threads_for, usable_cores
+from isotrain.workers.ray.attempt import Attempt, ClusterGrew
+from isotrain.workers.ray.capacity import wait_for_workers
+from isotrain.workers.ray.connection import RayLog, check_address, connected, fetch
+from isotrain.workers.ray.private_node import PrivateNode
+from isotrain.workers.ray.shared_folder import ClusterFolder
+from isotrain.workers.ray.spec import AttemptSpec, WorkerShape
 
 _MOST_PREPROCESS_TASKS = 32
 
@@ -116,7 +107,7 @@ class RayLauncher(Launcher):
             supervision.on_event(Restarting(reason))
 
     def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:
-        from isotrain.workers.launchers.ray import data
+        from isotrain.workers.ray import data
 
         shape, workers = self._workers(logs)
         self._capture_data_log()
@@ -129,7 +120,7 @@ class RayLauncher(Launcher):
     ) -> Iterator[Result]:
         if self._node:
             return super().preprocess(function, items)
-        from isotrain.workers.launchers.ray import data
+        from isotrain.workers.ray import data
 
         # Fail if no CPU is free, since Ray Data would wait for ever.
         wait_for_workers(WorkerShape("cpu", 1, 1), 1, 1, self.placement.cluster_timeout)

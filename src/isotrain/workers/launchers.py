@@ -4,13 +4,13 @@ import os
 import pkgutil
 
 from isotrain.config.layout import Placement
-from isotrain.workers.launchers.base import Launcher
+from isotrain.workers.base import Launcher
 
 LAUNCHERS = {
-    "in-process": "isotrain.workers.launchers.in_process:InProcessLauncher",
-    "local": "isotrain.workers.launchers.local:LocalLauncher",
-    "torchrun": "isotrain.workers.launchers.torchrun:TorchrunLauncher",
-    "ray": "isotrain.workers.launchers.ray.launcher:RayLauncher",
+    "in-process": "isotrain.workers.in_process:InProcessLauncher",
+    "local": "isotrain.workers.local:LocalLauncher",
+    "torchrun": "isotrain.workers.torchrun:TorchrunLauncher",
+    "ray": "isotrain.workers.ray.launcher:RayLauncher",
 }
 
 

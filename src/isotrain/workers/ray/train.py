@@ -18,9 +18,9 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from isotrain.events import Event
 from isotrain.system.failures import as_failure
-from isotrain.workers.launchers import machine
-from isotrain.workers.launchers.base import Worker
-from isotrain.workers.launchers.ray.spec import AttemptSpec
+from isotrain.workers import machine
+from isotrain.workers.base import Worker
+from isotrain.workers.ray.spec import AttemptSpec
 
 _HEARTBEAT_SECONDS = 0.2
 

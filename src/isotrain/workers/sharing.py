@@ -1,6 +1,7 @@
-"""Make a dataset's rows readable on every worker, whether or not there is a driver."""
+"""Make sure that every worker can read a dataset's rows, and use the run's folder."""
 
 import itertools
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -8,15 +9,36 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.data.indexed import FILES, IndexedRows, owning, write_rows
-from isotrain.runs.storage import Folder
+from isotrain.errors import InputError, IsotrainError
+from isotrain.runs.storage import PARTIAL, Folder
 from isotrain.system.files import writing
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers import group
-from isotrain.workers.launchers.base import Launcher, LocalFolder, SharedFolder
+from isotrain.workers.base import Launcher, LocalFolder, SharedFolder
 
 _CHUNK_BYTES = 32 * 2**20
 
 OnLeader = Callable[[Callable[[], Any]], Any]
+
+
+def require_shared(folder: Folder, has_drivers_files: Callable[[], bool], option: str) -> None:
+    """Call this on all workers. It fails early if one can't use the folder that the driver uses."""
+    problem, probe = None, f"{PARTIAL}probe-{group.rank()}"
+    try:
+        if has_drivers_files():
+            folder.write(probe, b"")
+            folder.remove(probe)
+        else:
+            problem = "doesn't see the files that the driver wrote there"
+    except IsotrainError as error:
+        problem = f"can't use it ({error})"
+    for rank, (node, found) in enumerate(group.gather((socket.gethostname(), problem))):
+        if found:
+            raise InputError(
+                f"Every worker must share {folder}, but worker {rank} on node {node} {found}. Give "
+                f"{option} a folder that all nodes mount, or a URL such as s3://bucket/run with "
+                "credentials on every node."
+            )
 
 
 def stored_for_workers(

@@ -18,9 +18,9 @@ from ray.data.block import BlockMetadata
 
 from isotrain.errors import IsotrainError
 from isotrain.system.failures import as_failure, pickled
-from isotrain.workers.launchers.machine import claim_device
-from isotrain.workers.launchers.ray.connection import fetch, on_node, worker_lost
-from isotrain.workers.launchers.ray.spec import WorkerShape
+from isotrain.workers.machine import claim_device
+from isotrain.workers.ray.connection import fetch, on_node, worker_lost
+from isotrain.workers.ray.spec import WorkerShape
 
 _ITEMS_AHEAD_PER_WORKER = 4
 _MOST_LOSSES_IN_A_ROW = 3

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from isotrain.config.layout import Placement
 from isotrain.events import Event, Listener
+from isotrain.workers.machine import Hardware
 
 if TYPE_CHECKING:
     import torch
@@ -19,14 +20,6 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Load = Callable[["torch.device"], Callable[[Item], Result]]
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """The workers' device type, which may differ from the driver's."""
-
-    device_type: Literal["cpu", "cuda"]
-    supports_bf16: bool = False
 
 
 class SharedFolder(Protocol):

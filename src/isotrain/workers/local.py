@@ -7,17 +7,9 @@ from pathlib import Path
 from isotrain.config.layout import Placement
 from isotrain.errors import WorkerLostError
 from isotrain.events import Restarting
-from isotrain.workers.launchers.base import (
-    Hardware,
-    Item,
-    Launcher,
-    Load,
-    Result,
-    Supervision,
-    Worker,
-)
-from isotrain.workers.launchers.machine import local_hardware, threads_for
-from isotrain.workers.launchers.worker_group import WorkerGroup
+from isotrain.workers.base import Item, Launcher, Load, Result, Supervision, Worker
+from isotrain.workers.machine import Hardware, local_hardware, threads_for
+from isotrain.workers.worker_group import WorkerGroup
 
 
 class LocalLauncher(Launcher):

@@ -10,11 +10,11 @@ import ray
 
 from isotrain.errors import IsotrainError, RunError, StoppedError, WorkerLostError
 from isotrain.system.failures import first_cause, grace_seconds
-from isotrain.workers.launchers.base import Supervision
-from isotrain.workers.launchers.ray.capacity import Slots, any_node_lost, live_nodes
-from isotrain.workers.launchers.ray.connection import fetch, on_node, worker_lost
-from isotrain.workers.launchers.ray.coordinator import Coordinator
-from isotrain.workers.launchers.ray.spec import AttemptSpec
+from isotrain.workers.base import Supervision
+from isotrain.workers.ray.capacity import Slots, any_node_lost, live_nodes
+from isotrain.workers.ray.connection import fetch, on_node, worker_lost
+from isotrain.workers.ray.coordinator import Coordinator
+from isotrain.workers.ray.spec import AttemptSpec
 
 _POLL_SECONDS = 0.1
 _HEARTBEAT_TIMEOUT_SECONDS = 15.0

@@ -4,11 +4,12 @@ import math
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
 from typing import Any
 
-from isotrain.errors import InputError, IsotrainError
-from isotrain.events import Evaluated, Event, RunOpened, StepFinished, TrainingStarted
+from torch.utils.tensorboard.writer import SummaryWriter
+
+from isotrain.errors import IsotrainError
+from isotrain.events import Evaluated, Event, StepFinished, TrainingStarted
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.storage import Folder
 from isotrain.system.scratch import scratch_folder
@@ -17,20 +18,14 @@ _FOLDER = "tensorboard"
 
 
 class TensorBoard:
-    def __init__(self) -> None:
-        if find_spec("tensorboard") is None:
-            raise InputError("TensorBoard is not installed. Run: pip install tensorboard")
-        self._cleanup = ExitStack()
+    def __init__(self, run: Folder) -> None:
+        self._run, self._cleanup = run, ExitStack()
+        self._local = (run.local_path or self._cleanup.enter_context(scratch_folder())) / _FOLDER
         self._writer: Any = None
+        self._rewrite(math.inf)  # A finished run sends no events.
 
     def track(self, event: Event) -> None:
         match event:
-            case RunOpened(location, finished):
-                self._run = Folder(location)
-                root = self._run.local_path or self._cleanup.enter_context(scratch_folder())
-                self._local = root / _FOLDER
-                if finished:
-                    self._rewrite(math.inf)
             case TrainingStarted(completed_steps):
                 self._rewrite(completed_steps)
             case StepFinished(record):
@@ -42,16 +37,13 @@ class TensorBoard:
         """Close the event files, and upload them if the run folder is a URL."""
         # A failed upload must not hide the error that ended the run.
         with self._cleanup, suppress(IsotrainError):
-            if self._writer is not None:
-                self._writer.close()
-                if self._run.local_path is None:
-                    self._run.remove(_FOLDER)
-                    (self._run / _FOLDER).upload(self._local)
+            self._writer.close()
+            if self._run.local_path is None:
+                self._run.remove(_FOLDER)
+                (self._run / _FOLDER).upload(self._local)
 
     def _rewrite(self, last_step: float) -> None:
         """Rewrite the event files up to `last_step`, so that repeated steps don't appear twice."""
-        from torch.utils.tensorboard.writer import SummaryWriter
-
         if self._writer is not None:
             self._writer.close()
         shutil.rmtree(self._local, ignore_errors=True)

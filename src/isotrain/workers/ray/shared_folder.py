@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from isotrain.errors import RunError
 from isotrain.system.scratch import cache_root
-from isotrain.workers.launchers.ray.connection import on_node
+from isotrain.workers.ray.connection import on_node
 
 _CHUNK_BYTES = 32 * 2**20
 
