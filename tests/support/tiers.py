@@ -4,7 +4,7 @@
 LONGEST_FIRST = [
     "tests/examples/test_lightning_strategies.py",
     "tests/commands/test_on_ray.py",
-    "tests/workers/launchers/ray/test_cluster.py",
+    "tests/workers/ray/test_cluster.py",
     "tests/checks/audit/test_faults.py",
     "tests/user_loop/test_scripts.py",
     "tests/cli/test_processes.py",

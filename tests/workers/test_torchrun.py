@@ -17,7 +17,7 @@ def seen(tmp_path_factory):
     command, environment = loopback_torchrun(2, folder)
     subprocess.run(
         [*command, "-m", "tests.workers.torchrun_script"],
-        env=os.environ | environment | {"PYTHONPATH": str(Path(__file__).parents[3])},
+        env=os.environ | environment | {"PYTHONPATH": str(Path(__file__).parents[2])},
         cwd=folder,
         check=True,
     )
