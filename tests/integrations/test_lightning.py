@@ -152,6 +152,8 @@ def test_a_fitted_trainer_can_save_validate_and_predict(name):
         module, trainer = Predicting(job), trainer_for(name, enable_checkpointing=False)
         trainer.fit(module, job.train_loader())
         trainer.save_checkpoint("after.ckpt")
+        hooks = [hook for each in module.modules() for hook in each._forward_pre_hooks.values()]
+        assert "ModuleOrder" not in repr(hooks)
         (scores,) = trainer.validate(module, job.eval_loader(), verbose=False)
         (tested,) = trainer.test(module, job.eval_loader(), verbose=False)
         assert tested["test_loss"] == pytest.approx(scores["val_loss"])

@@ -32,9 +32,10 @@ class ModuleOrder:
         self._agreed: dict[bool, list[str]] = {}
         self._expected: list[str] | None = None
         self._so_far: list[str] | None = None
-        if group.world_size() > 1:
-            for name, module in modules.items():
-                module.register_forward_pre_hook(partial(self._before, name), prepend=True)
+        self.hooks = [
+            module.register_forward_pre_hook(partial(self._before, name), prepend=True)
+            for name, module in (modules.items() if group.world_size() > 1 else ())
+        ]
 
     @contextmanager
     def checking(self, *, training: bool) -> Iterator[None]:

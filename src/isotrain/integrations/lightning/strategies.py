@@ -46,6 +46,8 @@ class _Sharded(Stepping):
         if "gloo" in dist.get_backend():  # The check exchanges CPU tensors.
             modules = self.module.named_modules()
             self._order = ModuleOrder({name or "the module": module for name, module in modules})
+            for hook in self._order.hooks:
+                self._until_teardown.callback(hook.remove)
 
     def run_module(self, call: Callable[[], Any]) -> Any:
         training = self.module.trainer.training
