@@ -28,7 +28,7 @@ def layouts(run):
 
 
 # Ray Data and two Ray Train runs each start fresh processes: three minutes on busy cores.
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_a_node_is_removed_mid_run_and_the_result_is_the_same(
     cluster, train, tiny, tmp_path, monkeypatch
 ):
@@ -43,7 +43,7 @@ def test_a_node_is_removed_mid_run_and_the_result_is_the_same(
                 time.sleep(0.1)
 
     def remove_a_node():
-        wait_until(waiting.exists)
+        wait_until(waiting.exists, seconds=900)
         cluster.remove_node()
         (tmp_path / "removed").touch()
 

@@ -3,7 +3,6 @@ import tracemalloc
 
 import pytest
 
-from isotrain.data.readers import decoding
 from isotrain.data.sources import open_table
 from isotrain.errors import InputError
 from tests.support.tables import open_content, rows_of
@@ -55,9 +54,27 @@ def test_a_code_page_is_detected_and_named_in_a_note(read, before, encoding, tex
     assert "--encoding" in note
 
 
-def test_one_word_is_enough_to_detect_cyrillic(tmp_path):
-    table = open_content(tmp_path / "a.csv", "text,label\n{},x\n".format("Фильм").encode("cp1251"))
-    assert texts(table) == ["Фильм"]
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["mañana"],
+        ["I said résumé to them"],
+        ["Il pacco non è arrivato", "qualità", "più di uno"] * 100,
+        ["José", "Müller", "Zoë", "François", "Björk"] * 60,
+    ],
+    ids=["spanish", "english", "italian", "names"],
+)
+def test_windows_1252_wins_a_near_tie(read, lines):
+    assert texts(read("\n".join(lines).encode("cp1252"))) == lines
+
+
+@pytest.mark.parametrize("before", ["", FILLER], ids=["short", "late"])
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1250", "příliš"), ("gb18030", "你好"), ("cp1252", "5 µg")]
+)
+def test_a_doubtful_guess_is_refused(read, before, encoding, text):
+    with pytest.raises(InputError, match=r"no telling which encoding.*may be.*--encoding"):
+        read(f"{before}{text}\n".encode(encoding))
 
 
 @pytest.mark.parametrize("text", ["café", RUSSIAN, "很好看 😀"])
@@ -77,11 +94,8 @@ def test_the_fingerprint_covers_the_encoding(read):
     assert read(content).fingerprint() != read(content, encoding="cp1251").fingerprint()
 
 
-def test_a_large_file_is_detected_in_bounded_memory_and_checked_to_the_end(
-    read, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(decoding, "_MAX_DETECTED_BYTES", 1 << 16)
-    content = codecs.BOM_UTF8 + f"{RUSSIAN * 10}\n".encode() * 10_000
+def test_a_large_file_is_detected_in_bounded_memory_and_checked_to_the_end(read, tmp_path):
+    content = f"{RUSSIAN * 10}\n".encode() * 10_000
     read(content)
     tracemalloc.start()
     try:
@@ -90,4 +104,4 @@ def test_a_large_file_is_detected_in_bounded_memory_and_checked_to_the_end(
     finally:
         tracemalloc.stop()
     with pytest.raises(InputError, match=r"line 10001: this is not utf-8.*--encoding"):
-        read(content + b"caf\xe9\n")
+        read(codecs.BOM_UTF8 + content + b"caf\xe9\n")

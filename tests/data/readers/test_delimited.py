@@ -190,6 +190,7 @@ def test_a_quote_opened_on_every_line_takes_linear_time(read):
         ("text,label\ncafé,x\n".encode() + b"caf\xe9,y\n", "line 3: this is not UTF-8"),
         (b"text,label\n\x01\x02\xff\x03,x\n", "line 2: .*--encoding"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
+        ("text,label\n{},x\n".format("Фильм").encode("cp1251"), "line 2: .*--encoding"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), r"old \.xls"),
         ("<!DOCTYPE html><html>", "web page"),
     ],

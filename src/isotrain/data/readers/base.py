@@ -46,9 +46,9 @@ class DataFile:
         with self.open() as stream:
             return stream.read(size)
 
-    def blocks(self, size: int = 1 << 20) -> Iterator[bytes]:
+    def blocks(self) -> Iterator[bytes]:
         with self.open() as stream:
-            while block := stream.read(size):
+            while block := stream.read(1 << 20):
                 yield block
 
 

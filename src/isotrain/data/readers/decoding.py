@@ -3,10 +3,9 @@
 import codecs
 import io
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice
 
 import chardet
 
@@ -14,19 +13,18 @@ from isotrain.data.readers import base
 from isotrain.data.readers.base import FileTable
 from isotrain.errors import InputError
 
-# Offered every encoding it knows, chardet takes ASCII such as "+AGE-" or "~{" for UTF-7 or HZ,
-# and short Windows-1252 files for rare code pages. It needs iso8859_1 and iso8859_9 to rank
-# English and Turkish correctly.
+# Offered every encoding it knows, chardet takes short Windows-1252 files for rare code pages.
+# It needs iso8859_1 and iso8859_9 to rank English and Turkish correctly.
 _CANDIDATES = (
-    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1250 cp1251 "
-    "cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 big5 gb18030 euc_jp koi8_r "
-    "mac_roman iso8859_1 iso8859_2 iso8859_5 iso8859_9 cp850 cp866"
+    "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1250 cp1251 cp1252 "
+    "cp1253 cp1254 cp1255 cp1256 cp1257 cp874 cp932 cp949 big5 gb18030 euc_jp koi8_r mac_roman "
+    "iso8859_1 iso8859_2 iso8859_5 iso8859_9 cp850 cp866"
 )
-# None means binary, which chardet also says of ASCII with control characters. The two ISO code
-# pages would turn the curly quotes of their Windows supersets into control characters.
-_READ_AS = {None: "utf-8", "ascii": "utf-8", "iso8859-1": "cp1252", "iso8859-9": "cp1254"}
+# None means binary. The two ISO code pages would turn the curly quotes of their Windows supersets
+# into control characters.
+_READ_AS = {None: "utf-8", "iso8859-1": "cp1252", "iso8859-9": "cp1254"}
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
-_MAX_DETECTED_BYTES = 32 << 20
+_MAX_DETECTED_BYTES = 200_000
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -37,12 +35,14 @@ class TextFile:
         self.file = table.file
         self.name = table.name
         # A byte-order mark overrides --encoding, because one option covers all of a run's files.
-        detected = _detect(islice(self.file.blocks(1024), 1 if encoding else None))
-        chosen = encoding if encoding and detected not in _WITH_BYTE_ORDER_MARK else detected
-        self.encoding = codecs.lookup(chosen).name.removesuffix("-sig")
+        first = next(iter(_rank(self.file.head(4096))))
+        if first in _WITH_BYTE_ORDER_MARK:
+            encoding = first
+        elif not encoding and first.startswith(("utf-16", "utf-32")):
+            encoding = first
+            table.note(f"read as {encoding}; if that is wrong, give --encoding.")
+        self.encoding = codecs.lookup(encoding or self._detect(table)).name.removesuffix("-sig")
         table.decisions["encoding"] = self.encoding
-        if not encoding and detected not in ("utf-8", *_WITH_BYTE_ORDER_MARK):
-            self._report_guess(table)
 
     @contextmanager
     def open(self, newline: str | None) -> Iterator[io.TextIOWrapper]:
@@ -82,44 +82,51 @@ class TextFile:
             pass  # UTF-16 and UTF-32 can't escape every byte, so give the last line reached.
         return number
 
-    def _report_guess(self, table: FileTable) -> None:
-        """Add a note with a decoded word to check, or refuse a damaged UTF-8 file.
-
-        One bad byte makes a UTF-8 file look like a code page, which would garble every accent.
-        """
-        if self.encoding.startswith("utf"):
-            table.note(f"read as {self.encoding}; if that is wrong, give --encoding.")
-            return
-        example, utf8_lines, other_lines = "", 0, 0
+    def _detect(self, table: FileTable) -> str:
+        """Return UTF-8 if the whole file is UTF-8, or else the code page of its other lines."""
+        with suppress(UnicodeError), self._open("utf-8", "", "strict") as stream:
+            while stream.read(1 << 16):
+                pass
+            return "utf-8"
+        sample, utf8_lines, other_lines = bytearray(), 0, 0
         with self._open("utf-8", None, "surrogateescape") as stream:
             for line in iter(partial(stream.readline, 1 << 16), ""):
-                if not line.isascii() and _UNDECODED_BYTE.search(line):
-                    example, other_lines = example or line, other_lines + 1
-                elif not line.isascii():
-                    utf8_lines += 1
+                if not _UNDECODED_BYTE.search(line):
+                    utf8_lines += not line.isascii()
+                    continue
+                other_lines += 1
+                if len(sample) < _MAX_DETECTED_BYTES:
+                    sample += line.encode("utf-8", "surrogateescape")
+        ranked = _rank(bytes(sample))
+        encoding, confidence = next(iter(ranked.items()))
+        text = sample.decode(encoding, "replace")
+        # Windows-1252 is by far the commonest code page, so it wins a near tie.
+        western = sample.decode("cp1252", "replace")
+        if ranked.get("cp1252", 0) > 0.85 * confidence or text == western:
+            encoding, confidence, text = "cp1252", 1, western
+        place = f"{self.name}, line {self._first_bad_line('utf-8')}"
         # In the other code pages, a short line can be valid UTF-8 by chance.
-        if utf8_lines > (0 if self.encoding == "cp1252" else other_lines // 4):
+        if utf8_lines > (0 if encoding == "cp1252" else other_lines // 4):
             raise InputError(
-                f"{self.name}, line {self._first_bad_line('utf-8')}: this is not UTF-8, though "
-                "other lines are. Repair the line, or give --encoding if the file is not UTF-8."
+                f"{place}: this is not UTF-8, though other lines are. Repair the line, or give "
+                "--encoding if the file is not UTF-8."
             )
-        text = example.encode("utf-8", "surrogateescape").decode(self.encoding, "replace")
-        if word := next((w[:40] for w in re.split("[ \t\n]", text) if not w.isascii()), ""):
-            table.note(f"read as {self.encoding}, which gives {word!r}; if wrong, give --encoding.")
+        if confidence < chardet.MINIMUM_THRESHOLD:
+            raise InputError(
+                f"{place}: this is not UTF-8, and there is no telling which encoding it is (it may "
+                f"be {' or '.join(list(ranked)[:3])}). Give --encoding, or save the file as UTF-8."
+            )
+        word = next((w[:40] for w in re.split("[ \t\n]", text) if not w.isascii()), "")
+        table.note(f"read as {encoding}, which gives {word!r}; if wrong, give --encoding.")
+        return encoding
 
 
-def _detect(blocks: Iterable[bytes]) -> str:
-    detector = chardet.UniversalDetector(
-        max_bytes=_MAX_DETECTED_BYTES, include_encodings=_CANDIDATES.split(), compat_names=False
-    )
-    previous = b"\xff"
-    for block in blocks:
-        # chardet compares code pages on the first 16 KiB that it is fed, so don't spend those on
-        # long runs of ASCII. The block after an accent may hold the rest of that character.
-        if not (previous.isascii() and block.isascii()):
-            detector.feed(block)
-        if detector.done:
-            break
-        previous = block
-    detected = detector.close()["encoding"]
-    return _READ_AS.get(detected, str(detected))
+def _rank(sample: bytes) -> dict[str, float]:
+    """Return chardet's confidence in each encoding, with its best guess first."""
+    ranked: dict[str, float] = {}
+    for guess in chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=_CANDIDATES.split(), compat_names=False
+    ):
+        name = guess["encoding"]
+        ranked.setdefault(_READ_AS.get(name, str(name)), guess["confidence"])
+    return ranked
