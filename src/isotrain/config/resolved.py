@@ -17,9 +17,6 @@ OWN_MODEL = "own-model"
 class ResolvedRecipe(Optimization, Batching):
     """The settings that every run has, whether it trains a built-in task or a user's model."""
 
-    # A later release may store more settings in the same format.
-    model_config = ConfigDict(extra="allow")
-
     task: str
     model: str
     train_data: str
@@ -45,9 +42,14 @@ class ResolvedRecipe(Optimization, Batching):
 class TextRecipe(ResolvedRecipe, Recipe):
     """The recipe of a built-in task."""
 
+    # A later release may store more settings in the same format.
+    model_config = ConfigDict(extra="allow")
+
 
 class CustomRecipe(ResolvedRecipe, CustomSettings):
     """The recipe of a user's own module, dataset and loss."""
+
+    model_config = TextRecipe.model_config
 
     @property
     def micro_batch_limit(self) -> int:

@@ -72,7 +72,7 @@ def excerpt(value: object) -> str:
 
 
 class NumberReader:
-    """Reads a column of numbers. `observe` every cell first: the others show what 1,234 means."""
+    """Reads a column of numbers. `observe` all cells first, to learn the decimal mark."""
 
     def __init__(self, decimal: str | None = None) -> None:
         self._given = {".": "point", ",": "comma"}.get(decimal or "", decimal)

@@ -43,9 +43,8 @@ def evaluate(
                 # In lockstep, a worker that left early would keep the others waiting.
                 if cancelled() and not feed.sharing.lockstep:
                     break
-                rows = planned.draw.rows.tolist()
-                seed_everything(feed.seed, "evaluation", rows[0])
-                output = forward(batch, PassInfo(feed.device, rows))
+                seed_everything(feed.seed, "evaluation", int(planned.draw.rows[0]))
+                output = forward(batch, PassInfo(feed.device))
                 if planned.index is not None:
                     own[planned.index] = output
         on_cpu = {index: _on_cpu(output) for index, output in own.items()}

@@ -88,7 +88,7 @@ class Feed:
         self._next_step = step + 1
 
     def for_evaluation(self, examples: Examples) -> Self:
-        """The same feed over other rows, unshuffled. It always has the same random draws."""
+        """A feed that gives `examples` in their stored order, without joining micro-batches."""
         windows, sharing = in_windows(examples), Sharing(lockstep=self.sharing.lockstep)
         return replace(self, examples=examples, stream=windows, sharing=sharing, last_step=None)
 

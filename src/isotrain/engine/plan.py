@@ -60,7 +60,7 @@ class PlannedPass:
 def plan_step(
     draw: Draw, lengths: Indices, budget: Budget, workers: int, sharing: Sharing
 ) -> list[list[PlannedPass]]:
-    """Plan each worker's passes. In lockstep, fillers repeat the shortest rows to even them out."""
+    """Plan each worker's passes. In lockstep, a worker with too few gets filler passes."""
     micro_batches = make_micro_batches(np.arange(len(lengths)), lengths, budget)
     shares = [
         join(share, budget.tokens) if sharing.joins else [[each] for each in share]

@@ -101,7 +101,7 @@ class Stepper:
     def _pass_info(self, step: int, planned: PlannedPass) -> PassInfo:
         key = self.feed.seed, "step", step
         seeds = [(len(each.rows), derive(*key, each.index)) for each in planned.micro_batches]
-        return PassInfo(self.feed.device, planned.draw.rows.tolist(), seeds)
+        return PassInfo(self.feed.device, seeds)
 
 
 def in_order(shares: Iterable[Mapping[int, Value]]) -> list[Value]:

@@ -125,7 +125,7 @@ class Checkpoints:
             folder.remove(stale)
 
     def prune(self, newest: int, keep: int) -> None:
-        """After `newest` is committed, keep only the last `keep` and the best steps they name."""
+        """Delete all but the last `keep` checkpoints up to `newest`, and the best-scoring ones."""
         earlier = [step for step in self.steps() if step <= newest]
         latest: list[Checkpoint] = []
         for step in reversed(earlier):

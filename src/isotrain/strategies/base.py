@@ -45,6 +45,8 @@ class Strategy(ABC):
 
     lockstep: ClassVar[bool]
     """Whether workers must all run the same number of forward and backward passes."""
+    shards_weights: ClassVar[bool] = False
+    """Whether a weight is whole only while its module runs."""
     may_join: ClassVar[bool] = False
     """Whether a worker may run several of its micro-batches as one pass."""
     objective: Objective

@@ -25,7 +25,7 @@ from isotrain.workers import group, process
 class FullySharded(Strategy):
     """Each block is gathered only while it runs. The rest, such as embeddings, is one FSDP unit."""
 
-    lockstep = True
+    lockstep = shards_weights = True
 
     def __init__(self, setup: Setup) -> None:
         self._rule = setup.rule

@@ -13,8 +13,6 @@ class PassInfo:
     """What a loss may need to know about a forward pass, besides its batch."""
 
     device: torch.device
-    rows: Sequence[int] = ()
-    """The position in the dataset of each row of the batch."""
     micro_batches: Sequence[tuple[int, int]] = ()
     """In training, the row count and the dropout seed of each micro-batch in the batch."""
 

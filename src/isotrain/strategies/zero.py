@@ -152,7 +152,7 @@ class Zero2(_Zero):
 
 class Zero3(_Zero):
     stage = 3
-    lockstep = True
+    lockstep = shards_weights = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -57,7 +57,7 @@ def stored_for_workers(
 def indexed_together(
     dataset: Any, name: str, on_leader: OnLeader = group.on_first_worker
 ) -> IndexedRows:
-    """Call this on all workers. Only one reads `dataset`, so all get even a random order alike."""
+    """Call this on all workers. One reads `dataset` for all, in case its order is random."""
     with ExitStack() as cleanup:
         own = cleanup.enter_context(scratch_folder())
 

@@ -58,7 +58,7 @@ def open_stepper(
 
 
 def _collates_at_random(examples: Examples, order: RowOrder) -> bool:
-    """A random collate forbids joining micro-batches, as the joins vary with the worker count."""
+    """If so, micro-batches must not be joined: the draws would depend on the worker count."""
     draw = order.draw(1)
     items = examples.read(draw)
     return draws_random_numbers(lambda: examples.collate(items, draw))

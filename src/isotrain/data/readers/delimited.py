@@ -99,7 +99,7 @@ class CsvTable(GridTable):
             )
 
     def _try_without_quoting(self, notes: list[str], expected: Sequence[str]) -> None:
-        """Reread with quotes as text. Most TSV writers never quote, as a stray quote suggests."""
+        """After a stray quote, read quotes as plain text. Most programs never quote TSV cells."""
         top = self._raw_sample()
         if top.startswith('"') or '"""' in top:
             return  # This file does quote its cells.

@@ -49,7 +49,7 @@ class TrainingFeed:
 
 
 class EvaluationFeed:
-    """One process's batches, shared round-robin. A worker that is one short gets a filler batch."""
+    """Deals the batches to the workers in turn. A worker that is one short gets a filler batch."""
 
     def __init__(
         self,

@@ -146,7 +146,7 @@ def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
 
 @contextlib.contextmanager
 def idle_warning_ignored() -> Iterator[None]:
-    """Ray counts the feed as one input, and so warns from its own thread that actors will idle."""
+    """Hide Ray's false warning that actors will idle. It counts our stream as a single input."""
     warnings.filterwarnings("ignore", r"The minimum number of .*MapBatches\(_ItemActor\)")
     added = warnings.filters[0]
     try:

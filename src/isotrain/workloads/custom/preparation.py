@@ -19,6 +19,7 @@ from isotrain.events import Activity, Listener, Notice
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.record import RunRecord
 from isotrain.runs.storage import Folder
+from isotrain.strategies import strategy_class
 from isotrain.system.failures import error_context
 from isotrain.workers.base import Launcher
 from isotrain.workers.sharing import stored_for_workers
@@ -101,7 +102,7 @@ class CustomPreparation:
             self._model.template,
             self._splits,
             options.dataloader_workers,
-            shards_weights=options.strategy in ("fsdp", "zero3"),
+            shards_weights=strategy_class(options.strategy).shards_weights,
         )
 
     def write_files(self, run: Folder) -> None:

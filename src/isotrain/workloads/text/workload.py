@@ -119,8 +119,8 @@ def task_loss(task: Task, model: Any, batch: Batch, info: PassInfo) -> LossOutpu
     # A packed model reads its dropout seeds from the batch.
     output = task.loss(model, batch | {"micro_batches": info.micro_batches})
     counts = output.target_count is not None
-    assert counts == task.loss_counts_targets, "loss_counts_targets must say whether loss counts"
-    assert counts or not output.terms, "a loss that has terms must count its targets"
+    assert counts == task.loss_counts_targets, "set loss_counts_targets to return a target_count"
+    assert counts or not output.terms, "a loss that returns terms must return a target_count too"
     return output
 
 

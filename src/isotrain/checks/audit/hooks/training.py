@@ -33,7 +33,7 @@ class Training:
         self._trains_in_eval_mode = False
         self._weights: Weights | None = None
         self._optimizers: list[Optimizer] = []
-        """Those created before the first step. A later one belongs to a second training run."""
+        """The optimisers made before the first step. Any made later belong to another run."""
         self._stepping: Optimizer | None = None
         self._held: dict[int, list[Tensor]] = {}
         self._awaiting_backward: list[MicroBatch] = []

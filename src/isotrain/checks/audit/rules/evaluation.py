@@ -40,7 +40,7 @@ def evaluation_rows(seen: Observations) -> Finding:
 
 
 def _first_evaluation(trace: Trace) -> Evaluation | None:
-    """Prefer one with its own loader. Other calls of the model may not be an evaluation at all."""
+    """The first evaluation that had a data loader, or else the first of any kind."""
     return min(trace.evaluations, key=lambda each: each.epoch is None, default=None)
 
 

@@ -84,7 +84,7 @@ def _by_input(seen: Observations) -> Finding:
 
 
 def _compare(alone: list[int], ranked: _RankedRows) -> Finding:
-    """Data can hold duplicates, so only repeats beyond those of one worker count."""
+    """Judge the rows that several workers read. Duplicates in the data are not a fault."""
     count = min(len(alone), len(ranked))
     if count < _MIN_ROWS:
         return not_checked("too-few-rows")

@@ -1,4 +1,4 @@
-"""Find each role's column. Try the user's choice, training's, usual names, then the content."""
+"""Choose a task's columns: from the options, the trained model, usual names, or the content."""
 
 import re
 from collections.abc import Iterable, Sequence
