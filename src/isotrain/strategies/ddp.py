@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from isotrain.runs.state import WEIGHT, SavedState, Slice, StateShare
+from isotrain.runs.state import SavedState, StateShare
 from isotrain.strategies.base import Setup, Strategy
 from isotrain.strategies.optimizer import set_learning_rate, trainable_parameters
-from isotrain.strategies.shards import restore_tensor
+from isotrain.strategies.shards import Shard, restore_tensor, state_of
 from isotrain.workers import group
 
 _TOTALS_ROOM = 8
@@ -78,19 +78,8 @@ class Replicated(Strategy):
         return norm, totals
 
     def state(self) -> StateShare:
-        slices, steps = [], {}
-        for name, parameter in self._parameters.items():
-            parts = {WEIGHT: parameter.detach(), **self._optimizer.state.get(parameter, {})}
-            if "step" in parts:
-                steps[name] = int(parts.pop("step"))
-            # Every worker holds the full state, so they divide the writing between them.
-            start = parameter.numel() * group.rank() // group.world_size()
-            stop = parameter.numel() * (group.rank() + 1) // group.world_size()
-            slices += [
-                Slice(name, part, tuple(parameter.shape), start, tensor.flatten()[start:stop])
-                for part, tensor in parts.items()
-            ]
-        return StateShare(slices, steps)
+        whole = [Shard(name, tuple(p.shape), 0, p) for name, p in self._parameters.items()]
+        return state_of(self._optimizer, whole, group.rank(), group.world_size())
 
     def restore(self, saved: SavedState) -> None:
         for name, parameter in self._parameters.items():

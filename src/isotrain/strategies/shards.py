@@ -17,7 +17,7 @@ class Shard:
     """The shape of the whole parameter."""
     start: int
     weights: Tensor
-    """A flat view of the live weights, from element `start` of the flattened parameter."""
+    """A view of the live weights, from element `start` of the flattened parameter."""
 
 
 class ShardOptimizer:
@@ -42,20 +42,27 @@ class ShardOptimizer:
         self._optimizer.zero_grad()
 
     def state(self) -> StateShare:
-        slices, steps = [], {}
-        for name, shard in self._shards.items():
-            parts = {WEIGHT: shard.weights, **self._optimizer.state.get(shard.weights, {})}
-            if "step" in parts:
-                steps[name] = int(parts.pop("step"))
-            slices += [
-                Slice(name, part, shard.shape, shard.start, values.detach())
-                for part, values in parts.items()
-            ]
-        return StateShare(slices, steps)
+        return state_of(self._optimizer, self._shards.values())
 
     def restore(self, saved: SavedState) -> None:
         for name, shard in self._shards.items():
             restore_tensor(self._optimizer, shard.weights, saved, name, shard.start)
+
+
+def state_of(
+    optimizer: torch.optim.Optimizer, shards: Iterable[Shard], rank: int = 0, holders: int = 1
+) -> StateShare:
+    """Weights and optimiser state. If several workers hold the same shards, each gets a part."""
+    slices, steps = [], {}
+    for shard in shards:
+        parts = {WEIGHT: shard.weights, **optimizer.state.get(shard.weights, {})}
+        if "step" in parts:
+            steps[shard.name] = int(parts.pop("step"))
+        start, stop = (shard.weights.numel() * each // holders for each in (rank, rank + 1))
+        for part, tensor in parts.items():
+            values = tensor.detach().flatten()[start:stop]
+            slices.append(Slice(shard.name, part, shard.shape, shard.start + start, values))
+    return StateShare(slices, steps)
 
 
 def restore_tensor(

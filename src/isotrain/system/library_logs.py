@@ -14,22 +14,19 @@ from isotrain.system.overrides import replaced
 _LOUD_LIBRARIES = ("transformers", "huggingface_hub", "datasets", "matplotlib", "py.warnings")
 
 
-class LibraryLogs:
+class LibraryLogs(MemoryHandler):
     """Buffers log messages until `write_to` names the folder for driver.log."""
-
-    def __init__(self) -> None:
-        self.handler = MemoryHandler(capacity=1)
 
     def write_to(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         file = logging.FileHandler(folder / "driver.log", encoding="utf-8")
         file.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s"))
-        self.handler.setTarget(file)
-        self.handler.flush()
+        self.setTarget(file)
+        self.flush()
 
     def close(self) -> None:
-        target = self.handler.target
-        self.handler.close()
+        target = self.target
+        super().close()
         if target is not None:
             target.close()
 
@@ -40,16 +37,16 @@ def captured() -> Iterator[LibraryLogs]:
     from transformers.utils import logging as transformers_logging
 
     hub_bars = import_module("huggingface_hub.utils.tqdm")  # As an attribute, a class hides it.
-    logs = LibraryLogs()
+    logs = LibraryLogs(capacity=1)
     with ExitStack() as restore:
         restore.callback(logs.close)
         for name in (*_LOUD_LIBRARIES, "isotrain"):
             logger = logging.getLogger(name)
-            restore.callback(_restore_handlers, logger, logger.handlers, logs.handler)
+            restore.callback(_restore_handlers, logger, logger.handlers, logs)
             restore.enter_context(replaced(logger, "propagate", False))
-            logger.handlers = [logs.handler]
+            logger.handlers = [logs]
         # Python prints a message that has no handler through `lastResort`.
-        restore.enter_context(replaced(logging, "lastResort", logs.handler))
+        restore.enter_context(replaced(logging, "lastResort", logs))
         restore.enter_context(warnings.catch_warnings())
         warnings.showwarning = _log_warning  # type: ignore[assignment]
         if (
