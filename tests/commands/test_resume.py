@@ -1,8 +1,10 @@
 """A crash, a damaged file or another layout doesn't change the model."""
 
+import contextlib
 import itertools
 import json
 import shutil
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +13,7 @@ import torch
 
 import isotrain
 from isotrain import InputError, RunError, StoppedError
+from isotrain.commands import supervising
 from isotrain.config.registry import STRATEGIES
 from isotrain.runs import lock
 from isotrain.runs.storage import Folder
@@ -201,6 +204,18 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(options, capsy
     assert f"{run.checkpoint(5)} is damaged" in shown
     assert "Resuming after step 4 of 9" in shown
     assert (run.model_bytes, without_times(run)) == expected
+
+
+def test_an_interrupt_that_a_library_swallows_still_stops_the_run(options, monkeypatch):
+    def swallow(*arguments, real=supervising.describe_plan):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        return real(*arguments)
+
+    monkeypatch.setattr(supervising, "describe_plan", swallow)
+    with pytest.raises(StoppedError):
+        isotrain.train(**options)
+    assert len(Run(options["output_dir"]).steps) <= 1
 
 
 def test_half_a_line_of_metrics_is_dropped(options):

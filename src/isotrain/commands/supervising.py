@@ -40,9 +40,10 @@ class Interrupts:
         return stopping_on_signals("Run the same command again to go on.", self._request_stop)
 
     def _request_stop(self) -> bool:
-        if not self.training or self.stop.is_set():
+        at_once = not self.training or self.stop.is_set()
+        self.stop.set()  # Always, in case a library swallows the KeyboardInterrupt.
+        if at_once:
             return False
-        self.stop.set()
         # Print from a thread, because the signal may have interrupted another print.
         notice = Notice("Saving a checkpoint and stopping. Interrupt again to stop without one.")
         threading.Thread(target=self._emit, args=(notice,), daemon=True).start()

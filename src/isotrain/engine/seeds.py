@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
+import numpy.random  # Import it up front, because this import swallows a KeyboardInterrupt.
 
 NUMERICS_VERSION = 2
 """Increase it when micro-batching or any random draw changes. Older runs resume with a notice."""
@@ -22,7 +22,7 @@ def seed_everything(*key: int | str) -> None:
     import torch  # The planner derives seeds too, and runs without torch.
 
     random.seed(derive(*key, "python"))
-    np.random.seed(derive(*key, "numpy") % 2**32)
+    numpy.random.seed(derive(*key, "numpy") % 2**32)
     # torch.manual_seed visits every backend, which is too slow to do for each micro-batch.
     torch.default_generator.manual_seed(derive(*key, "torch"))
     if torch.cuda.is_initialized():
@@ -41,7 +41,7 @@ def draws_random_numbers(action: Callable[[], object]) -> bool:
     def next_numbers(between: Callable[[], object]) -> tuple[float, ...]:
         seed_everything("probe")
         between()
-        return random.random(), np.random.random(), torch.rand(()).item()
+        return random.random(), numpy.random.random(), torch.rand(()).item()
 
     return next_numbers(action) != next_numbers(lambda: None)
 
@@ -51,11 +51,11 @@ def generators_restored() -> Iterator[None]:
     """Restore Python's, NumPy's and torch's global generators when the block ends."""
     import torch
 
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices, device_type="cuda"):
             yield
     finally:
         random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        numpy.random.set_state(numpy_state)
