@@ -27,7 +27,7 @@ test: setup
 	$(BIN)/pytest $(TWO_AT_ONCE) -m "not slow and not full"
 
 test-slow: setup
-	$(BIN)/pytest $(TWO_AT_ONCE) -m "slow and not full"
+	$(BIN)/pytest $(TWO_AT_ONCE) -m "slow and not full" --timeout 900
 
 test-full: setup
 	$(BIN)/pytest $(TWO_AT_ONCE) -m "full or not full" --timeout 1800

@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import s3fs
+from moto.core.base_backend import BackendDict
 from moto.server import ThreadedMotoServer
 
 
@@ -15,6 +16,7 @@ def bucket():
     server = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
     server.start()
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as cleanup:
+        cleanup.callback(BackendDict.reset)  # All servers in a process share their buckets.
         cleanup.callback(server.stop)
         cleanup.callback(s3fs.S3FileSystem.clear_instance_cache)
         patch.delenv("AWS_PROFILE", raising=False)
