@@ -22,7 +22,7 @@ Indices = NDArray[np.int64]
 Example = dict[str, Sequence[int] | Sequence[float]]
 """One tokenised example. Columns named "*input_ids" hold tokens, and count towards its length."""
 
-_FORMAT = 1
+_FORMAT = 2
 _SUMMARY = "summary.json"
 
 
