@@ -9,23 +9,13 @@ from torch import Tensor
 
 from isotrain.config.commands import Generation
 from isotrain.data.cache import Encoded, Example, Tally
-from isotrain.data.columns import find_column
 from isotrain.data.table import Rows
 from isotrain.data.values import as_text, is_blank
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.base import Batch, TaskSettings, is_language_model, logits_of
 from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
-
-_PAIR_NAMES = (
-    ("text", "text_pair"),
-    ("sentence1", "sentence2"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-    ("sentence_a", "sentence_b"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-)
+from isotrain.workloads.text.tasks.texts import text_columns
 
 
 class SequenceTask(PredictingTask):
@@ -47,7 +37,7 @@ class SequenceTask(PredictingTask):
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
         label = guesser.by_name("label", LABEL_NAMES)
-        columns = _text_columns(guesser, [label] if label else [])
+        columns = text_columns(guesser, [label] if label else [])
         if labelled:
             taken = list(columns.values())
             columns["label"] = guesser.require("label", LABEL_NAMES, "category", taken)
@@ -136,26 +126,6 @@ class SequenceTask(PredictingTask):
         # Without special tokens, an empty text has no tokens. Give it one padding token.
         stand_in: Example = {"input_ids": [self.tokenizer.pad_token_id], "token_type_ids": [0]}
         return [e if e["input_ids"] else {k: stand_in[k] for k in e} for e in examples], lengths
-
-
-def _text_columns(guesser: ColumnGuesser, taken: list[str]) -> dict[str, str]:
-    """Choose one text column or a pair. A trained model needs as many as it was trained on."""
-    trained, named = guesser.remembered, guesser.named
-    wants_pair = "text_pair" in named or "text_pair" in trained
-    may_be_pair = wants_pair or not (trained or "text" in named)
-    if may_be_pair and not named.keys() & {"text", "text_pair"}:
-        as_trained = [(trained["text"], trained["text_pair"])] if "text_pair" in trained else []
-        for names in (*as_trained, *_PAIR_NAMES):
-            first, second = (find_column(guesser.table, name) for name in names)
-            if first and second:
-                return {"text": first, "text_pair": second}
-        texts = guesser.of_kind("text", taken)
-        if len(texts) == 2 and (wants_pair or not guesser.by_name("text", TEXT_NAMES)):
-            return {"text": texts[0], "text_pair": texts[1]}
-    columns = {"text": guesser.require("text", TEXT_NAMES, "text", taken)}
-    if wants_pair:
-        columns["text_pair"] = guesser.require("text_pair", (), "text", [*taken, columns["text"]])
-    return columns
 
 
 def label_column(guesser: ColumnGuesser, config: Any) -> str | None:
