@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 import isotrain
-from isotrain.workloads.text.tasks.entities import find_entities
+from isotrain.workloads.text.tasks.entities import TagScheme
 from tests.support import reference
 from tests.support.tiny import make_rows, write_rows
 
@@ -83,4 +83,5 @@ def test_entities_are_seqevals_for_any_sequence_of_tags():
     for _ in range(500):
         sentence = generator.choices(tags, k=generator.randint(1, 8))
         expected = seqeval.metrics.sequence_labeling.get_entities(sentence)
-        assert [(e.type, e.start, e.stop - 1) for e in find_entities(sentence)] == expected
+        found = TagScheme(tags).entities(sentence)
+        assert [(e.type, e.start, e.stop - 1) for e in found] == expected

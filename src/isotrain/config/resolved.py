@@ -6,7 +6,7 @@ stored before an option existed opens with that option's default.
 
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from isotrain.config.recipe import Batching, CustomSettings, Optimization, Precision, Recipe
 
@@ -44,6 +44,9 @@ class TextRecipe(ResolvedRecipe, Recipe):
 
     # A later release may store more settings in the same format.
     model_config = ConfigDict(extra="allow")
+
+    head_ids: list[int | None] | None = Field(None, exclude_if=lambda ids: ids is None)
+    """Where the rows of the base model's head went. See `models.heads`."""
 
 
 class CustomRecipe(ResolvedRecipe, CustomSettings):

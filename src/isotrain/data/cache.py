@@ -20,7 +20,10 @@ from isotrain.system.scratch import cache_root
 
 Indices = NDArray[np.int64]
 Example = dict[str, Sequence[int] | Sequence[float]]
-"""One tokenised example. Columns named "*input_ids" hold tokens, and count towards its length."""
+"""One tokenised example. Columns named "*input_ids" hold tokens, and count towards its length.
+
+A column whose name starts with "_" has no effect on training, and is not part of the content hash.
+"""
 
 _FORMAT = 2
 _SUMMARY = "summary.json"
@@ -155,7 +158,7 @@ def _token_columns(names: Iterable[str]) -> list[str]:
 
 def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> None:
     names = ["weights", *(f"{name}.{kind}" for name in dtypes for kind in ("values", "offsets"))]
-    hashes = {name: hashlib.sha256() for name in names}
+    hashes = {name: hashlib.sha256() for name in names if not name.startswith("_")}
     totals: Counter[str] = Counter()
     tally, weight, highest_token = Tally(), 0.0, 0
     with ExitStack() as stack:
@@ -163,7 +166,8 @@ def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> 
 
         def append(name: str, values: NDArray[Any]) -> None:
             files[name].write(values.data)
-            hashes[name].update(values.data)
+            if name in hashes:
+                hashes[name].update(values.data)
 
         for name in dtypes:
             append(f"{name}.offsets", np.zeros(1, "<i8"))

@@ -1,7 +1,7 @@
 """Build a model the same way for every strategy. Stored weights are memory-mapped, not copied."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import nn
 
 from isotrain.errors import InputError, did_you_mean
+from isotrain.models import heads
 from isotrain.models.source import Source, first_line
 from isotrain.system.overrides import replaced
 
@@ -23,6 +24,8 @@ class Architecture:
     auto_class: str
     """The name of a transformers class, such as "AutoModelForCausalLM"."""
     config: Any
+    head_ids: heads.HeadIds | None = None
+    """Where the rows of the stored head go, if its labels are not those of `config`."""
 
     def fresh(self) -> Any:
         """Build the model with random weights, drawn from torch's global generator."""
@@ -38,8 +41,19 @@ class Architecture:
         model.tie_weights()
         return model
 
+    def output_layers(self) -> list[str]:
+        """The names of a classifier's last layers, which differ between model families."""
+        return heads.output_layers(*(self._with_labels(count).skeleton() for count in (2, 3)))
+
+    def _with_labels(self, count: int) -> "Architecture":
+        return Architecture(self.auto_class, heads.with_label_count(self.config, count))
+
     def pretrained(self, folder: Path) -> "Loaded":
         """Memory-map the weights in their stored dtype, and initialise missing ones at random."""
+        if self.head_ids is not None:
+            stored = self._with_labels(len(self.head_ids)).pretrained(folder)
+            drawn = heads.relabel(stored.model, self.output_layers(), self.head_ids, self.config)
+            return replace(stored, new_weights=sorted({*stored.new_weights, *drawn}))
         try:
             dtype = _stored_dtype(folder)
             model, report = getattr(transformers, self.auto_class).from_pretrained(

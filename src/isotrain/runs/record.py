@@ -158,4 +158,4 @@ class _Versioned(BaseModel):
 
 
 def _label(name: str) -> str:
-    return name if name in ("numerics_version", "device_type") else flag(name)
+    return name if name in ("numerics_version", "device_type", "head_ids") else flag(name)

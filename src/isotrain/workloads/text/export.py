@@ -17,6 +17,7 @@ from isotrain.engine import resuming
 from isotrain.engine.seeds import generators_restored, seed_everything
 from isotrain.errors import InputError
 from isotrain.models.building import save_pretrained
+from isotrain.models.heads import HeadChange
 from isotrain.models.source import Source, fetch
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.publishing import publish
@@ -59,6 +60,7 @@ def export_checkpoint(
     with scratch_folder() as scratch:
         blueprint = Source(str(run / BLUEPRINT), (run / BLUEPRINT).download(scratch), None)
         task = task_of_model(blueprint, Encoding(overlong=recipe.overlong))
+        task.head_change = HeadChange(recipe.head_ids)
         adapter = to / ADAPTER if with_adapter else None
         write_model(task, weights, recipe, checkpoint, to, adapter, blueprint.folder)
 

@@ -8,8 +8,9 @@ from isotrain.config.recipe import Columns
 from isotrain.config.resolved import TextRecipe
 from isotrain.data.cache import TokenCache
 from isotrain.errors import InputError, did_you_mean
-from isotrain.events import Listener
+from isotrain.events import Listener, Notice
 from isotrain.models.building import Loaded, enable_gradient_checkpointing
+from isotrain.models.heads import HeadChange, trains_any
 from isotrain.runs.checkpoints import Checkpoint, digest
 from isotrain.runs.record import ADAPTER, MODEL, RunRecord
 from isotrain.runs.storage import Folder
@@ -43,12 +44,20 @@ class TextPreparation:
         self._options, self._previous, self._emit = options, previous, emit
         self.inputs = open_inputs(_on_pinned_revision(options, previous), emit, weights=weights)
         self._weights = None if options.from_scratch else self.inputs.model.folder
+        task = self.inputs.task
+        task.head_change = _head_change(task, options, previous)
+        if task.head_change.notice:
+            emit(Notice(task.head_change.notice))
         if options.freeze or options.lora_targets or options.gradient_checkpointing:
             # These options name parts of the model, so try them on a copy without weights.
             model = self.inputs.task.architecture.skeleton()
             if options.gradient_checkpointing:
                 enable_gradient_checkpointing(model)
-            adapt(Loaded(model), options)
+            model = adapt(Loaded(model), options)
+            adds_labels = task.head_change.adds_labels
+            if adds_labels and not trains_any(model, task.architecture.output_layers()):
+                emit(Notice("--freeze holds the head still, so the model can't learn the added "
+                            "labels. To learn them, leave the head out of --freeze."))  # fmt: skip
 
     def read_data(self, launcher: Launcher, cleanup: ExitStack) -> RunRecord:
         options = with_earlier_defaults(self._options, self._previous)
@@ -73,6 +82,7 @@ class TextPreparation:
             train_data=_location(options.train_data),
             eval_data=_location(options.eval_data),
             task=task.name,
+            head_ids=task.head_change.head_ids,
             max_length=task.settings.max_length,
             overlong=task.settings.overlong,
             learning_rate=_learning_rate(options, task) if rate is None else rate,
@@ -111,6 +121,14 @@ def _on_pinned_revision(options: TrainOptions, previous: RunRecord | None) -> Tr
     if not isinstance(recipe, TextRecipe) or options.revision or recipe.model != options.model:
         return options
     return options.model_copy(update={"revision": recipe.revision})
+
+
+def _head_change(task: Task, options: TrainOptions, previous: RunRecord | None) -> HeadChange:
+    """A resumed run builds its head as it did at first, because a frozen head is not saved."""
+    recipe = previous and previous.recipe
+    if isinstance(recipe, TextRecipe) and recipe.head_ids != task.head_change.head_ids:
+        return HeadChange(recipe.head_ids)
+    return HeadChange() if options.from_scratch else task.head_change
 
 
 def _learning_rate(options: TrainOptions, task: Task) -> float:

@@ -13,7 +13,7 @@ def label_names(run):
 
 
 def test_labels_and_other_values_stay_as_typed(train, tmp_path):
-    labels = ["NA", "None", "null", "01", "1", "1.0"]
+    labels = ["NA", "None", "null", "01", "1", "1.1", "1.10", "2.0"]
     rows = [{"id": "007", "text": "nan", "label": label} for label in labels]
     data = tmp_path / "rows.csv"
     data.write_text("id,text,label\n" + "".join(",".join(r.values()) + "\n" for r in rows))

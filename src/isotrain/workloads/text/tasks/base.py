@@ -21,6 +21,7 @@ from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture
 from isotrain.models.fast import packer_of
+from isotrain.models.heads import HeadChange
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
@@ -43,7 +44,7 @@ class TaskSettings(BaseModel):
     columns: dict[str, str] = {}
     max_length: int
     overlong: Literal["error", "drop", "truncate"] = "truncate"
-    label_type: Literal["str", "int", "bool"] = "str"
+    label_type: Literal["str", "int", "float", "bool"] = "str"
 
 
 class Task(ABC):
@@ -67,6 +68,8 @@ class Task(ABC):
     tokenizer_settings: ClassVar[dict[str, Any]] = {}
     trained_elsewhere = False
     """True if isotrain did not train this model. Labels may then be its class ids."""
+    head_change = HeadChange()
+    """What the labels that `scan_data` found do to the head of the model that is trained."""
     _counts: Counter[str] = Counter()  # noqa: RUF012  # `scan_data` may replace it, never edit it.
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
@@ -150,7 +153,7 @@ class Task(ABC):
 
     @property
     def architecture(self) -> Architecture:
-        return Architecture(self.auto_class, self.config)
+        return Architecture(self.auto_class, self.config, self.head_change.head_ids)
 
     def encoding_key(self, *, training: bool) -> list[Any]:
         """The token cache's key, apart from the rows: everything else that affects encoding."""

@@ -37,6 +37,7 @@ def task_for_training(
         overlong=recipe.overlong or "truncate",
     )
     task = _checked(kind(settings, config, tokenizer))
+    task.trained_elsewhere = not (model.folder / SETTINGS_FILE).is_file()
     if recipe.from_scratch and recipe.tokenizer:
         _fit_to_tokenizer(config.get_text_config(), tokenizer)
     return task

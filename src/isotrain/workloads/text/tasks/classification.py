@@ -1,7 +1,7 @@
 """Predict one class for each text or pair of texts."""
 
 from collections import Counter
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Example
+from isotrain.data.cache import Example, Tally
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import is_blank
 from isotrain.data.views import BATCH_ROWS
@@ -20,10 +20,11 @@ from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks import labels
 from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.labelled import LabelledTask
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
 
 
-class Classification(SequenceTask):
+class Classification(LabelledTask, SequenceTask):
     name = "classification"
     higher_is_better: ClassVar = {"loss": False, "accuracy": True, "macro_f1": True}
     label_dtype = "<i4"
@@ -42,32 +43,38 @@ class Classification(SequenceTask):
         counts: Counter[str] = Counter()
         types: set[type] = set()
         for rows in table.batches(BATCH_ROWS):
-            counts.update(filter(None, self.strata(rows)))
+            counts.update(filter(None, _label_names(rows)))
             values = map(labels.int_if_whole, rows.columns["label"])
             types.update(type(value) for value in values if not is_blank(value))
             labels.check_class_count(counts, table.name)
-        labels.set_labels(self.config, counts, table.name)
+        notices = self.use_labels(counts, table.name)
         self.config.problem_type = "single_label_classification"
-        if len(counts) == self.config.num_labels:
-            self.settings.label_type = labels.label_type(types)
-        self._counts, self._balanced = counts, recipe.class_weights == "balanced"
-        return labels.label_notices(counts)
+        self.settings.label_type = labels.label_type(types, self.config.id2label.values())
+        self._balanced = recipe.class_weights == "balanced"
+        if lone := [name for name, count in self._counts.items() if count == 1]:
+            return [f"Classes with only one training row: {labels.listed(lone)}.", *notices]
+        return notices
 
     def strata(self, rows: Rows) -> list[str]:
-        pairs = zip(rows.columns["label"], rows.places, strict=True)
-        return [labels.label_name(value, place) for value, place in pairs]
+        # The split sorts the strata by name, so name each as the data does, and not by its key.
+        names = _label_names(rows)
+        return [self._first_spellings.setdefault(labels.value_key(name), name) for name in names]
+
+    @cached_property
+    def _first_spellings(self) -> dict[str, str]:
+        return {}
 
     def encoding_key(self, *, training: bool) -> list[Any]:
         weights = self._class_weights() if training else {}
-        return [*super().encoding_key(training=training), self.config.id2label, weights]
+        return [*super().encoding_key(training=training), weights]
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
-        numbers = labels.LabelNumbers(self.config, by_number=self.trained_elsewhere)
+        numbers = self.label_numbers(training=training)
         weights = self._class_weights() if training else {}
 
-        def read_label(value: Any, place: str) -> tuple[int, float]:
-            name = labels.label_name(value, place)
-            return numbers.of(name, place), weights.get(name, 1.0)
+        def read_label(value: Any, place: str, tally: Tally) -> tuple[int, float]:
+            (number,) = numbers.of([labels.label_name(value, place)], place, tally)
+            return number, weights.get(self.config.id2label[number], 1.0)
 
         return partial(self.encode_labelled, read_label=read_label)
 
@@ -94,15 +101,12 @@ class Classification(SequenceTask):
             "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
         }
 
-    def confusions(self, evaluation: Evaluation) -> list[tuple[str, str, int]]:
-        return labels.count_pairs(self.config, evaluation.outputs["pairs"].tolist())
-
     def describe_label(self, target: Any) -> str:
         return str(self.config.id2label[target])
 
     @property
     def output_types(self) -> dict[str, pa.DataType]:
-        types = {"str": pa.string(), "int": pa.int64(), "bool": pa.bool_()}
+        types = {"str": pa.string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
         return {"prediction": types[self.settings.label_type], "score": pa.float64()}
 
     def infer(
@@ -114,3 +118,8 @@ class Classification(SequenceTask):
             {"prediction": labels.typed_label(name, self.settings.label_type), "score": round(p, 6)}
             for name, p in zip(names, scores.tolist(), strict=True)
         ]
+
+
+def _label_names(rows: Rows) -> list[str]:
+    pairs = zip(rows.columns["label"], rows.places, strict=True)
+    return [labels.label_name(value, place) for value, place in pairs]

@@ -1,15 +1,24 @@
-"""Class names as the data spells them, and their ids in a model's config."""
+"""Class names as the data spells them, and which spellings mean the same class."""
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from typing import Literal
 
+from isotrain.data.cache import Tally
 from isotrain.data.values import as_text
 from isotrain.errors import InputError, did_you_mean
 
+LabelType = Literal["str", "int", "float", "bool"]
+
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+# Programs write an exponent with its sign. Without one, as in 1e1, it may be a hexadecimal code.
+_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.[0-9]*)?([eE][+-][0-9]{1,2})?")
+_NUMBER_OR_CODE = re.compile(r"[+-]?(0|[1-9][0-9]*)?([.,][0-9]+|(?<=[0-9]))([eE][+-]?[0-9]{1,2})?")
+_BETWEEN_LETTERS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_-]+(?=[^\W_])")
 _MOST_CLASSES = 100_000
 
 
@@ -23,16 +32,65 @@ def label_name(value: object, place: str) -> str:
     return unicodedata.normalize("NFC", as_text(int_if_whole(value), place, "label").strip())
 
 
-def set_labels(config: Any, counts: Counter[str], source: str) -> None:
-    """Give each class an id. A model that already has all the classes keeps its ids and head."""
-    known = set(config.id2label.values())
-    if len(known) < 2 or not counts.keys() <= known:
-        if len(counts) < 2:
-            found = f"only the label {next(iter(counts))!r}" if counts else "no labels"
-            raise InputError(f"{source} has {found}. A classifier needs two; check --label-column.")
-        names = sorted(counts, key=int if all(map(_INTEGER.fullmatch, counts)) else None)
-        config.id2label = dict(enumerate(names))
-    config.label2id = {name: number for number, name in config.id2label.items()}
+def value_key(name: str) -> str:
+    """Equal for spellings of one value, such as 12 and 12.0, or True and TRUE.
+
+    01 and 1 differ, and so do 1.1 and 1.10, because they may be codes.
+    """
+    if name.lower() in ("true", "false"):
+        return name.lower()
+    if _NUMBER.fullmatch(name) and (number := Decimal(name)) == number.to_integral_value():
+        return f"{number.to_integral_value():f}" if number else "0"
+    return name
+
+
+def name_key(name: str) -> str:
+    """Like `value_key`, and also equal for "card_lost", "Card lost" and "CardLost"."""
+    name = unicodedata.normalize("NFC", value_key(name.strip()).casefold())
+    return _BETWEEN_WORDS.sub(" ", _BETWEEN_LETTERS.sub("", name))
+
+
+def _grouped(names: Iterable[str], key: Callable[[str], object]) -> dict[object, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return groups
+
+
+def merge_spellings(found: Counter[str]) -> tuple[Counter[str], list[str]]:
+    """Count the spellings of one value as one class. Return the counts, and notices."""
+    groups = _grouped((name for name, _ in found.most_common()), value_key).values()
+    mixed = [names for names in groups if len(names) > 1]
+    plain_numbers = any(_NUMBER.fullmatch(names[0]) for names in mixed)
+    counts: Counter[str] = Counter()
+    for names in groups:
+        plain = plain_numbers and _NUMBER.fullmatch(names[0])
+        counts[value_key(names[0]) if plain else names[0]] = sum(found[name] for name in names)
+    notices = []
+    if mixed:
+        shown = first_few([" and ".join(map(repr, sorted(names))) for names in mixed], "; ")
+        notices.append(f"Labels that spell the same value are one class: {shown}.")
+    if alike := _look_alike(counts, name_key):
+        notices.append(f"Separate classes differ only in case, spaces or underscores: {alike}.")
+    if alike := _look_alike(filter(_NUMBER_OR_CODE.fullmatch, counts), _as_number):
+        notices.append(
+            f"Labels that may be codes are separate classes, though equal as numbers: {alike}. "
+            "To make them one class, spell them the same."
+        )
+    return counts, notices
+
+
+def _as_number(name: str) -> Decimal:
+    return Decimal(name.replace(",", "."))
+
+
+def _look_alike(names: Iterable[str], key: Callable[[str], object]) -> str:
+    return listed(name for group in _grouped(names, key).values() if group[1:] for name in group)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    names = list(names)
+    return sorted(names, key=int if all(map(_INTEGER.fullmatch, names)) else None)
 
 
 def check_class_count(counts: Counter[str], source: str) -> None:
@@ -44,49 +102,68 @@ def check_class_count(counts: Counter[str], source: str) -> None:
 
 
 class LabelNumbers:
-    def __init__(self, config: Any, *, by_number: bool) -> None:
-        self._numbers = {name: number for number, name in config.id2label.items()}
-        self._names = list(self._numbers)
-        # Public datasets often give class ids where the model's config has names. Accept both.
-        if by_number and not any(map(_INTEGER.fullmatch, self._names)):
-            self._numbers |= {str(number): number for number in config.id2label}
+    """Finds a label's id in a model's config: by its spelling, its value, and then its name."""
 
-    def of(self, label: str, place: str) -> int:
-        if label not in self._numbers:
+    def __init__(self, id2label: dict[int, str], *, by_number: bool, tallies: bool = True) -> None:
+        self._tallies = tallies
+        self._numbers = {name: number for number, name in id2label.items()}
+        self._by_key = [(key, _grouped(self._numbers, key)) for key in (value_key, name_key)]
+        # Public datasets often give class ids where the model's config has names. Accept both.
+        unnamed = all(name == f"LABEL_{number}" for number, name in id2label.items())
+        has_numbers = any(_INTEGER.fullmatch(value_key(name)) for name in self._numbers)
+        takes_ids = (by_number or unnamed) and not has_numbers
+        self.ids = {str(number): number for number in id2label if takes_ids}
+        """The class ids that may stand for the model's labels."""
+
+    def by_name(self, label: str) -> int | None:
+        if label in self._numbers:
+            return self._numbers[label]
+        for key, groups in self._by_key:
+            if len(names := groups.get(key(label), [])) == 1:
+                return self._numbers[names[0]]
+        return None
+
+    def of(self, labels: Iterable[str], place: str, tally: Tally) -> list[int]:
+        """The ids of one row's labels. `tally` counts the row if it spells one differently."""
+        numbers, respelt = [], False
+        for label in labels:
+            number = self.by_name(label)
+            respelt |= number is not None and label not in self._numbers
+            numbers.append(self._by_id(label, place) if number is None else number)
+        if respelt and self._tallies:
+            tally.add("with a label that is matched to the model's in another spelling", place)
+        return numbers
+
+    def _by_id(self, label: str, place: str) -> int:
+        if (number := self.ids.get(value_key(label))) is None:
+            names = list(self._numbers)
             raise InputError(
                 f"{place}: the label {label!r} is not among the model's, which are "
-                f"{_listed(self._names)}. Correct the row, or add the label to the training data."
-                f"{did_you_mean(label, self._names)}"
+                f"{listed(names)}. Correct the row, or add the label to the training data."
+                f"{did_you_mean(label, names)}"
             )
-        return int(self._numbers[label])
+        return number
 
 
-def label_type(types: set[type]) -> Literal["str", "int", "bool"]:
-    return "int" if types == {int} else "bool" if types == {bool} else "str"
+def label_type(types: set[type], names: Iterable[str]) -> LabelType:
+    """The type of the data's labels, if every class name can be turned into it."""
+    if types == {bool}:
+        return "bool" if all(name.lower() in ("true", "false") for name in names) else "str"
+    if types == {int}:
+        return "int" if all(map(_INTEGER.fullmatch, names)) else "str"
+    return "float" if types <= {int, float} and all(map(_NUMBER.fullmatch, names)) else "str"
 
 
-def typed_label(name: str, kind: str) -> str | int | bool:
-    return int(name) if kind == "int" else name.lower() == "true" if kind == "bool" else name
+def typed_label(name: str, kind: LabelType) -> str | float | bool:
+    if kind == "bool":
+        return name.lower() == "true"
+    return int(name) if kind == "int" else float(name) if kind == "float" else name
 
 
-def label_notices(counts: Counter[str]) -> list[str]:
-    notices = []
-    if lone := [name for name, count in counts.items() if count == 1]:
-        notices.append(f"Classes with only one training row: {_listed(lone)}.")
-    spellings = defaultdict(list)
-    for name in counts:
-        spellings[" ".join(name.split()).casefold()].append(name)
-    if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
-        notices.append(f"Separate classes differ only in case or spaces: {_listed(alike)}.")
-    return notices
+def listed(names: Iterable[str]) -> str:
+    return first_few([repr(name) for name in names])
 
 
-def _listed(names: Iterable[str], most: int = 8) -> str:
-    names = list(names)
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
-
-
-def count_pairs(config: Any, pairs: list[list[int]]) -> list[tuple[str, str, int]]:
-    counts = sorted(Counter(map(tuple, pairs)).items())
-    return [(config.id2label[true], config.id2label[found], n) for (true, found), n in counts]
+def first_few(items: list[str], separator: str = ", ", most: int = 8) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(items[:most]) + more

@@ -11,7 +11,7 @@ import torch
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Example, TokenCache
+from isotrain.data.cache import Encoded, Example, Tally, TokenCache
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import NumberReader, is_blank, looks_like_number
 from isotrain.data.views import BATCH_ROWS
@@ -20,6 +20,8 @@ from isotrain.errors import InputError
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.labels import value_key
+from isotrain.workloads.text.tasks.relabelling import set_one_output
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
 
 _FRACTION = re.compile(r"[.,]\d*[1-9]")
@@ -49,7 +51,7 @@ class Regression(SequenceTask):
                 return False
             if any(map(_FRACTION.search, numbers)):
                 return True
-            distinct.update(numbers if len(distinct) < 10_000 else ())
+            distinct.update(map(value_key, numbers) if len(distinct) < 10_000 else ())
         if len(distinct) > max(_MOST_OBVIOUS_CLASSES, min(count / 5, 5_000)):
             raise InputError(
                 f"{column!r} in {guesser.table.name} holds many different whole numbers, which "
@@ -63,7 +65,7 @@ class Regression(SequenceTask):
         return classifies and config.num_labels == 1
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
-        self.config.id2label, self.config.label2id = {0: "value"}, {"value": 0}
+        self.head_change = set_one_output(self.config, self.auto_class)
         self.config.problem_type = "regression"
         return []
 
@@ -76,19 +78,15 @@ class Regression(SequenceTask):
         return partial(self._encode, numbers=numbers)
 
     def _encode(self, rows: Rows, numbers: NumberReader) -> Encoded:
-        large: list[str] = []
+        large = f"with a label beyond ±{_LARGE_TARGET}, which is learnt slowly unless rescaled"
 
-        def read_label(value: Any, place: str) -> tuple[float, float]:
+        def read_label(value: Any, place: str, tally: Tally) -> tuple[float, float]:
             target = numbers.read(value, place, "label")
             if abs(target) > _LARGE_TARGET:
-                large.append(place)
+                tally.add(large, place)
             return target, 1.0
 
-        encoded = self.encode_labelled(rows, read_label)
-        if large:
-            what = f"with a label beyond ±{_LARGE_TARGET}, which is learnt slowly unless rescaled"
-            encoded.tally.add(what, large[0], len(large))
-        return encoded
+        return self.encode_labelled(rows, read_label)
 
     def mean_target(self, examples: TokenCache) -> float:
         rows = np.linspace(0, len(examples) - 1, min(len(examples), _ROWS_FOR_MEAN)).round()

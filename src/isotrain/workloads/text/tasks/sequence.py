@@ -54,7 +54,7 @@ class SequenceTask(PredictingTask):
         return pairs and "token_type_ids" in self.tokenizer.model_input_names
 
     def encode_labelled(
-        self, rows: Rows, read_label: Callable[[Any, str], tuple[Any, float]]
+        self, rows: Rows, read_label: Callable[[Any, str, Tally], tuple[Any, float]]
     ) -> Encoded:
         """Encode rows. `read_label` turns a label into its target and its weight in the loss."""
         encoded = Encoded()
@@ -67,7 +67,7 @@ class SequenceTask(PredictingTask):
             elif length <= self.settings.max_length or self.keep_long_row(
                 length, place, encoded.tally
             ):
-                target, weight = read_label(value, place)
+                target, weight = read_label(value, place, encoded.tally)
                 encoded.add(example | {"label": [target]}, weight)
                 encoded.rows_used += 1
         return encoded

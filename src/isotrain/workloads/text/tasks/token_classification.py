@@ -1,8 +1,9 @@
 """Predict one tag for each word, from the word's first token."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -20,26 +21,29 @@ from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks import labels
 from isotrain.workloads.text.tasks.base import IGNORED, Batch, Encoder, logits_of, pad
-from isotrain.workloads.text.tasks.entities import find_entities
+from isotrain.workloads.text.tasks.entities import TagScheme
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.labelled import LabelledTask
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.words import running_words_of, tags_of, words_of
 
 _WORD_NAMES = ("tokens", "words", *TEXT_NAMES)
 _TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos")
+_ENTITY_METRICS = ("entity_f1", "entity_precision", "entity_recall")
 _SPLIT = "split into parts of up to"
 
 
-class TokenClassification(PredictingTask):
+class TokenClassification(LabelledTask, PredictingTask):
     name = "token-classification"
     auto_class = "AutoModelForTokenClassification"
     scans_before_split = True
     defaults = Defaults(global_batch_size=16, epochs=3, min_steps=300)
-    higher_is_better: ClassVar = dict.fromkeys(
-        ("accuracy", "entity_f1", "entity_precision", "entity_recall"), True
-    ) | {"loss": False}
+    higher_is_better: ClassVar = dict.fromkeys(("accuracy", *_ENTITY_METRICS), True) | {
+        "loss": False
+    }
     # Without this, a byte-level tokenizer would treat the words as having no spaces between them.
     tokenizer_settings: ClassVar = {"add_prefix_space": True}
+    _best_metric: str | None = None
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
@@ -70,22 +74,28 @@ class TokenClassification(PredictingTask):
             for value, place in zip(rows.columns["label"], rows.places, strict=True):
                 counts.update(tag for tag in tags_of(value, place) if tag)
             labels.check_class_count(counts, table.name)
-        labels.set_labels(self.config, counts, table.name)
-        self._counts = counts
-        if all(tag.isdigit() for tag in counts):
-            return ["The tags are numbers. Entity scores need names such as B-PER and O."]
-        return []
+        notices = self.use_labels(counts, table.name)
+        self._best_metric = recipe.best_metric and recipe.best_metric.removeprefix("eval_")
+        return [*notices, *self._scheme_notices()]
+
+    @property
+    def _scheme(self) -> TagScheme:
+        return TagScheme(self.config.id2label.values())
+
+    def _scheme_notices(self) -> Iterator[str]:
+        if all(labels.value_key(tag).isdigit() for tag in self._counts):
+            yield "The tags are numbers. Entity scores need names such as B-PER and O."
+        if self._scheme.joins_neighbours:
+            yield "The tags have no B- or I-, so neighbouring words with one tag are one entity."
+        if not self._scheme.has_entities and self._best_metric in _ENTITY_METRICS:
+            yield f"The tags mark no entities, so {self._best_metric} is the accuracy per word."
 
     @property
     def dtypes(self) -> dict[str, str]:
-        return {"input_ids": "<i4", "labels": "<i4"}
-
-    def encoding_key(self, *, training: bool) -> list[Any]:
-        return [*super().encoding_key(training=training), self.config.id2label]
+        return {"input_ids": "<i4", "labels": "<i4", "_part": "<i8"}
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
-        numbers = labels.LabelNumbers(self.config, by_number=self.trained_elsewhere)
-        return partial(self._encode, numbers=numbers)
+        return partial(self._encode, numbers=self.label_numbers(training=training))
 
     def _encode(self, rows: Rows, numbers: labels.LabelNumbers) -> Encoded:
         encoded = Encoded()
@@ -100,14 +110,25 @@ class TokenClassification(PredictingTask):
                 raise InputError(
                     f"{place}: {len(words)} words have {len(tags)} tags. Give each word one tag."
                 )
-            targets = iter([numbers.of(tag, place) if tag else IGNORED for tag in tags])
+            ids = iter(numbers.of(filter(None, tags), place, encoded.tally))
+            targets = iter([next(ids) if tag else IGNORED for tag in tags])
             windows = self._windows(words, place, encoded.tally)
             encoded.rows_used += bool(windows)
+            first = len(encoded.examples)
             for window in windows:
                 marks = [next(targets) if starts else IGNORED for starts in window["starts"]]
-                if count := len(marks) - marks.count(IGNORED):
-                    encoded.add({"input_ids": window["input_ids"], "labels": marks}, count)
+                if tagged := len(marks) - marks.count(IGNORED):
+                    example: Example = {"input_ids": window["input_ids"], "labels": marks}
+                    encoded.add(example | {"_part": [len(encoded.examples) - first]}, tagged)
         return encoded
+
+    def regroup(self, batches: Iterable[Encoded]) -> Iterator[Encoded]:
+        """Add each example's position, with which `measure` joins the parts of a long sentence."""
+        positions = count()
+        for encoded in batches:
+            for example in encoded.examples:
+                example["_part"] = [next(positions), example["_part"][0]]
+            yield encoded
 
     def _windows(self, words: list[str], place: str, tally: Tally) -> list[Example]:
         """Split a sentence into parts that fit the model. Return none if --overlong drops it."""
@@ -142,7 +163,10 @@ class TokenClassification(PredictingTask):
         ]
 
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
-        return self.pad_inputs(examples) | {"labels": pad([e["labels"] for e in examples], IGNORED)}
+        return self.pad_inputs(examples) | {
+            "labels": pad([example["labels"] for example in examples], IGNORED),
+            "parts": pad([example["_part"] for example in examples], 0),
+        }
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         logits, targets = logits_of(model, batch), batch["labels"]
@@ -151,15 +175,19 @@ class TokenClassification(PredictingTask):
             return LossOutput(loss)
         tagged = targets != IGNORED
         pairs = torch.stack([targets, logits.argmax(-1)], dim=-1)[tagged]
-        return LossOutput(loss, outputs={"pairs": pairs, "words": tagged.sum(dim=1)})
+        outputs = {"pairs": pairs, "words": tagged.sum(dim=1), "parts": batch["parts"]}
+        return LossOutput(loss, outputs=outputs)
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        pairs, scheme, names = evaluation.outputs["pairs"], self._scheme, self.config.id2label
+        accuracy = int((pairs[:, 0] == pairs[:, 1]).sum()) / len(pairs)
+        if not scheme.has_entities:
+            asked = [name for name in _ENTITY_METRICS if name == self._best_metric]
+            return dict.fromkeys([*asked, "accuracy"], accuracy)
         true_count = found_count = correct = 0
-        pairs = evaluation.outputs["pairs"]
-        for sentence in pairs.split(evaluation.outputs["words"].tolist()):
+        for sentence in _sentences(evaluation):
             true, found = (
-                set(find_entities([self.config.id2label[n] for n in numbers]))
-                for numbers in sentence.T.tolist()
+                set(scheme.entities([names[n] for n in numbers])) for numbers in sentence.T.tolist()
             )
             true_count, found_count = true_count + len(true), found_count + len(found)
             correct += len(true & found)
@@ -167,11 +195,8 @@ class TokenClassification(PredictingTask):
             "entity_f1": 2 * correct / max(true_count + found_count, 1),
             "entity_precision": correct / max(found_count, 1),
             "entity_recall": correct / max(true_count, 1),
-            "accuracy": int((pairs[:, 0] == pairs[:, 1]).sum()) / len(pairs),
+            "accuracy": accuracy,
         }
-
-    def confusions(self, evaluation: Evaluation) -> list[tuple[str, str, int]]:
-        return labels.count_pairs(self.config, evaluation.outputs["pairs"].tolist())
 
     def describe_example(self, example: dict[str, Any]) -> str:
         tokens = self.tokenizer.convert_ids_to_tokens(example["input_ids"].tolist())
@@ -204,12 +229,23 @@ class TokenClassification(PredictingTask):
         ]
 
     def answers(self, rows: Rows, results: list[list[Any]]) -> list[dict[str, Any]]:
-        answers = []
+        answers, scheme = [], self._scheme
         for text, place, parts in zip(rows.columns["text"], rows.places, results, strict=True):
             words, tags = running_words_of(text, place), list(chain(*parts))
             entities = [
                 {"type": entity.type, "text": " ".join(words[entity.start : entity.stop])}
-                for entity in find_entities(tags)
+                for entity in scheme.entities(tags)
             ]
             answers.append({"prediction": tags, "tagged_words": words, "entities": entities})
         return answers
+
+
+def _sentences(evaluation: Evaluation) -> Iterator[torch.Tensor]:
+    """Each sentence's pairs of a true and a predicted tag, joined again if it was split."""
+    pieces = evaluation.outputs["pairs"].split(evaluation.outputs["words"].tolist())
+    sentences: list[list[torch.Tensor]] = []
+    for (_, part), piece in sorted(zip(evaluation.outputs["parts"].tolist(), pieces, strict=True)):
+        if part == 0:
+            sentences.append([])
+        sentences[-1].append(piece)
+    return map(torch.cat, sentences)

@@ -31,8 +31,8 @@ def running_words_of(value: Any, place: str) -> list[str]:
 
 
 def tags_of(value: Any, place: str) -> list[str]:
-    if (tags := _parse_list(value, place, f"{_QUOTED}|-?[0-9]++")) is not None:
-        return tags
+    if (tags := _parse_list(value, place, rf"{_QUOTED}|-?[0-9]++(?:\.0*+(?![0-9]))?")) is not None:
+        return [tag.strip() for tag in tags]
     text = as_text(value, place, "text").strip()
     if re.match(r"""\[\s*['"0-9]""", text) or re.fullmatch(r"\[[^\]]*[,\s][^\]]*\]", text):
         raise InputError(
