@@ -50,9 +50,10 @@ class Loop:
         self, step: int, state: EvaluationState, request: StopSaveRequest
     ) -> EvaluationState:
         """Evaluate, save and stop, if each is due. All workers make the same decisions."""
-        stop, evaluated = request.stop, False
+        stop, overdue, evaluated = request.stop, request.save, False
         if self.evaluate and (step % self.intervals.eval_steps == 0 or self._is_last(step, state)):
-            self.logger.flush()
+            # On a GPU, this step's requests arrive only with a flush.
+            stop, overdue = map(max, request, self.logger.flush())
             metrics = self.evaluate(step)
             state = replace(state, evaluation_owed=metrics is None)
             if metrics is None:
@@ -65,9 +66,9 @@ class Loop:
 
         last = self._is_last(step, state) and not state.evaluation_owed
         periodic = self.intervals.save_steps and step % self.intervals.save_steps == 0
-        save = last or stop or periodic or request.save or state.best_step == step
+        save = last or stop or periodic or overdue or state.best_step == step
         if save:
-            self.logger.flush()
+            stop |= self.logger.flush().stop
             self.saver.save(step, state, final=last or stop)
         self.saver.raise_if_failed()
         if stop and not last:
