@@ -1,8 +1,11 @@
 """Read and collate the rows of one worker's passes, for training or for evaluation."""
 
+from collections import UserDict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -96,19 +99,36 @@ class Feed:
         self._prefetcher.close()
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move every tensor in a batch, at any depth of dicts, lists and tuples."""
+def to_device(batch: Any, device: torch.device) -> Any:
+    """A copy of a batch with its tensors on `device`. Its containers keep their types."""
+    # A batch may be of any class. Objects inside it are searched only if they are records,
+    # because another kind could be the dataset or the tokenizer.
+    return _moved(batch, device, is_record=hasattr(batch, "__dict__"))
+
+
+def _moved(value: Any, device: torch.device, *, is_record: bool = False) -> Any:
     if isinstance(value, Tensor):
         # A copy to the GPU is asynchronous only from pinned memory.
         pinnable = value.is_cpu and value.layout == torch.strided and value.is_contiguous()
         source = value.pin_memory() if pinnable and device.type == "cuda" else value
         return source.to(device, non_blocking=True)
-    if callable(getattr(value, "to", None)):
-        return value.to(device)
+    if callable(getattr(type(value), "to", None)):
+        result = value.to(device)
+        return value if result is None else result
     if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
+        mapping = copy(value) if isinstance(value, dict | UserDict) else {}
+        for key, item in value.items():
+            mapping[key] = _moved(item, device)
+        return mapping
     if isinstance(value, list | tuple):
-        items = [to_device(item, device) for item in value]
+        items = [_moved(item, device) for item in value]
         kind: Any = type(value)
         return kind(*items) if hasattr(value, "_fields") else kind(items)
+    if is_record or is_dataclass(value) or isinstance(value, SimpleNamespace):
+        record: Any = copy(value)
+        names = vars(record) if hasattr(record, "__dict__") else [f.name for f in fields(record)]
+        for name in list(names):
+            # This also sets the fields of a frozen dataclass.
+            object.__setattr__(record, name, _moved(getattr(record, name), device))
+        return record
     return value
