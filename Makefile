@@ -7,7 +7,7 @@ DEMO := $(BIN)/isotrain train --model sentence-transformers/all-MiniLM-L6-v2 --e
 	--train-data examples/data/tickets.csv --eval-fraction 0.25 --eval-steps 12 \
 	--epochs 6 --global-batch-size 16
 
-.PHONY: setup demo test test-slow test-full lint bench
+.PHONY: setup demo test test-slow test-full test-gpu lint bench
 
 setup: $(INSTALLED)
 
@@ -31,6 +31,9 @@ test-slow: setup
 
 test-full: setup
 	$(BIN)/pytest $(TWO_AT_ONCE) -m "full or not full" --timeout 1800
+
+test-gpu: setup
+	$(BIN)/pytest -m "" tests/gpu
 
 lint: setup
 	$(BIN)/ruff check .

@@ -45,9 +45,9 @@ def text_tokenizer(start_token=False):
     )
 
 
-def _build(family, dropout):
+def build(family, dropout, **changes):
     size = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    size |= {"max_position_embeddings": POSITIONS, "initializer_range": 0.2}
+    size |= {"max_position_embeddings": POSITIONS, "initializer_range": 0.2} | changes
     if family == "bert":
         tokenizer = word_tokenizer()
         config = transformers.BertConfig(
@@ -109,7 +109,7 @@ class Tiny:
         path = self.folder / f"{family}-{dropout}-{dtype}"
         if not path.exists():
             torch.manual_seed(0)
-            model, tokenizer = _build(family, dropout)
+            model, tokenizer = build(family, dropout)
             model.to(dtype).save_pretrained(path)
             tokenizer.save_pretrained(path)
         return path

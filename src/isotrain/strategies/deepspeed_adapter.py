@@ -58,9 +58,9 @@ def session(device: torch.device) -> Iterator[None]:
         replace("comm.torch", "build_shm_op", lambda: None)
         # With a backend in place, DeepSpeed neither looks for MPI nor starts a group.
         backend = import_module("deepspeed.comm.torch").TorchBackend(None, None, None)
-        # By default it calls deprecated torch functions, which warn.
-        backend.all_gather_function = dist.all_gather_single
-        backend.reduce_scatter_function = dist.reduce_scatter_single
+        if hasattr(dist, "all_gather_single"):  # The older functions that it calls then warn.
+            backend.all_gather_function = dist.all_gather_single
+            backend.reduce_scatter_function = dist.reduce_scatter_single
         replace("comm.comm", "cdb", backend)
         # DeepSpeed's copy of the group would have a different timeout, and outlive the original.
         replace("utils.groups", "_WORLD_GROUP", dist.group.WORLD)
