@@ -68,7 +68,7 @@ def predict(
 
 
 def export(checkpoint: Location, output: Location, *, quiet: bool = False) -> str:
-    """Write a checkpoint, or a run's newest, as a plain Hugging Face folder. Returns its path."""
+    """Write a run, a checkpoint or an adapter as a plain model folder. Returns its path."""
     given = {"checkpoint": checkpoint, "output": output, "quiet": quiet}
     return str(_run("export", commands.ExportOptions, None, given))
 

@@ -9,15 +9,17 @@ import torch
 import transformers
 
 from isotrain.config.recipe import ModelChoice
+from isotrain.config.resolved import WeightPlan
 from isotrain.models.building import Loaded, enable_gradient_checkpointing
 from isotrain.models.fast import next_token_loss_of, output_layer, packer_of, products, speed_up
 from isotrain.models.fast.dropout import dropout_factors
-from isotrain.models.fast.families import FAMILIES
+from isotrain.models.fast.families import FAMILIES, family_of
 from isotrain.models.lora import add_adapters
 from isotrain.workloads.text.tasks.base import IGNORED, TaskSettings, logits_of, pad
 from isotrain.workloads.text.tasks.sft import SupervisedFineTuning
 from tests.support.runs import assert_same_run, before_the_job
 from tests.support.tiny import text_tokenizer
+from tests.support.variants import VISION
 
 LENGTHS = [19, 17, 9, 9, 5, 2, 1]
 MICRO_BATCHES = [(2, 11), (2, 12), (3, 13)]
@@ -36,16 +38,20 @@ SETTINGS = {
     "gemma": GROUPED,
     "gemma2": WINDOWED | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.05},
     "gemma3_text": WINDOWED | {"final_logit_softcapping": 2.0},
+    "gemma3": WINDOWED | {"final_logit_softcapping": 2.0},
 }
 DECODERS = [name for name, family in FAMILIES.items() if family.decoder]
 ENCODERS = [name for name in FAMILIES if name not in DECODERS]
 
 
 def build(family, head, dropout=0.0, **changes):
-    config = transformers.AutoConfig.for_model(family, **SIZE | SETTINGS.get(family, {}) | changes)
-    for name in config.to_dict():
+    settings = SIZE | SETTINGS.get(family, {}) | changes
+    if family == "gemma3":
+        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4}
+    config = transformers.AutoConfig.for_model(family, **settings)
+    for name in config.get_text_config().to_dict():
         if name.endswith(("dropout", "dropout_prob", "pdrop")):
-            setattr(config, name, dropout)
+            setattr(config.get_text_config(), name, dropout)
     torch.manual_seed(0)
     return getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
 
@@ -227,6 +233,23 @@ def test_adapters_take_the_fast_path_too():
     fast, rows = sped_up(stock), examples()
     loss = loss_of(fast, rows, MICRO_BATCHES)
     assert_same_function(fast, loss, stock, stock_language_loss(stock, rows))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+def test_trained_token_rows_take_the_fast_path_too(monkeypatch, family):
+    monkeypatch.setitem(output_layer._CHUNK_LOGITS, "cpu", 1000)
+    choice, plan = ModelChoice(model="m", lora_rank=2), WeightPlan(learnt_tokens=[2, 4, 50])
+    stock, fast = (add_adapters(Loaded(build(family, "CausalLM")), choice, plan) for _ in range(2))
+    speed_up(fast, "cpu")
+    assert next_token_loss_of(fast)
+    loss, rows = loss_of(fast, examples(), MICRO_BATCHES), examples()
+    assert_same_function(fast, loss, stock, stock_language_loss(stock, rows))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("changes", [{"is_causal": False}, {"use_bidirectional_attention": True}])
+def test_a_decoder_that_looks_ahead_has_no_fast_path(family, changes):
+    assert family_of(build(family, "CausalLM", **changes)) is None
 
 
 def test_bf16_arithmetic_stays_near_the_stock_models():

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -19,10 +20,12 @@ import isotrain
 from isotrain.cli.main import program
 from isotrain.commands import supervising
 from isotrain.commands.train_worker import TrainingJob
+from isotrain.config.resolved import NO_PLAN
 from isotrain.engine.step import Stepper
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.slices import SliceReader
 from isotrain.runs.storage import Folder
+from isotrain.workloads.text.weights import WeightPlanner
 
 PROGRAM = [sys.executable, "-m", "isotrain"]
 
@@ -182,3 +185,17 @@ def killed_once_at(step, marker):
             os.kill(os.getpid(), signal.SIGKILL)
 
     return interrupted_at(step, kill)
+
+
+@contextmanager
+def as_first_release(folder):
+    """Make the run in `folder` as the first release did, which had no plan for the weights."""
+
+    def finish(planner, *_):
+        return NO_PLAN
+
+    with mock.patch.object(WeightPlanner, "finish", finish):
+        yield
+    record = Run(folder).record
+    del record["weight_plan"]
+    Folder.at(folder).write_json("run.json", record)

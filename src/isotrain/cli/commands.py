@@ -64,7 +64,7 @@ def predict(**options: Any) -> None:
 @command(ExportOptions, positional=["checkpoint"])
 @click.argument("checkpoint", metavar="CHECKPOINT_OR_RUN")
 def export(**options: Any) -> None:
-    """Write a checkpoint as a plain Hugging Face model folder. Given a run, use its newest."""
+    """Write a run, a checkpoint or an adapter as a plain Hugging Face model folder."""
     _print(f"The model is in {api.export(**options)}")
 
 

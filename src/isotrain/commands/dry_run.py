@@ -11,6 +11,7 @@ from isotrain.config.layout import Placement
 from isotrain.data.cache import TokenCache
 from isotrain.data.table import Table
 from isotrain.data.views import BATCH_ROWS
+from isotrain.engine.seeds import generators_restored
 from isotrain.events import Event, Listener, Notice
 from isotrain.system import library_logs
 from isotrain.workers.in_process import InProcessLauncher
@@ -31,8 +32,8 @@ def dry_run(options: TrainOptions, emit: Listener) -> str:
         else:
             emit(event)
 
-    with library_logs.captured(), ExitStack() as cleanup:
-        preparation = TextPreparation(options, None, keep_notices, weights=False)
+    with library_logs.captured(), generators_restored(), ExitStack() as cleanup:
+        preparation = TextPreparation(options, None, keep_notices, cleanup, downloads=False)
         record = preparation.read_data(InProcessLauncher(Placement()), cleanup)
         inputs = preparation.inputs
         train, held_out = preparation.train_cache, preparation.eval_cache

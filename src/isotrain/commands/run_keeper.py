@@ -78,10 +78,13 @@ class RunKeeper:
         if previous is None:
             return wanted
         changes = previous.differences(wanted)
-        if changes and not has_progress(self.folder, previous):
+        replanned = previous.weight_plan != wanted.weight_plan
+        if (changes or replanned) and not has_progress(self.folder, previous):
             self._emit(Notice(f"The earlier run in {self.folder} saved nothing, and is replaced."))
             return wanted
         remedy = "choose another --output-dir; to start from its weights, give its model as --model"
+        if getattr(wanted.recipe, "from_scratch", False):
+            remedy += ", with --no-from-scratch"
         if {"train_data", "eval_data"} & changes.keys() and isinstance(wanted.recipe, TextRecipe):
             remedy += ". If a data file has not changed, give the --encoding that it was read with"
         notices = check_resume(changes, self.folder, remedy)

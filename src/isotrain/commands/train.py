@@ -45,7 +45,7 @@ def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
         cleanup.enter_context(launcher.warming_up([train_worker.__name__, *kind.worker_modules]))
         cleanup.enter_context(generators_restored())
         logs = cleanup.enter_context(library_logs.captured())
-        preparation = kind(options, previous, emit)
+        preparation = kind(options, previous, emit, *([] if custom else [cleanup]))
         cleanup.enter_context(launcher)
         record = preparation.read_data(launcher, cleanup)
         supervisor = Supervisor(folder, launcher, options, preparation, interrupts, logs, emit)

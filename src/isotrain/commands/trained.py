@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from isotrain.commands.export import find_checkpoint, refuse_own_model
 from isotrain.config.commands import InferenceOptions
 from isotrain.config.reading import Reading
 from isotrain.data.readers.folders import HELD_OUT
@@ -16,18 +15,15 @@ from isotrain.data.sources import open_table
 from isotrain.data.table import Table
 from isotrain.data.views import Roles
 from isotrain.engine.plan import Budget
-from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models.building import ready_for_inference
-from isotrain.models.source import Source, fetch
-from isotrain.runs.record import MODEL, read_record
-from isotrain.runs.storage import Folder
+from isotrain.models.source import Source
 from isotrain.system import library_logs
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers.base import Launcher, SharedFolder
 from isotrain.workers.launchers import open_launcher
 from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
-from isotrain.workloads.text.export import export_checkpoint
+from isotrain.workloads.text.finding import ModelFinder
 from isotrain.workloads.text.inputs import with_roles
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import read_settings, task_of_model
@@ -74,7 +70,8 @@ def open_inference(
     with ExitStack() as cleanup:
         logs = cleanup.enter_context(scratch_folder())
         cleanup.enter_context(library_logs.captured()).write_to(logs)
-        source = _find_model(options.model, cleanup, emit)
+        emit(Activity(f"Fetching {options.model}"))
+        source = ModelFinder(cleanup, emit)(options.model, weights=True, option="The model")
         saved, named = read_settings(source.folder), options.named_columns()
         trained_on = saved.columns if saved and options.task in (None, saved.task) else {}
 
@@ -89,34 +86,3 @@ def open_inference(
         roles = with_roles(task, guesser, emit, labelled=labelled)
         task.settings.columns = roles.sources
         yield Inference(options, source, task, table, roles, launcher, logs)
-
-
-def _find_model(name: str, cleanup: ExitStack, emit: Listener) -> Source:
-    """Get a local model folder from a run, a checkpoint, a folder, a URL or a name on the Hub."""
-    path = Path(name).expanduser()
-    if "://" not in name and not path.is_dir() and path.parent.name != "checkpoints":
-        emit(Activity(f"Fetching {name}"))
-        return fetch(name, weights=True, option="The model")
-
-    folder = Folder.at(name)
-    refuse_own_model(folder)
-    if record := read_record(folder):
-        if record.status != "finished" or not (folder / MODEL).names():
-            steps = record.checkpoints(folder).steps()
-            other = (
-                f", or name a checkpoint: {folder}/checkpoints/step-{steps[-1]}" if steps else ""
-            )
-            raise InputError(f"The run in {folder} has no model yet. Finish its training{other}.")
-        folder /= MODEL
-    elif folder.parent.name == "checkpoints" and not folder.has("config.json"):
-        emit(Activity(f"Reading {folder}"))
-        exported = Folder.at(cleanup.enter_context(scratch_folder()) / MODEL)
-        export_checkpoint(*find_checkpoint(folder, emit), exported, with_adapter=False)
-        return Source(name, Path(exported.url), None)
-
-    if folder.local_path is None:
-        emit(Activity(f"Fetching {folder}"))
-        if not folder.has("config.json"):
-            raise InputError(f"{folder} holds no run and no model. Check the URL.")
-        return Source(name, folder.download(cleanup.enter_context(scratch_folder())), None)
-    return fetch(str(folder), weights=True, option="The model")

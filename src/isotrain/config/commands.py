@@ -59,7 +59,7 @@ class VerifyOptions(Trials, TrainOptions):
 class TrainedModel(Options):
     """Model"""
 
-    model: PathText = option(..., "A run, a checkpoint, a model folder or a model on the hub.")
+    model: PathText = option(..., "A run, a checkpoint, an adapter, or a model's folder or name.")
 
 
 class InferenceData(Options):
@@ -121,7 +121,7 @@ class PredictOptions(Generation, PredictionTarget, InferenceOptions):
 class ExportTarget(Options):
     """Export"""
 
-    checkpoint: PathText = option(..., "A checkpoint, or a run to use its latest valid one.")
+    checkpoint: PathText = option(..., "A run, a checkpoint, an adapter or a model.")
     output: PathText = option(..., "A new folder for the model.")
 
 

@@ -65,9 +65,12 @@ class Batching(Options):
 class ModelChoice(Options):
     """Model"""
 
-    model: PathText = option(..., "A Hugging Face model's name, or a folder that holds one.")
+    model: PathText = option(..., "A model's name or folder, a run, a checkpoint or an adapter.")
     revision: str | None = option(None, "Branch, tag or commit of the model on the hub.")
     tokenizer: PathText | None = option(None, "A tokenizer to use in place of the model's own.")
+    add_tokens: Names | None = option(
+        None, "Tokens to add to the vocabulary and learn, separated by commas."
+    )
     from_scratch: bool = option(False, "Use only the model's config, and start from new weights.")
     freeze: Names | None = option(
         None, "Modules or weights to leave untrained, separated by commas. * matches anything."

@@ -6,7 +6,7 @@ stored before an option existed opens with that option's default.
 
 from typing import Any
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from isotrain.config.recipe import Batching, CustomSettings, Optimization, Precision, Recipe
 
@@ -58,6 +58,25 @@ class CustomRecipe(ResolvedRecipe, CustomSettings):
     def micro_batch_limit(self) -> int:
         # Without row_length, every row has length 1, so the limit counts rows.
         return self.micro_batch_size or super().micro_batch_limit
+
+
+class WeightPlan(BaseModel):
+    """What isotrain decided about a model's weights. A run keeps it for resuming and exporting."""
+
+    stored_vocab_size: int | None = None
+    """If the embeddings grow, the number of rows that they have in the model's files."""
+    fresh_rows: dict[str, list[int]] = {}
+    """For each embedding table, the tokens whose rows are new or blank, and get a start."""
+    learnt_tokens: list[int] = []
+    """Under LoRA, the tokens whose embeddings are trained."""
+    lora_skipped: list[str] = []
+    """The modules whose linear layers get no adapters. A * stands for a layer's number."""
+    lora_experts: list[str] = []
+    """The routed experts' weights that get adapters."""
+
+
+NO_PLAN = WeightPlan()
+"""An ordinary model needs nothing more, and a run that stores no plan was trained this way."""
 
 
 def parse_recipe(stored: Any) -> Any:

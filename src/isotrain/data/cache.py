@@ -105,6 +105,14 @@ class TokenCache:
         lengths: Indices = np.sum([ends[rows + 1] - ends[rows] for ends in columns], axis=0)
         return lengths
 
+    def used_tokens(self) -> set[int]:
+        """The id of every token that some example has."""
+        seen = np.zeros(self.summary.highest_token + 1, bool)
+        for values in (self._values[name] for name in _token_columns(self._values)):
+            for start in range(0, len(values), 1 << 22):
+                seen[values[start : start + (1 << 22)]] = True
+        return set(np.flatnonzero(seen).tolist())
+
     def target_counts(self, rows: Indices) -> NDArray[np.float64]:
         counts: NDArray[np.float64] = self._target_counts[rows]
         return counts

@@ -1,15 +1,21 @@
 """Build a model the same way for every strategy. Stored weights are memory-mapped, not copied."""
 
 import copy
+import math
+import re
+import tempfile
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import psutil
 import torch
 import transformers
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from isotrain.errors import InputError, did_you_mean
 from isotrain.models import heads
@@ -48,6 +54,14 @@ class Architecture:
     def _with_labels(self, count: int) -> "Architecture":
         return Architecture(self.auto_class, heads.with_label_count(self.config, count))
 
+    def with_vocabulary(self, size: int | None) -> "Architecture":
+        """The same model with `size` tokens. None leaves it as it is."""
+        if size is None:
+            return self
+        config = copy.deepcopy(self.config)
+        config.get_text_config().vocab_size = size
+        return replace(self, config=config)
+
     def pretrained(self, folder: Path) -> "Loaded":
         """Memory-map the weights in their stored dtype, and initialise missing ones at random."""
         if self.head_ids is not None:
@@ -73,9 +87,9 @@ class Architecture:
             ) from error
         if dtype != torch.float32:
             _restore_computed_buffers(model, self.skeleton())
-        return Loaded(
-            model, sorted({*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])})
-        )
+        shapes = {name: tuple(stored) for name, stored, _ in sorted(report["mismatched_keys"])}
+        ignored = {*report["unexpected_keys"], *_dropped_quietly(model, folder)}
+        return Loaded(model, sorted({*report["missing_keys"], *shapes}), sorted(ignored), shapes)
 
 
 @dataclass(frozen=True)
@@ -83,6 +97,25 @@ class Loaded:
     model: Any
     new_weights: list[str] = field(default_factory=list)
     """The names of the weights that were initialised at random, such as a new head's."""
+    ignored_weights: list[str] = field(default_factory=list)
+    """The names of the stored weights that the model has no place for."""
+    stored_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For the new weights that the files hold in another shape, that shape."""
+
+
+def _dropped_quietly(model: Any, folder: Path) -> Iterator[str]:
+    """The stored weights that transformers leaves out of its report, such as a vision tower's."""
+    # The name is private, but nothing else lists them.
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    known = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
+    for path in Source("", folder, None).weight_files():
+        if patterns and path.suffix == ".safetensors":
+            with safe_open(path, "numpy") as file:
+                names = [name for name in file.keys() if name.endswith(".weight")]  # noqa: SIM118
+            for name in names:
+                unknown = name.removeprefix(f"{model.base_model_prefix}.") not in known
+                if unknown and any(re.search(pattern, name) for pattern in patterns):
+                    yield name
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:
@@ -130,13 +163,29 @@ def enable_gradient_checkpointing(model: Any) -> None:
     model.activation_checkpointing_enable({"use_reentrant": False})
 
 
-def save_pretrained(model: Any, folder: Path) -> None:
+def spill_folder(model: nn.Module, scratch: Path) -> Path | None:
+    """`scratch` if the model is too large to hold in RAM in fp32, or else None."""
+    size = sum(parameter.numel() for parameter in model.parameters()) * 4
+    return scratch if size > psutil.virtual_memory().available / 2 else None
+
+
+def allocate(shape: torch.Size, spill_to: Path | None) -> Tensor:
+    """Allocate fp32 values in RAM, or in a file under `spill_to`."""
+    if spill_to is None or not math.prod(shape):
+        return torch.empty(shape, dtype=torch.float32)
+    with tempfile.TemporaryFile(dir=spill_to) as file:
+        values = np.memmap(file, np.float32, "w+", shape=math.prod(shape))
+        return torch.from_numpy(values).view(shape)
+
+
+def save_pretrained(model: Any, folder: Path, without: Collection[str] = ()) -> None:
     from transformers import modeling_utils
 
+    kept = {n: w for n, w in model.state_dict().items() if n not in without} if without else None
     # transformers' `unwrap_model` imports DeepSpeed if it is installed, which takes seconds and
     # prints to stdout. This model is not wrapped, so skip the call.
     with replaced(modeling_utils, "unwrap_model", lambda model: model):
-        model.save_pretrained(folder, max_shard_size="5GB")
+        model.save_pretrained(folder, state_dict=kept, max_shard_size="5GB")
 
 
 def ready_for_inference(

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,48 @@ from isotrain.errors import InputError, did_you_mean
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes"]
 # In order of preference. torch reads the second kind with weights_only, which runs no code.
 _WEIGHT_FILES = [["model.safetensors", "model*-of-*.safetensors"], ["pytorch_model*.bin"]]
+_ADAPTER_FILES = [["adapter_model.safetensors"], ["adapter_model.bin"]]
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    """The model's name on the hub, or the absolute path of a local folder."""
+    """The model's name on the hub, its URL, or the absolute path of a local folder."""
     folder: Path
     revision: str | None
     """The commit on the hub, or None for a local folder."""
+    made_from: str | None = None
+    """If `folder` was made from a checkpoint or an adapter, a checksum of that."""
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether the folder holds a peft adapter, and no whole model beside it."""
+        return (self.folder / ADAPTER_CONFIG).is_file() and not self._first_of(_WEIGHT_FILES)
 
     def weight_files(self) -> list[Path]:
-        for patterns in _WEIGHT_FILES:
+        return self._first_of(_ADAPTER_FILES if self.is_adapter else _WEIGHT_FILES)
+
+    def has_all_weights(self) -> bool:
+        """False if the weights were not fetched, or only some of their files were."""
+        files = self.weight_files()
+        shards = files and re.search(r"-of-(\d+)\.", files[0].name)
+        return bool(files) and (self.revision is None or not shards or len(files) >= int(shards[1]))
+
+    def _first_of(self, kinds: list[list[str]]) -> list[Path]:
+        for patterns in kinds:
             if files := sorted(f for pattern in patterns for f in self.folder.glob(pattern)):
                 return files
         return []
 
     def fingerprint(self, *, weights: bool) -> str:
+        if weights and self.made_from is not None:
+            return self.made_from
         if self.revision is not None:
             return self.revision
         checksum = hashlib.sha256()
-        for path in [self.folder / "config.json", *(self.weight_files() if weights else [])]:
+        config = self.folder / (ADAPTER_CONFIG if self.is_adapter else "config.json")
+        for path in [config, *(self.weight_files() if weights else [])]:
             with path.open("rb") as file:
                 checksum.update(hashlib.file_digest(file, "sha256").digest())
         return checksum.hexdigest()
@@ -40,7 +62,7 @@ class Source:
 def fetch(name: str, revision: str | None = None, *, weights: bool, option: str) -> Source:
     """Find or download `name`. `option` is the flag to name in errors, such as "--model"."""
     path = Path(name).expanduser()
-    if path.is_file() and path.name == "config.json":
+    if path.is_file() and path.name in ("config.json", ADAPTER_CONFIG):
         path = path.parent
     if path.is_dir():
         source = Source(str(path.resolve()), path.resolve(), None)
@@ -48,15 +70,23 @@ def fetch(name: str, revision: str | None = None, *, weights: bool, option: str)
         raise InputError(f"{option} {name} is not a folder.{_similar_folder(path)}")
     else:
         source = _download(name, revision, _SMALL_FILES, option)
-        for patterns in _WEIGHT_FILES if weights else []:
+        kinds = _WEIGHT_FILES + (_ADAPTER_FILES if source.is_adapter else [])
+        for patterns in kinds if weights else []:
             if _download(name, source.revision, patterns, option).weight_files():
                 break
     if weights and not source.weight_files():
-        remedy = "To train it from its config, add --from-scratch."
-        if (source.folder / "adapter_config.json").is_file():
-            remedy = "It holds only an adapter: use the merged model."
-        raise InputError(f"{option} {name} has no weights (model.safetensors). {remedy}")
+        wanted, remedy = "model.safetensors", "Name a folder that holds them."
+        if source.is_adapter:
+            wanted = f"adapter_{wanted}"
+        elif option == "--model" and (source.folder / "config.json").is_file():
+            remedy = "To train it from its config, add --from-scratch."
+        raise InputError(f"{option} {name} has no weights ({wanted}). {remedy}")
     return source
+
+
+def is_small_file(name: str) -> bool:
+    """Whether a file of a model's folder is a config or part of a tokenizer."""
+    return any(fnmatchcase(name, pattern) for pattern in _SMALL_FILES)
 
 
 def _download(name: str, revision: str | None, patterns: list[str], option: str) -> Source:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
 
 from isotrain.config.options import flag
 from isotrain.config.recipe import Columns
-from isotrain.config.resolved import ResolvedRecipe, parse_recipe
+from isotrain.config.resolved import NO_PLAN, ResolvedRecipe, WeightPlan, parse_recipe
 from isotrain.errors import InputError, RunError
 from isotrain.runs.checkpoints import FORMAT_VERSION, Checkpoints, digest, require_known_format
 from isotrain.runs.lock import LOCK
@@ -59,6 +59,7 @@ class RunRecord(BaseModel):
     defaulted: list[str]
     """The settings that isotrain chose. A resume keeps their values even if defaults change."""
     fingerprints: dict[str, str | None]
+    weight_plan: WeightPlan = NO_PLAN
     total_steps: int
     versions: dict[str, str]
     layouts: list[LayoutUse] = []
@@ -72,6 +73,10 @@ class RunRecord(BaseModel):
 
     def compute_fingerprint(self) -> str:
         binding = self.recipe.model_dump(exclude=_LOCATIONS | RESUMABLE_CHANGES)
+        if (
+            binding.get("add_tokens") is None
+        ):  # Runs without it keep one fingerprint in all releases.
+            binding.pop("add_tokens", None)
         return digest([binding, self.fingerprints])
 
     def differences(self, new: "RunRecord", form: str = WAS_NOW) -> dict[str, str]:

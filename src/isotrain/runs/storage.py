@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,10 +144,10 @@ class Folder:
                 _make_parent(filesystem, path)
                 filesystem.put_file(str(file), path)
 
-    def download(self, destination: Path) -> Path:
-        """Copy the files directly inside this folder."""
+    def download(self, destination: Path, wanted: Callable[[str], bool] | None = None) -> Path:
+        """Copy the files directly inside this folder, or those whose names are `wanted`."""
         destination.mkdir(parents=True, exist_ok=True)
-        for name in filter(self.has, self.names()):
+        for name in filter(self.has, filter(wanted, self.names())):
             filesystem, path = self.connect(name)
             with reading(self / name):
                 filesystem.get_file(path, str(destination / name))

@@ -100,6 +100,11 @@ def start_engine(
 ) -> Engine:
     import deepspeed
 
+    for module in objective.modules() if stage == 3 else ():
+        # ZeRO-3 gathers only a module's own weights, but these peft layers read their children's.
+        if type(module).__name__ in ("TrainableTokensLayer", "ParamWrapper"):
+            for parameter in module.parameters():
+                deepspeed.zero.register_external_parameter(module, parameter)
     bucket, config = BUCKET_ELEMENTS[setup.device.type], base_config(stage, setup.device)
     config["gradient_allreduce_op"] = "mean" if stage == 3 else "sum"
     config["gradient_clipping"] = setup.rule.recipe.max_grad_norm

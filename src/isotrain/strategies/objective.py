@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,8 +45,27 @@ class Objective(nn.Module):
         self.model, self.loss, self.autocast = model, loss, autocast
         self.packed = packed
         """Whether the model skips padding, and draws dropout from the seeds in `PassInfo`."""
+        for module in model.modules() if autocast else ():
+            # transformers sets this on every stack of experts that can use a grouped product.
+            if hasattr(module, "has_gate") and "forward" not in vars(module):
+                module.forward = partial(_with_cast_experts, module, autocast)
 
     def forward(self, batch: Any, info: PassInfo) -> LossOutput:
         # Under every strategy, "bf16" means autocast over fp32 weights.
         with torch.autocast(info.device.type, self.autocast, enabled=self.autocast is not None):
             return self.loss(self.model, batch, info)
+
+
+def _with_cast_experts(experts: nn.Module, dtype: torch.dtype, *inputs: Any, **named: Any) -> Any:
+    """Autocast doesn't cover the grouped product, which computes in the type of its weights."""
+    stacks = {name: p for name, p in experts.named_parameters(recurse=False) if p.ndim == 3}
+    # Its kernels need rows whose size is a multiple of 16 bytes.
+    if any(size * dtype.itemsize % 16 for p in stacks.values() for size in p.shape[1:]):
+        stacks = {}
+    # An instance attribute hides the parameter from the module's code, but not from a strategy.
+    vars(experts).update({name: parameter.to(dtype) for name, parameter in stacks.items()})
+    try:
+        return type(experts).forward(experts, *inputs, **named)
+    finally:
+        for name in stacks:
+            del vars(experts)[name]

@@ -34,8 +34,9 @@ FAMILIES = {
     "gemma": Family("Gemma", decoder=True),
     "gemma2": Family("Gemma2", decoder=True),
     "gemma3_text": Family("Gemma3", decoder=True),
+    "gemma3": Family("Gemma3", decoder=True),
 }
-_DECODER_HEADS = ("ForCausalLM", "LMHeadModel")
+_DECODER_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _ENCODER_HEADS = ("ForSequenceClassification", "ForTokenClassification")
 _UNCHECKED_SETTINGS = (
     "is_decoder",
@@ -48,8 +49,12 @@ _UNCHECKED_SETTINGS = (
 def family_of(model: Any) -> Family | None:
     """Return None for unlisted classes, subclasses and settings that change the forward pass."""
     family, name = FAMILIES.get(model.config.model_type), type(model).__name__
-    if family is None or any(getattr(model.config, key, None) for key in _UNCHECKED_SETTINGS):
+    if family is None:
         return None
+    for config in (model.config, model.config.get_text_config()):
+        other_direction = bool(getattr(config, "is_causal", family.decoder)) != family.decoder
+        if other_direction or any(getattr(config, key, None) for key in _UNCHECKED_SETTINGS):
+            return None
     heads = _DECODER_HEADS if family.decoder else _ENCODER_HEADS
     known = name in [family.prefix + head for head in heads]
     return family if known and type(model) is getattr(transformers, name) else None

@@ -15,10 +15,11 @@ _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 class NextTokenLoss:
     @staticmethod
     def suits(model: Any) -> bool:
-        return type(model.lm_head) is nn.Linear and model.lm_head.bias is None
+        layer = _plain_layer(_output_layer(model))
+        return type(layer) is nn.Linear and layer.bias is None
 
     def __init__(self, model: Any) -> None:
-        self.body, self._head = model.base_model, model.lm_head
+        self.body, self._head = model.base_model, _output_layer(model)
         cap = None
         if model.config.model_type in ("gemma2", "gemma3_text"):
             cap = model.config.final_logit_softcapping
@@ -31,25 +32,47 @@ class NextTokenLoss:
         return loss
 
 
-def _summed_loss(layer: nn.Linear, cap: float | None, states: Tensor, targets: Tensor) -> Tensor:
-    device_type, dtype = states.device.type, layer.weight.dtype
+def _output_layer(model: Any) -> Any:
+    """The linear layer or, if some tokens' rows are trained, peft's layer that holds them."""
+    return getattr(model.lm_head, "token_adapter", model.lm_head)
+
+
+def _plain_layer(layer: Any) -> Any:
+    return layer.base_layer if hasattr(layer, "trainable_tokens_delta") else layer
+
+
+def _summed_loss(layer: Any, cap: float | None, states: Tensor, targets: Tensor) -> Tensor:
+    weight = trained = _plain_layer(layer).weight
+    tokens = None
+    if layer is not _plain_layer(layer):
+        trained = layer.trainable_tokens_delta["default"]
+        tokens = torch.tensor(layer.token_indices["default"], device=weight.device)
+        weight = weight.index_copy(0, tokens, trained.detach().to(weight.dtype))
+    device_type, dtype = states.device.type, weight.dtype
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
     training = torch.is_grad_enabled()
     apply: Any = _ChunkedLoss.apply
     with torch.autocast(device_type, enabled=False):
-        loss: Tensor = apply(states, layer.weight, targets, cap, dtype, training)
+        loss: Tensor = apply(
+            states, trained, weight.detach(), tokens, targets, cap, dtype, training
+        )
     return loss
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Computes each chunk's gradients in the forward pass. The backward pass only scales them."""
+    """Computes each chunk's gradients in the forward pass. The backward pass only scales them.
+
+    `trained` gets the gradient of `weight`, or of only its rows for `tokens` if those are given.
+    """
 
     @staticmethod
     def forward(
         context: Any,
         states: Tensor,
+        trained: Tensor,
         weight: Tensor,
+        tokens: Tensor | None,
         targets: Tensor,
         cap: float | None,
         dtype: torch.dtype,
@@ -74,9 +97,11 @@ class _ChunkedLoss(torch.autograd.Function):
             grad_logits = grad_logits.to(dtype)
             if for_states:
                 state_gradients.append(product(grad_logits, matrix.T))
+            if tokens is not None:
+                grad_logits = grad_logits.index_select(1, tokens)
             if for_weight and weight_gradient is None:
-                weight_gradient = (grad_logits.T @ rows).to(weight.dtype)
-            elif for_weight and weight_gradient is not None and dtype == weight.dtype:
+                weight_gradient = (grad_logits.T @ rows).to(trained.dtype)
+            elif for_weight and weight_gradient is not None and dtype == trained.dtype:
                 weight_gradient.addmm_(grad_logits.T, rows)
             elif for_weight and weight_gradient is not None:
                 weight_gradient += grad_logits.T @ rows
@@ -89,4 +114,4 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # Drop the context's reference, or autograd would copy the gradients before accumulating.
         gradients, context.gradients = context.gradients, None
-        return *(None if g is None else g.mul_(scale) for g in gradients), None, None, None, None
+        return *(None if g is None else g.mul_(scale) for g in gradients), *[None] * 6

@@ -27,7 +27,7 @@ class Packer:
     @staticmethod
     def suits(model: Any) -> bool:
         # These kinds of rotary embedding change with the longest row in the batch.
-        rotary = str(getattr(model.config, "rope_parameters", None))
+        rotary = str(getattr(model.config.get_text_config(), "rope_parameters", None))
         return "dynamic" not in rotary and "longrope" not in rotary
 
     def __init__(self, model: Any, family: Family) -> None:

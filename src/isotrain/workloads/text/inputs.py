@@ -1,6 +1,6 @@
 """Open the data, set up the task, and tokenise the rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,7 +28,9 @@ class TrainingInputs:
     eval_table: Table | None
 
 
-def open_inputs(options: TrainOptions, emit: Listener, *, weights: bool = True) -> TrainingInputs:
+def open_inputs(
+    options: TrainOptions, emit: Listener, find: Callable[..., Source] = fetch
+) -> TrainingInputs:
     """Open the data before the model, so that a typo is reported before a long download."""
     reading, named = options.only(Reading), options.named_columns()
     emit(Activity("Reading the data"))
@@ -45,11 +47,12 @@ def open_inputs(options: TrainOptions, emit: Listener, *, weights: bool = True) 
         emit(Notice(note))
 
     emit(Activity(f"Fetching {options.model}"))
-    needs_weights = weights and not options.from_scratch
-    model = fetch(options.model, options.revision, weights=needs_weights, option="--model")
+    model = find(
+        options.model, options.revision, weights=not options.from_scratch, option="--model"
+    )
     tokenizer = model
     if options.tokenizer:
-        tokenizer = fetch(options.tokenizer, weights=False, option="--tokenizer")
+        tokenizer = find(options.tokenizer, weights=False, option="--tokenizer")
     task = task_for_training(options, model, tokenizer, guesser)
     emit(Notice(f"Task: {task.name}, with {describe(task.settings.columns)}."))
 

@@ -9,17 +9,25 @@ from isotrain.config.resolved import TextRecipe
 from isotrain.data.cache import TokenCache
 from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener, Notice
-from isotrain.models.building import Loaded, enable_gradient_checkpointing
 from isotrain.models.heads import HeadChange, trains_any
+from isotrain.models.source import Source
 from isotrain.runs.checkpoints import Checkpoint, digest
 from isotrain.runs.record import ADAPTER, MODEL, RunRecord
 from isotrain.runs.storage import Folder
 from isotrain.workers.base import Launcher
 from isotrain.workloads.recipe import SGD_LEARNING_RATE, make_record, with_earlier_defaults
 from isotrain.workloads.text.export import save_blueprint, write_model
+from isotrain.workloads.text.finding import (
+    ModelFinder,
+    location,
+    names_a_checkpoint,
+    refuse_as_output,
+)
 from isotrain.workloads.text.inputs import open_inputs, tokenize_all
+from isotrain.workloads.text.saved import SavedStep
 from isotrain.workloads.text.tasks.base import Task
-from isotrain.workloads.text.workload import TextWorkload, adapt
+from isotrain.workloads.text.weights import WeightPlanner
+from isotrain.workloads.text.workload import TextWorkload
 
 
 class TextPreparation:
@@ -38,26 +46,27 @@ class TextPreparation:
         options: TrainOptions,
         previous: RunRecord | None,
         emit: Listener,
+        cleanup: ExitStack,
         *,
-        weights: bool = True,
+        downloads: bool = True,
     ) -> None:
         self._options, self._previous, self._emit = options, previous, emit
-        self.inputs = open_inputs(_on_pinned_revision(options, previous), emit, weights=weights)
-        self._weights = None if options.from_scratch else self.inputs.model.folder
-        task = self.inputs.task
+        if options.output_dir is not None:
+            refuse_as_output(options.model, options.output_dir)
+        find = ModelFinder(cleanup, emit, downloads)
+        self.inputs = open_inputs(_on_pinned_revision(options, previous), emit, find)
+        task, model = self.inputs.task, self.inputs.model
+        self._weights = None if options.from_scratch else model.folder
+        if previous is None and self._weights and (notice := _reliance_on(model, options)):
+            emit(Notice(notice))
         task.head_change = _head_change(task, options, previous)
         if task.head_change.notice:
             emit(Notice(task.head_change.notice))
-        if options.freeze or options.lora_targets or options.gradient_checkpointing:
-            # These options name parts of the model, so try them on a copy without weights.
-            model = self.inputs.task.architecture.skeleton()
-            if options.gradient_checkpointing:
-                enable_gradient_checkpointing(model)
-            model = adapt(Loaded(model), options)
-            adds_labels = task.head_change.adds_labels
-            if adds_labels and not trains_any(model, task.architecture.output_layers()):
-                emit(Notice("--freeze holds the head still, so the model can't learn the added "
-                            "labels. To learn them, leave the head out of --freeze."))  # fmt: skip
+        self._planner = WeightPlanner(task, model, options, previous)
+        trial, adds_labels = self._planner.try_options(), task.head_change.adds_labels
+        if trial and adds_labels and not trains_any(trial, task.architecture.output_layers()):
+            emit(Notice("--freeze holds the head still, so the model can't learn the added "
+                        "labels. To learn them, leave the head out of --freeze."))  # fmt: skip
 
     def read_data(self, launcher: Launcher, cleanup: ExitStack) -> RunRecord:
         options = with_earlier_defaults(self._options, self._previous)
@@ -90,6 +99,8 @@ class TextPreparation:
             **{name: columns.get(name.removesuffix("_column")) for name in Columns.model_fields},
         )
         _check_best_metric(self._record.recipe.best_metric, task)
+        caches = [train] if held_out is None else [train, held_out]
+        self._record.weight_plan = self._planner.finish(caches, self._emit)
         return self._record
 
     def describe_data(self) -> str:
@@ -100,6 +111,7 @@ class TextPreparation:
         return TextWorkload(
             self.inputs.task,
             self._record.recipe,
+            self._record.weight_plan,
             launcher.share(self._weights) if self._weights else None,
             launcher.share(self.train_cache.folder),
             launcher.share(self.eval_cache.folder) if self.eval_cache else None,
@@ -110,9 +122,9 @@ class TextPreparation:
         save_blueprint(self.inputs.task, self.inputs.model, run)
 
     def export(self, run: Folder, record: RunRecord, checkpoint: Checkpoint) -> None:
-        assert isinstance(record.recipe, TextRecipe)
-        task = self.inputs.task
-        write_model(task, self._weights, record.recipe, checkpoint, run / MODEL, run / ADAPTER)
+        task, base = self.inputs.task, self.inputs.model.folder
+        saved = SavedStep(run, record, checkpoint)
+        write_model(task, self._weights, saved, run / MODEL, run / ADAPTER, base)
 
 
 def _on_pinned_revision(options: TrainOptions, previous: RunRecord | None) -> TrainOptions:
@@ -129,6 +141,20 @@ def _head_change(task: Task, options: TrainOptions, previous: RunRecord | None) 
     if isinstance(recipe, TextRecipe) and recipe.head_ids != task.head_change.head_ids:
         return HeadChange(recipe.head_ids)
     return HeadChange() if options.from_scratch else task.head_change
+
+
+def _reliance_on(model: Source, options: TrainOptions) -> str | None:
+    """Warn of what follows from starting at a checkpoint or an adapter, not at a plain model."""
+    if model.made_from is None:
+        return None
+    found = []
+    if (folder := location(model.name)) and names_a_checkpoint(folder):
+        use = "to resume or to export" if options.lora_rank or options.freeze else "to resume"
+        found.append(f"This run needs {model.name} {use}, and a run removes its older checkpoints.")
+    if options.lora_rank:
+        found.append(f"peft can't load this run's adapter onto {model.name}, as isotrain can.")
+    remedy = "To avoid that, write it out with `isotrain export`, and give the export as --model."
+    return " ".join([*found, remedy]) if found else None
 
 
 def _learning_rate(options: TrainOptions, task: Task) -> float:

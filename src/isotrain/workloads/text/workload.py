@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from isotrain.config.recipe import ModelChoice
-from isotrain.config.resolved import ResolvedRecipe, TextRecipe
+from isotrain.config.resolved import ResolvedRecipe, TextRecipe, WeightPlan
 from isotrain.data.cache import TokenCache
 from isotrain.engine.evaluation import Evaluation
 from isotrain.engine.order import Draw, Indices
-from isotrain.events import Listener, Notice
+from isotrain.events import Listener
 from isotrain.models.building import Architecture, Loaded, enable_gradient_checkpointing, freeze
 from isotrain.models.fast import packer_of, speed_up
+from isotrain.models.tokens import grow, start_rows
 from isotrain.runs.confusions import Confusions
 from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.optimizer import UpdateRule
@@ -52,6 +53,7 @@ class TextExamples:
 class TextWorkload:
     task: Task
     recipe: TextRecipe
+    plan: WeightPlan
     weights: SharedFolder | None
     train_cache: SharedFolder
     eval_cache: SharedFolder | None
@@ -63,15 +65,12 @@ class TextWorkload:
         return TextExamples(self.task, TokenCache(cache.local_path()), split) if cache else None
 
     def build(self, emit: Listener) -> ModelAndLoss:
-        loaded = load(self.task.architecture, self.weights.local_path() if self.weights else None)
-        inside = f"{loaded.model.base_model_prefix}."
-        if missing := [n for n in loaded.new_weights if n.startswith(inside) and "pooler" not in n]:
-            emit(Notice(f"{len(missing)} weights, such as {missing[0]}, were not in the model's "
-                        "files and are newly initialised."))  # fmt: skip
+        weights = self.weights.local_path() if self.weights else None
+        loaded = load(self.task.architecture, weights, self.plan, self.recipe.seed)
         if self.gradient_checkpointing:
             enable_gradient_checkpointing(loaded.model)
         biases = [n for n, p in loaded.model.named_parameters() if _is_output_bias(n, p)]
-        model = adapt(loaded, self.recipe)
+        model = adapt(loaded, self.recipe, self.plan)
         if biases and (self.weights is None or biases[0] in loaded.new_weights):
             self._start_at_mean_target(model)
         speed_up(model, self.recipe.device_type)
@@ -99,17 +98,23 @@ def _is_output_bias(name: str, parameter: Tensor) -> bool:
     return name.endswith(".bias") and parameter.shape == (1,)
 
 
-def load(architecture: Architecture, weights: Path | None) -> Loaded:
-    return Loaded(architecture.fresh()) if weights is None else architecture.pretrained(weights)
+def load(architecture: Architecture, weights: Path | None, plan: WeightPlan, seed: int) -> Loaded:
+    if weights is None:
+        return Loaded(architecture.fresh())
+    loaded = architecture.with_vocabulary(plan.stored_vocab_size).pretrained(weights)
+    if plan.stored_vocab_size:
+        grow(loaded.model, architecture.config.get_text_config().vocab_size)
+    start_rows(loaded.model, plan.fresh_rows, seed)
+    return loaded
 
 
-def adapt(loaded: Loaded, choice: ModelChoice) -> nn.Module:
+def adapt(loaded: Loaded, choice: ModelChoice, plan: WeightPlan) -> nn.Module:
     """Add adapters and freeze weights, as the recipe says."""
     model: nn.Module = loaded.model
     if choice.lora_rank:
         from isotrain.models.lora import add_adapters
 
-        model = add_adapters(loaded, choice)
+        model = add_adapters(loaded, choice, plan)
     if choice.freeze:
         freeze(model, choice.freeze)
     return model

@@ -30,6 +30,7 @@ def task_for_training(
     recipe.check_task(kind.name)
 
     tokenizer = _tokenizer(kind, tokenizer_source, recipe)
+    _add_tokens(tokenizer, recipe.add_tokens or [])
     settings = TaskSettings(
         task=kind.name,
         columns=columns,
@@ -132,6 +133,15 @@ def _tokenizer(kind: type[Task], source: Source, options: Encoding) -> Any:
             ) from None
     tokenizer.chat_template = template
     return tokenizer
+
+
+def _add_tokens(tokenizer: Any, tokens: list[str]) -> None:
+    """Add ordinary tokens, which decoding keeps. Each matches text exactly as it is written."""
+    from transformers import AddedToken
+
+    known = tokenizer.get_added_vocab() if tokens else {}
+    if new := [AddedToken(token, normalized=False) for token in tokens if token not in known]:
+        tokenizer.add_tokens(new)
 
 
 def _fit_to_tokenizer(config: Any, tokenizer: Any) -> None:

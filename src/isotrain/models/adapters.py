@@ -1,0 +1,135 @@
+"""Turn a peft adapter, from any program, and its base model into one plain model."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from isotrain.errors import InputError
+from isotrain.models.building import Architecture, allocate, save_pretrained, spill_folder
+from isotrain.models.source import ADAPTER_CONFIG, Source, first_line, load_config, load_tokenizer
+from isotrain.models.tokens import grow
+
+_HEADS = {
+    "CausalLM": ("CAUSAL_LM", "CausalLM", "LMHeadModel", "ForConditionalGeneration"),
+    "SequenceClassification": ("SEQ_CLS", "SequenceClassification"),
+    "TokenClassification": ("TOKEN_CLS", "TokenClassification"),
+    "MaskedLM": ("MaskedLM",),
+}
+_CLASSIFIERS = (
+    ".classifier.weight",
+    ".classifier.out_proj.weight",
+    ".classification_head.out_proj.weight",
+    ".score.weight",
+)
+_PREFIX = "base_model.model."
+
+
+def read_adapter_config(adapter: Source) -> dict[str, Any]:
+    path = adapter.folder / ADAPTER_CONFIG
+    try:
+        settings = dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is damaged. Fetch or save the adapter again.") from None
+    if not settings.get("base_model_name_or_path"):
+        raise InputError(
+            f"The adapter {adapter.name} doesn't name its base model. Set "
+            f"base_model_name_or_path in its {ADAPTER_CONFIG}."
+        )
+    if "num_virtual_tokens" in settings:
+        raise InputError(
+            f"{adapter.name} is a {settings.get('peft_type')} adapter, which can't be merged into "
+            "a model's weights. Use a LoRA adapter, or the base model."
+        )
+    return settings
+
+
+def merged_config(adapter: Source, base: Source) -> Any:
+    """The config of the merged model. peft saves none, so the head's size is read from weights."""
+    if (adapter.folder / "config.json").is_file():
+        return load_config(adapter)
+    config = load_config(base)
+    for name, shape in _shapes(adapter).items():
+        if name.endswith(_CLASSIFIERS) and shape[0] != config.num_labels:
+            config.num_labels = shape[0]
+    return config
+
+
+def write_merged(adapter: Source, base: Source, folder: Path, scratch: Path) -> None:
+    """Write the config and the merged weights, in fp32."""
+    from peft import PeftModel
+
+    from isotrain.models.lora import merge_adapters
+
+    config, stored = merged_config(adapter, base), load_config(base)
+    architecture = Architecture(_auto_class(read_adapter_config(adapter), stored), config)
+    rows = getattr(stored.get_text_config(), "vocab_size", None)
+    loaded = architecture.with_vocabulary(rows).pretrained(base.folder)
+    model, shapes = loaded.model, _shapes(adapter)
+    if rows and (size := _vocabulary_size(adapter, model, shapes, config) or rows) != rows:
+        grow(model, size)
+    spill_to = spill_folder(model, scratch)
+    for parameter in model.parameters():
+        parameter.data = allocate(parameter.shape, spill_to).copy_(parameter)
+    try:
+        adapted = PeftModel.from_pretrained(
+            model, adapter.folder, torch_device="cpu", strict_adapter_check="error"
+        )
+        model = merge_adapters(adapted)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of peft's methods has errors of its own.
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(
+            f"Can't merge the adapter {adapter.name} into {base.name}: {reason}. Check "
+            f"base_model_name_or_path and task_type in its {ADAPTER_CONFIG}."
+        ) from None
+    # A weight that neither of them holds is random. It is left out, so that it is seen as missing.
+    random = {name for name in loaded.new_weights if _PREFIX + name not in shapes}
+    save_pretrained(model, folder, without=random)
+
+
+def _auto_class(settings: dict[str, Any], base_config: Any) -> str:
+    saved_as = (settings.get("auto_mapping") or {}).get("base_model_class")
+    name = settings.get("task_type") or saved_as or (base_config.architectures or [""])[0]
+    heads = (head for head, endings in _HEADS.items() if name.endswith(endings))
+    head = next(heads, None)
+    if name == "SEQ_2_SEQ_LM" or (head == "CausalLM" and base_config.is_encoder_decoder):
+        head = "Seq2SeqLM"
+    return f"AutoModelFor{head}" if head else "AutoModel"
+
+
+def _vocabulary_size(
+    adapter: Source, model: Any, shapes: dict[str, list[int]], config: Any
+) -> int | None:
+    """The number of rows that the embeddings had when the adapter was trained."""
+    table = next(name for name, m in model.named_modules() if m is model.get_input_embeddings())
+    for name, shape in shapes.items():
+        if name.startswith(f"{_PREFIX}{table}.") and name.endswith(".weight"):
+            return shape[0]
+        if name == f"{_PREFIX}{table}.lora_embedding_A":
+            return shape[1]
+    size: int = config.get_text_config().vocab_size
+    if any(name.endswith("trainable_tokens_delta") for name in shapes):
+        with suppress(InputError):
+            return max(size, len(load_tokenizer(adapter)))
+    return size
+
+
+def _shapes(adapter: Source) -> dict[str, list[int]]:
+    try:
+        for path in adapter.weight_files():
+            if path.suffix == ".bin":
+                weights = torch.load(path, "meta", weights_only=True)
+                return {name: list(tensor.shape) for name, tensor in weights.items()}
+            with safe_open(path, "numpy") as file:
+                return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    except Exception as error:  # safetensors and torch each have errors of their own.
+        raise InputError(
+            f"Can't load the weights in {adapter.name}: {first_line(error)}. If they are damaged, "
+            "fetch or save them again."
+        ) from None
+    return {}

@@ -1,0 +1,111 @@
+"""Decide on the driver which weights are new and which are trained, and tell the user."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from isotrain.config.commands import TrainOptions
+from isotrain.config.resolved import NO_PLAN, WeightPlan
+from isotrain.data.cache import TokenCache
+from isotrain.events import Listener, Notice
+from isotrain.models.building import Loaded, enable_gradient_checkpointing
+from isotrain.models.loading_report import describe_loading
+from isotrain.models.source import Source
+from isotrain.models.tokens import embedding_tables
+from isotrain.runs.record import RunRecord
+from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.vocabulary import find_added_tokens, survey_tokens
+from isotrain.workloads.text.workload import adapt
+
+
+class WeightPlanner:
+    """Make this before the data is tokenised, and call `finish` after it."""
+
+    def __init__(
+        self, task: Task, model: Source, options: TrainOptions, previous: RunRecord | None
+    ) -> None:
+        self._task, self._model, self._options, self._previous = task, model, options, previous
+        self.plan = previous.weight_plan if previous else NO_PLAN
+        if options.lora_rank and previous is None:
+            from isotrain.models.lora_targets import plan_layers
+
+            self.plan = plan_layers(task.architecture.skeleton(), options)
+        self._added = find_added_tokens(task.tokenizer, model, options)
+        self._config = task.config.get_text_config()
+        self._stored_size: int = getattr(self._config, "vocab_size", None) or 0
+        if self._added.fits and 0 < self._stored_size < len(task.tokenizer):
+            self._config.vocab_size = len(task.tokenizer)  # `finish` undoes this if it is needless.
+
+    def try_options(self) -> nn.Module | None:
+        """Some options name parts of the model, so try them on a copy without weights."""
+        options = self._options
+        if not (options.freeze or options.lora_targets or options.gradient_checkpointing):
+            return None
+        model = self._task.architecture.skeleton()
+        if options.gradient_checkpointing:
+            enable_gradient_checkpointing(model)
+        return adapt(Loaded(model), options, self.plan)
+
+    def finish(self, caches: list[TokenCache], emit: Listener) -> WeightPlan:
+        """Return the plan. `caches` has the training tokens first."""
+        new = self._settle_vocabulary(caches)
+        if self._previous is not None:
+            return self.plan
+        for notice in self._survey(new, caches[0]):
+            emit(Notice(notice))
+        return self.plan
+
+    def _settle_vocabulary(self, caches: list[TokenCache]) -> set[int]:
+        """Keep the larger vocabulary only if the run needs it. Return the new tokens."""
+        stored, new = self._stored_size, self._added.ids
+        if not stored or self._config.vocab_size == stored:
+            return new
+        highest = [cache.summary.highest_token for cache in caches]
+        needed = {*highest, self._task.tokenizer.pad_token_id, *new}
+        needed.update(self._task.tokenizer.convert_tokens_to_ids(self._options.add_tokens or []))
+        if self._previous is None and max(needed) >= stored:
+            self.plan = self.plan.model_copy(update={"stored_vocab_size": stored})
+            return new | set(range(stored, self._config.vocab_size))
+        if self.plan.stored_vocab_size is None:
+            self._config.vocab_size = stored
+        return new
+
+    def _survey(self, new: set[int], train: TokenCache) -> list[str]:
+        options, name = self._options, self._model.name
+        if options.from_scratch:
+            # A folder with only a config has none. Other kinds of model weren't fetched whole.
+            if self._model.weight_files() or name != str(self._model.folder):
+                return [
+                    f"--from-scratch ignores the trained weights of {name}. To start from them, "
+                    "give --no-from-scratch."
+                ]
+            return []
+        if not self._model.has_all_weights():
+            return ["A dry run fetches no weights, so it can't tell if any are missing or blank."]
+        architecture = self._task.architecture.with_vocabulary(self.plan.stored_vocab_size)
+        loaded = architecture.pretrained(self._model.folder)
+        notices = describe_loading(loaded)
+        if self._added.fits is False:
+            notices.append(
+                f"--tokenizer numbers tokens differently from the tokenizer of {name}, so the "
+                "trained embeddings don't match them. If you didn't mean that, drop --tokenizer."
+            )
+        if not (new or options.lora_rank or options.freeze or options.add_tokens):
+            return notices
+
+        tokenizer, tables = self._task.tokenizer, list(embedding_tables(loaded.model))
+        tokens = survey_tokens(loaded.model, tokenizer, options, new, train.used_tokens())
+        learnt = tokens.to_learn if options.lora_rank else []
+        changes = {"fresh_rows": tokens.fresh_rows, "learnt_tokens": learnt}
+        self.plan = self.plan.model_copy(update=changes)
+
+        trial = replace(loaded, model=self._task.architecture.skeleton())
+        if options.lora_rank:
+            from isotrain.models.lora_targets import describe_targets, find_targets
+
+            targets = find_targets(trial, options, self.plan)
+            notices += describe_targets(trial.model, targets, options)
+        adapt(trial, options, self.plan)
+        layers = {table: trial.model.get_submodule(table).parameters() for table in tables}
+        frozen = [table for table in tables if not any(p.requires_grad for p in layers[table])]
+        return notices + tokens.notices(tokenizer, lora=bool(options.lora_rank), frozen=frozen)
