@@ -177,3 +177,11 @@ def test_a_run_that_stores_no_plan_resumes_and_exports_without_token_rows(train,
     assert (tmp_path / "exported" / "model.safetensors").read_bytes() == expected
     rewind(run, 1)
     assert train("sft", **options).model_bytes == expected
+
+
+@pytest.mark.parametrize(("before", "after"), [("<a>", None), (None, "<a>"), ("<a>", "<b>")])
+def test_a_resume_refuses_other_added_tokens(train, before, after):
+    options = train.options("sft", max_steps=1)
+    train("sft", add_tokens=before, **options)
+    with pytest.raises(isotrain.InputError, match="--add-tokens was"):
+        train("sft", add_tokens=after, **options)

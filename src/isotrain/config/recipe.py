@@ -69,7 +69,9 @@ class ModelChoice(Options):
     revision: str | None = option(None, "Branch, tag or commit of the model on the hub.")
     tokenizer: PathText | None = option(None, "A tokenizer to use in place of the model's own.")
     add_tokens: Names | None = option(
-        None, "Tokens to add to the vocabulary and learn, separated by commas."
+        None,
+        "Tokens to add to the vocabulary and learn, separated by commas.",
+        exclude_if=lambda tokens: not tokens,  # A run without it keeps its fingerprint.
     )
     from_scratch: bool = option(False, "Use only the model's config, and start from new weights.")
     freeze: Names | None = option(

@@ -73,15 +73,14 @@ class RunRecord(BaseModel):
 
     def compute_fingerprint(self) -> str:
         binding = self.recipe.model_dump(exclude=_LOCATIONS | RESUMABLE_CHANGES)
-        if (
-            binding.get("add_tokens") is None
-        ):  # Runs without it keep one fingerprint in all releases.
-            binding.pop("add_tokens", None)
         return digest([binding, self.fingerprints])
 
     def differences(self, new: "RunRecord", form: str = WAS_NOW) -> dict[str, str]:
         """Describe each difference in `new`, by name. `form` takes a label and both values."""
         current = new.recipe.model_dump(exclude=_LOCATIONS)
+        # A recipe leaves out some settings when they are not set.
+        left_out = self.recipe.model_dump(exclude=_LOCATIONS).keys() - current.keys()
+        current |= dict.fromkeys(sorted(left_out & type(new.recipe).model_fields.keys()))
         # A setting that this run doesn't have is compared only if the user gave it.
         known = self.recipe.model_fields_set | (current.keys() - new.defaulted)
         saved = {name: getattr(self.recipe, name, None) for name in known}

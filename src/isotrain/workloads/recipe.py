@@ -74,9 +74,11 @@ def make_record(
     }
     built_in = isinstance(options, TrainOptions)
     given = dict(options.only(Recipe) if built_in else options.only(CustomSettings))
+    recipe = (TextRecipe if built_in else CustomRecipe).model_validate(given | shared | resolved)
+    stored = recipe.model_dump()
     record = RunRecord(
-        recipe=(TextRecipe if built_in else CustomRecipe).model_validate(given | shared | resolved),
-        defaulted=[name for name in given if name not in options.model_fields_set],
+        recipe=recipe,
+        defaulted=[n for n in given if n in stored and n not in options.model_fields_set],
         fingerprints=fingerprints,
         total_steps=total_steps,
         versions=library_versions(),
