@@ -11,7 +11,7 @@ import pytest
 
 from isotrain.config.reading import Reading
 from isotrain.data.readers import hub
-from isotrain.data.readers.folders import HELD_OUT
+from isotrain.data.readers.splits import HELD_OUT
 from isotrain.data.sources import open_table
 from isotrain.errors import InputError
 from tests.support.tables import open_content, rows_of
@@ -91,7 +91,7 @@ def test_a_url_is_read_like_a_path():
     ],
 )
 def test_a_mistaken_name_is_refused_without_asking_the_hub(tmp_path, monkeypatch, name, message):
-    monkeypatch.chdir(write(tmp_path, {"train.csv": "text\na\n", "data/other": "a"}))
+    monkeypatch.chdir(write(tmp_path, {"train.csv": "text\na\n", "data/other": "\1\2"}))
     monkeypatch.delattr(hub, "open_dataset")
     os.mkfifo("pipe")
     with pytest.raises(InputError, match=message):

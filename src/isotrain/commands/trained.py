@@ -10,7 +10,7 @@ import torch
 
 from isotrain.config.commands import InferenceOptions
 from isotrain.config.reading import Reading
-from isotrain.data.readers.folders import HELD_OUT
+from isotrain.data.readers.splits import HELD_OUT
 from isotrain.data.sources import open_table
 from isotrain.data.table import Table
 from isotrain.data.views import Roles
@@ -25,6 +25,7 @@ from isotrain.workers.launchers import open_launcher
 from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
 from isotrain.workloads.text.finding import ModelFinder
 from isotrain.workloads.text.inputs import with_roles
+from isotrain.workloads.text.plain_text import inference_purpose
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import read_settings, task_of_model
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
@@ -78,7 +79,10 @@ def open_inference(
         emit(Activity("Reading the data"))
         expected = list((trained_on | named).values())
         split = options.split or HELD_OUT
-        table = open_table(data, options.only(Reading), split=split, expected=expected)
+        purpose = inference_purpose(options, source, labelled=labelled)
+        table = open_table(
+            data, options.only(Reading), split=split, expected=expected, purpose=purpose
+        )
         for note in table.notes:
             emit(Notice(note))
         guesser = ColumnGuesser(table, named, trained_on)

@@ -20,14 +20,26 @@ class Reading(Options):
     """Reading data"""
 
     data_format: (
-        Literal["csv", "tsv", "xlsx", "json", "jsonl", "parquet", "text", "conll"] | None
-    ) = option(None, "Format of the data files. Default: from the extension.")
+        Literal[
+            "csv",
+            "tsv",
+            "xlsx",
+            "json",
+            "jsonl",
+            "parquet",
+            "text",
+            "conll",
+            "fasttext",
+            "class-folders",
+        ]
+        | None
+    ) = option(None, "Format of the data files. Default: from the content and the extension.")
     encoding: str | None = option(None, "Text encoding, such as cp1252. Default: detected.")
     delimiter: str | None = option(
         None, "Character between the cells of a CSV file, or 'tab'. Default: detected."
     )
-    quoting: Literal["standard", "none"] | None = option(
-        None, "Whether double quotes in a CSV file enclose cells or are text. Default: detected."
+    quoting: Literal["standard", "none", "single", "backslash"] | None = option(
+        None, "How the cells of a CSV file are quoted. Default: detected."
     )
     header_row: int | None = option(
         None, "Line or sheet row that names the columns; 0 for none. Default: detected.", ge=0
@@ -38,8 +50,8 @@ class Reading(Options):
     decimal: Literal["point", "comma"] | None = option(
         None, "Decimal mark of numbers written as text. Default: detected."
     )
-    text_unit: Literal["line", "paragraph", "file"] = option(
-        "line", "What makes one row of a plain text file."
+    text_unit: Literal["line", "paragraph", "file"] | None = option(
+        None, "What makes one row of a plain text file. Default: line; in class folders, file."
     )
     dataset_config: str | None = option(None, "Config of a hub dataset or dataset folder.")
 

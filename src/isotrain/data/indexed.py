@@ -4,8 +4,9 @@ import copy
 import io
 import os
 import pickle
+import re
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,11 @@ import cloudpickle
 import numpy as np
 import torch
 
+from isotrain.data.readers.purpose import Purpose
+from isotrain.data.readers.split_names import splits_in
+from isotrain.data.readers.splits import HELD_OUT
 from isotrain.data.sources import is_a, open_table
-from isotrain.data.table import by_row
+from isotrain.data.table import Table, by_row
 from isotrain.errors import InputError
 from isotrain.system.files import writing
 
@@ -52,8 +56,10 @@ def owning(folder: Path, cleanup: ExitStack) -> IndexedRows:
     return rows
 
 
-def write_rows(dataset: Any, folder: Path, name: str) -> None:
-    rows = rows_of(dataset, name)
+def write_rows(
+    dataset: Any, folder: Path, name: str, say: Callable[[str], None] | None = None
+) -> None:
+    rows = rows_of(dataset, name, say)
     with ExitStack() as stack:
         with writing(folder):
             folder.mkdir(exist_ok=True)
@@ -74,11 +80,22 @@ def write_rows(dataset: Any, folder: Path, name: str) -> None:
             stack.close()
 
 
-def rows_of(dataset: Any, name: str) -> Iterable[Any]:
+def _open_for_code(source: Any, name: str, say: Callable[[str], None] | None) -> Table:
+    """Open data for a user's own code. A `name` such as "eval_data" selects a held-out split."""
+    split = HELD_OUT if set(splits_in(name)) - {"train"} else None
+    table = open_table(source, split=split, purpose=Purpose(has_options=False))
+    if say:
+        for note in table.notes:
+            # The options that a note advises, after a semicolon, are those of the built-in tasks.
+            say(re.sub(r"; [^;]*--.*", ".", note))
+    return table
+
+
+def rows_of(dataset: Any, name: str, say: Callable[[str], None] | None = None) -> Iterable[Any]:
     if is_ray_data(dataset):
         return _ray_rows(dataset, name)
     if is_a(dataset, "pandas", "DataFrame") or isinstance(dataset, str | os.PathLike):
-        batches = open_table(dataset).batches(_ROWS_PER_READ)
+        batches = _open_for_code(dataset, name, say).batches(_ROWS_PER_READ)
         return (row for batch in batches for row in by_row(batch.columns))
     if isinstance(dataset, Mapping):
         raise InputError(

@@ -13,11 +13,12 @@ from typing import Any
 import fsspec
 
 from isotrain.config.reading import Reading
-from isotrain.data.columns import list_names
-from isotrain.data.readers import folders, hub, objects
+from isotrain.data.readers import hub, objects, splits
 from isotrain.data.readers.base import DataFile
-from isotrain.data.readers.combined import CombinedTable
-from isotrain.data.readers.formats import format_of, open_file
+from isotrain.data.readers.files import open_files
+from isotrain.data.readers.folders import FileChoice
+from isotrain.data.readers.formats import format_of
+from isotrain.data.readers.purpose import Purpose
 from isotrain.data.storage import kind_of, list_files
 from isotrain.data.table import Table
 from isotrain.errors import InputError, did_you_mean
@@ -33,23 +34,27 @@ def open_table(
     *,
     split: str | None = None,
     expected: Sequence[str] = (),
+    purpose: Purpose | None = None,
 ) -> Table:
     """Open a path, pattern, URL, hub name, list, frame or dataset, and check that it can be read.
 
     `split` selects one split of a source that has several. `expected` lists the column names that
     the caller will ask for, which helps to find the header.
     """
-    reading = reading or Reading()
+    reading, purpose = reading or Reading(), purpose or Purpose()
     if isinstance(source, Table):
         return source
     if isinstance(source, str | os.PathLike):
-        return _open_location(source, reading, split, expected)
+        return _open_location(source, reading, split, expected, purpose)
     if is_a(source, "datasets", "Dataset", "DatasetDict"):
-        return hub.from_splits(source, split, "the dataset")
+        return hub.from_splits(source, split, "the dataset", purpose)
     items = source if isinstance(source, list | tuple) else ()
     if items and all(isinstance(item, os.PathLike) for item in items):
-        return _open_all([os.fspath(item) for item in items], reading, split, expected)
-    folders.refuse_split(split, f"The {type(source).__name__}")
+        paths = [os.fspath(item) for item in items]
+        table = _open_all(paths, reading, split, expected, purpose)
+        table.notes = splits.notes_on_list(paths, split) + table.notes
+        return table
+    splits.refuse_split(split, f"The {type(source).__name__}", purpose)
     if isinstance(source, list | tuple):
         return objects.ListTable(source)
     if is_a(source, "pandas", "DataFrame"):
@@ -70,22 +75,28 @@ def is_a(source: object, module: str, *classes: str) -> bool:
 
 
 def _open_location(
-    source: str | os.PathLike[str], reading: Reading, split: str | None, expected: Sequence[str]
+    source: str | os.PathLike[str],
+    reading: Reading,
+    split: str | None,
+    expected: Sequence[str],
+    purpose: Purpose,
 ) -> Table:
     name = os.fspath(source)
     with _storage_errors(name):
         filesystem, path = _resolve(name)
         kind = kind_of(filesystem, path)
         inside = filesystem.ls(path, detail=False) if kind == "directory" else []
-    open_files = partial(_open_all, reading=reading, split=None, expected=expected, name=name)
+    open_listed = partial(
+        _open_all, reading=reading, split=None, expected=expected, purpose=purpose, name=name
+    )
     if kind == "directory":
         if hub.is_saved_dataset(set(map(posixpath.basename, inside))):
-            return hub.open_saved_dataset(name if "://" in name else path, name, split)
+            return hub.open_saved_dataset(name if "://" in name else path, name, split, purpose)
         if "://" not in name and (reading.dataset_config or hub.has_dataset_card(Path(path))):
-            return hub.open_dataset(path, reading.dataset_config, split, open_files)
+            return hub.open_dataset(path, reading.dataset_config, split, purpose, open_listed)
     elif kind is None and isinstance(source, str) and _may_be_on_the_hub(name):
-        return hub.open_dataset(name, reading.dataset_config, split, open_files)
-    return _open_all([name], reading, split, expected)
+        return hub.open_dataset(name, reading.dataset_config, split, purpose, open_listed)
+    return _open_all([name], reading, split, expected, purpose)
 
 
 def _open_all(
@@ -93,38 +104,39 @@ def _open_all(
     reading: Reading,
     split: str | None,
     expected: Sequence[str],
+    purpose: Purpose,
     name: str | None = None,
 ) -> Table:
     files: list[DataFile] = []
+    labels: dict[str, str] = {}
     notes: list[str] = []
     for location in locations:
         with _storage_errors(location):
-            files += _find_files(location, reading, split, notes)
+            found, kind = _find_files(location)
+        if kind == "file":
+            splits.refuse_split(split, location, purpose)
+            files += found.values()
+        else:
+            chosen = FileChoice(found, location, reading, split, purpose, pattern=kind is None)
+            files += chosen.files
+            labels |= chosen.labels
+            notes += chosen.notes
     name = name or (locations[0] if len(locations) == 1 else f"{locations[0]} and the other files")
-    if len(files) > 1:
-        # Parallel writers leave empty parts behind.
-        empty = [file.name for file in files if not file.head(1)]
-        if empty and len(empty) < len(files):
-            notes.append(f"{name}: skipped empty files: {list_names(empty)}.")
-            files = [file for file in files if file.head(1)]
-    parts = [open_file(file, reading, expected) for file in files]
-    table = parts[0] if len(parts) == 1 else CombinedTable(name, parts)
+    table = open_files(files, labels, name, reading, expected, purpose)
     table.notes = notes + table.notes
     return table
 
 
-def _find_files(name: str, reading: Reading, split: str | None, notes: list[str]) -> list[DataFile]:
+def _find_files(name: str) -> tuple[dict[str, DataFile], str | None]:
+    """Return the files by their paths below `name`, and its kind, which is None for a pattern."""
     filesystem, path = _resolve(name)
     kind = kind_of(filesystem, path)
     if kind == "file":
-        folders.refuse_split(split, name)
-        return [DataFile(filesystem, path, name)]
+        return {"": DataFile(filesystem, path, name)}, kind
     if kind == "directory":
         root = posixpath.join(path, "")
         inside = list_files(filesystem, root, "**", follow_links="://" not in name)
-        chosen, passed = folders.choose_files(inside, name, reading.data_format, split)
-        notes += passed
-        return [DataFile(filesystem, root + file, posixpath.join(name, file)) for file in chosen]
+        return {f: DataFile(filesystem, root + f, posixpath.join(name, f)) for f in inside}, kind
     if kind is not None or name == "-":
         raise InputError(
             f"{name} is a pipe or a device, but data is read more than once. Save it to a file."
@@ -133,11 +145,10 @@ def _find_files(name: str, reading: Reading, split: str | None, notes: list[str]
         raise InputError(f"{name}: no such file or folder.{_suggestion(name)}")
     if not (files := _match_pattern(filesystem, name, wildcard.start())):
         raise InputError(f"{name}: no such file, and no file matches it as a pattern.")
-    folders.refuse_split(split, name)
-    return files
+    return files, None
 
 
-def _match_pattern(filesystem: Any, name: str, first_wildcard: int) -> list[DataFile]:
+def _match_pattern(filesystem: Any, name: str, first_wildcard: int) -> dict[str, DataFile]:
     prefix = name[: name.rfind("/", 0, first_wildcard) + 1]
     # Brackets in the name of a folder that exists are not a pattern.
     while "[" in prefix and kind_of(filesystem, _resolve(prefix)[1]) != "directory":
@@ -148,14 +159,14 @@ def _match_pattern(filesystem: Any, name: str, first_wildcard: int) -> list[Data
     except ValueError as error:
         raise InputError(f"{name} is not a valid pattern: {error}") from None
     if kind_of(filesystem, root) is None:
-        return []
+        return {}
     found = filter(matches, list_files(filesystem, root, pattern, follow_links=False))
-    return [
-        DataFile(filesystem, root + file, prefix + file)
-        for file in folders.in_natural_order(found)
+    return {
+        file: DataFile(filesystem, root + file, prefix + file)
+        for file in found
         # A missing file, such as a broken link, is kept so that opening it fails.
         if kind_of(filesystem, root + file) in ("file", None)
-    ]
+    }
 
 
 def _resolve(name: str) -> tuple[Any, str]:

@@ -65,7 +65,7 @@ def launch(
         for name, dataset in datasets.items():
             emit(Activity(f"Reading the dataset {name!r}"))
             _, shared[name] = stored_for_workers(
-                dataset, f"the dataset {name!r}", launcher, cleanup
+                dataset, f"the dataset {name!r}", launcher, cleanup, emit
             )
         chosen = options.output_dir is not None
         job = LaunchJob(

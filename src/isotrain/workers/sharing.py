@@ -10,6 +10,7 @@ from typing import Any
 
 from isotrain.data.indexed import FILES, IndexedRows, owning, write_rows
 from isotrain.errors import InputError, IsotrainError
+from isotrain.events import Listener, Notice
 from isotrain.runs.storage import PARTIAL, Folder
 from isotrain.system.files import writing
 from isotrain.system.scratch import scratch_folder
@@ -42,27 +43,34 @@ def require_shared(folder: Folder, has_drivers_files: Callable[[], bool], option
 
 
 def stored_for_workers(
-    dataset: Any, name: str, launcher: Launcher, cleanup: ExitStack
+    dataset: Any, name: str, launcher: Launcher, cleanup: ExitStack, emit: Listener
 ) -> tuple[IndexedRows, SharedFolder]:
     """Return the rows for the driver and their folder for workers. `cleanup` deletes the files."""
+
+    def say(note: str) -> None:
+        emit(Notice(note))
+
     if launcher.name == "torchrun":
-        rows = indexed_together(dataset, name, launcher.on_leader)
+        rows = indexed_together(dataset, name, launcher.on_leader, say)
         cleanup.callback(len, rows)  # Keeps `rows` alive: its files are deleted with it.
         return rows, LocalFolder(rows.folder)
     folder = cleanup.enter_context(scratch_folder())
-    write_rows(dataset, folder, name)
+    write_rows(dataset, folder, name, say)
     return IndexedRows(folder), launcher.share(folder)
 
 
 def indexed_together(
-    dataset: Any, name: str, on_leader: OnLeader = group.on_first_worker
+    dataset: Any,
+    name: str,
+    on_leader: OnLeader = group.on_first_worker,
+    say: Callable[[str], None] | None = None,
 ) -> IndexedRows:
     """Call this on all workers. One reads `dataset` for all, in case its order is random."""
     with ExitStack() as cleanup:
         own = cleanup.enter_context(scratch_folder())
 
         def write() -> Path:
-            write_rows(dataset, own, name)
+            write_rows(dataset, own, name, say)
             return own
 
         source: Path = on_leader(write)

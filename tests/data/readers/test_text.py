@@ -40,7 +40,10 @@ def test_conll_without_tags_gives_tokens(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("a\tO\n\nb\n", "line 3: found 1 field"), ("1\ta\tO\n2\tb\tO\n", "numbers the tokens")],
+    [
+        ("a\tO\n\nb\n", "line 3: found 1 field"),
+        ("".join(f"{n}\ta\tO\n" for n in range(1, 9)) + "x\tb\tO\n", "line 9: .*token's number"),
+    ],
 )
 def test_conll_that_would_be_misread_is_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=message):

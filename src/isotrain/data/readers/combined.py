@@ -77,8 +77,8 @@ class CombinedTable(Table):
         if new and shared < len(known) and not (shared and part.optional_columns):
             raise InputError(
                 f"{part.name} has the columns {list_names(part.columns)}, but the files before it "
-                f"have {list_names(self.columns)}. Rename the columns to match, or choose the "
-                "files with a pattern such as 'data/*.csv'."
+                f"have {list_names(self.columns)}. Rename the columns to match, or give only "
+                "the files that belong together, by name or with a pattern."
             )
         self.columns += new
         return names

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from isotrain.data.readers import base
 from isotrain.data.readers.header import Record
 
+DELIMITERS = ",\t;|"
 NO_DELIMITER = "\udfff"
 """The delimiter for a single column. It never matches: decoded text has no lone surrogates."""
 
@@ -19,6 +20,9 @@ class Dialect:
     quoted: bool = True
     spaced: bool = False
     """Whether a space follows each delimiter."""
+    quote: str = '"'
+    backslash: bool = False
+    """Whether a backslash escapes a quote or another backslash."""
 
 
 def split_records(
@@ -50,10 +54,17 @@ def split_records(
             held.append(line)
             yield line
 
+    # The csv module drops every backslash, so double those that escape nothing, as in C:\data.
+    escape = re.compile(rf"(\\[\\\"'{re.escape(dialect.delimiter)}])|\\")
+
     while True:
         reader = csv.reader(
-            feed(),
+            (escape.sub(lambda m: m[1] or r"\\", s) for s in feed())
+            if dialect.backslash
+            else feed(),
             delimiter=dialect.delimiter,
+            quotechar=dialect.quote,
+            escapechar="\\" if dialect.backslash else None,
             quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
             skipinitialspace=dialect.spaced,
             strict=True,
@@ -83,18 +94,19 @@ def split_records(
 
 def split_alone(line: str, dialect: Dialect) -> list[str]:
     """Split one line into cells. Quotes that don't enclose a whole cell are part of its text."""
-    mark = re.escape(dialect.delimiter)
+    mark, q = re.escape(dialect.delimiter), dialect.quote
     cell = re.compile(
         (" *" if dialect.spaced else "")
-        + rf'(?:"((?:[^"]++|"")*+)" *?|"((?:[^"\\]++|\\.)*+)"|([^{mark}]*))({mark}|\Z)'
+        + rf"(?:{q}((?:[^{q}]++|{q}{q})*+){q} *?|{q}((?:[^{q}\\]++|\\.)*+){q}|([^{mark}]*))"
+        + rf"({mark}|\Z)"
     )
     cells = []
     for match in cell.finditer(line.rstrip("\r\n")):
         doubled, backslashed, plain, end = match.groups()
         if doubled is not None:
-            plain = doubled.replace('""', '"')
+            plain = doubled.replace(q + q, q)
         elif backslashed is not None:
-            plain = re.sub(r'\\(["\\])', r"\1", backslashed)
+            plain = re.sub(rf"\\([{q}\\])", r"\1", backslashed)
         cells.append(plain)
         if not end:
             break

@@ -5,9 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-
-import chardet
+from functools import lru_cache, partial
 
 from isotrain.data.readers import base
 from isotrain.data.readers.base import FileTable
@@ -25,6 +23,7 @@ _CANDIDATES = (
 _READ_AS = {None: "utf-8", "iso8859-1": "cp1252", "iso8859-9": "cp1254"}
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _MAX_DETECTED_BYTES = 200_000
+_CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1f]")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -34,13 +33,11 @@ class TextFile:
     def __init__(self, table: FileTable, encoding: str | None) -> None:
         self.file = table.file
         self.name = table.name
-        # A byte-order mark overrides --encoding, because one option covers all of a run's files.
-        first = next(iter(_rank(self.file.head(4096))))
-        if first in _WITH_BYTE_ORDER_MARK:
-            encoding = first
-        elif not encoding and first.startswith(("utf-16", "utf-32")):
-            encoding = first
-            table.note(f"read as {encoding}; if that is wrong, give --encoding.")
+        marked = marked_encoding(self.file.head(4096), encoding)
+        self._has_mark = marked in _WITH_BYTE_ORDER_MARK
+        if marked and not self._has_mark:
+            table.note(f"read as {marked}; if that is wrong, give --encoding.")
+        encoding = marked or encoding
         self.encoding = codecs.lookup(encoding or self._detect(table)).name.removesuffix("-sig")
         table.decisions["encoding"] = self.encoding
 
@@ -50,9 +47,12 @@ class TextFile:
             with self._open(self.encoding, newline, "strict") as stream:
                 yield stream
         except UnicodeError:
+            remedy = "Give the file's --encoding, or save it as UTF-8."
+            if self._has_mark:
+                remedy = "Repair the line: the file's byte-order mark overrides --encoding."
             raise InputError(
                 f"{self.name}, line {self._first_bad_line(self.encoding)}: this is not "
-                f"{self.encoding} text. Give the file's --encoding, or save it as UTF-8."
+                f"{self.encoding} text. {remedy}"
             ) from None
 
     def lines(self, newline: str | None = None) -> Iterator[str]:
@@ -111,7 +111,9 @@ class TextFile:
                 f"{place}: this is not UTF-8, though other lines are. Repair the line, or give "
                 "--encoding if the file is not UTF-8."
             )
-        if confidence < chardet.MINIMUM_THRESHOLD:
+        from chardet import MINIMUM_THRESHOLD
+
+        if confidence < MINIMUM_THRESHOLD:
             raise InputError(
                 f"{place}: this is not UTF-8, and there is no telling which encoding it is (it may "
                 f"be {' or '.join(list(ranked)[:3])}). Give --encoding, or save the file as UTF-8."
@@ -121,8 +123,28 @@ class TextFile:
         return encoding
 
 
+def marked_encoding(head: bytes, given: str | None) -> str | None:
+    """Return the encoding that a byte-order mark shows or, if none is given, UTF-16 or UTF-32."""
+    head = head[:4096]
+    if head.startswith(codecs.BOM_UTF8):
+        return "utf-8-sig"
+    # chardet takes a fifth of a second to load, and ordinary UTF-8 doesn't need it.
+    if not _CONTROL_BYTE.search(head):
+        with suppress(UnicodeError):
+            codecs.getincrementaldecoder("utf-8")().decode(head)
+            return None
+    first = next(iter(_rank(head)))
+    # A byte-order mark overrides --encoding, because one option covers all of a run's files.
+    if first in _WITH_BYTE_ORDER_MARK or (not given and first.startswith(("utf-16", "utf-32"))):
+        return first
+    return None
+
+
+@lru_cache(maxsize=4)
 def _rank(sample: bytes) -> dict[str, float]:
     """Return chardet's confidence in each encoding, with its best guess first."""
+    import chardet
+
     ranked: dict[str, float] = {}
     for guess in chardet.detect_all(
         sample, ignore_threshold=True, include_encodings=_CANDIDATES.split(), compat_names=False

@@ -3,19 +3,26 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
 from isotrain.config.reading import Reading
+from isotrain.data.readers import quoting
 from isotrain.data.readers.base import DataFile
-from isotrain.data.readers.csv_records import NO_DELIMITER, Dialect, split_alone, split_records
+from isotrain.data.readers.csv_records import (
+    DELIMITERS,
+    NO_DELIMITER,
+    Dialect,
+    split_alone,
+    split_records,
+)
 from isotrain.data.readers.decoding import TextFile
 from isotrain.data.readers.grid import GridTable, take_sample
 from isotrain.data.readers.header import Record, is_usual_name
 from isotrain.data.values import excerpt, looks_like_number
 from isotrain.errors import InputError, counted
 
-_DELIMITERS = ",\t;|"
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 
 
@@ -31,13 +38,21 @@ class CsvTable(GridTable):
         declared = _SEP_LINE.fullmatch(next(self._text.lines(), ""))
         self._lines_above = max((reading.header_row or 1) - 1, int(bool(declared)))
         delimiter = reading.delimiter or (declared and declared[1]) or self._detect(expected)
-        self._dialect = self._with_spacing(Dialect(delimiter, reading.quoting != "none"))
+        self._dialect = self._dialect_for(delimiter)
         if self._dialect.spaced:
             self.note("dropped the spaces that follow the separators.")
         notes = list(self.notes)
-        self._read(expected)
-        if self._strays and delimiter == "\t" and reading.quoting is None:
+        try:
+            self._read(expected)
+        except InputError:
+            if not self._try_unusual_quoting(notes, expected):
+                raise
+        doubtful = self._strays and reading.quoting is None
+        if doubtful and not self._try_unusual_quoting(notes, expected) and delimiter == "\t":
             self._try_without_quoting(notes, expected)
+        if reading.quoting is None and (how := quoting.describe(self._dialect)):
+            other = "standard" if self._dialect.quote == "'" else "none"
+            self.note(f"{how}; if that is wrong, give --quoting {other}.")
         self.decisions["dialect"] = self._dialect
 
     def records(self) -> Iterator[Record]:
@@ -49,10 +64,11 @@ class CsvTable(GridTable):
         surplus = "".join(cells[self.width :]).strip()
         if len(cells) >= named and not surplus and not self._splits_prose(cells):
             return
+        quotes = "single quotes" if self._dialect.quote == "'" else "double quotes"
         cause = (
-            f"Put cells that hold {self._dialect.delimiter!r} in double quotes"
+            f"Put cells that hold {self._dialect.delimiter!r} in {quotes}"
             if len(cells) > self.width
-            else "Fill in the missing cells, and put cells that hold line breaks in double quotes"
+            else f"Fill in the missing cells, and put cells that hold line breaks in {quotes}"
         )
         if cells[0].startswith("```"):
             cause = "Remove the Markdown code fence"
@@ -73,6 +89,14 @@ class CsvTable(GridTable):
 
     def _raw_sample(self) -> str:
         return "\n".join(cells[0] for _, cells in self._sample(Dialect(NO_DELIMITER, quoted=False)))
+
+    def _dialect_for(self, delimiter: str) -> Dialect:
+        given = self._reading.quoting
+        standard = self._with_spacing(Dialect(delimiter, given != "none"))
+        top = take_sample((0, [line]) for line in self._lines())
+        if found := quoting.detect_quoting([line for _, (line,) in top], standard, given):
+            return found
+        return next(iter(quoting.unusual_dialects(standard, given) if given else []), standard)
 
     def _read(self, expected: Sequence[str]) -> None:
         self._strays = self._multilines = self._first_stray = self._first_multiline = 0
@@ -98,6 +122,24 @@ class CsvTable(GridTable):
                 f"(first: line {self._first_multiline})."
             )
 
+    def _try_unusual_quoting(self, notes: list[str], expected: Sequence[str]) -> bool:
+        """Read the file in another dialect, whose first sign may come after the sample."""
+        before = dict(vars(self))
+        standard = replace(self._dialect, quote='"', backslash=False)
+        mark = re.escape(standard.delimiter)
+        for dialect in quoting.unusual_dialects(standard, self._reading.quoting):
+            sign = re.escape("\\" + dialect.quote) if dialect.backslash else f"(^|{mark}) *'"
+            if dialect == before["_dialect"] or standard.delimiter == NO_DELIMITER:
+                continue
+            with suppress(InputError):
+                if any(map(re.compile(sign).search, self._lines())):
+                    self._dialect, self.notes = dialect, list(notes)
+                    self._read(expected)
+                    if not self._strays and not (dialect.quote == "'" and self._multilines):
+                        return True
+        vars(self).update(before)
+        return False
+
     def _try_without_quoting(self, notes: list[str], expected: Sequence[str]) -> None:
         """After a stray quote, read quotes as plain text. Most programs never quote TSV cells."""
         top = self._raw_sample()
@@ -115,9 +157,10 @@ class CsvTable(GridTable):
         number, cells = record
         if number <= self.header_number:
             return
-        opened = next((i for i, cell in enumerate(cells) if cell.startswith('"')), len(cells))
+        quote = self._dialect.quote
+        opened = next((i for i, cell in enumerate(cells) if cell.startswith(quote)), len(cells))
         if (
-            self._reading.quoting == "standard"
+            self._reading.quoting is not None
             or len(cells) != self.width
             or self._splits_prose(cells[opened : opened + 2])
         ):
@@ -142,7 +185,8 @@ class CsvTable(GridTable):
             raise InputError(
                 f"{self.place(number)}: a quote opens a cell that runs to line "
                 f"{number + len(lines) - 1}, which may swallow other rows. Give --quoting none if "
-                "each line is a row, or --quoting standard if the cell does span these lines."
+                f"each line is a row, or --quoting {quoting.name_of(self._dialect)} if the cell "
+                "does span these lines."
             )
 
     def _fits(self, row: list[str], model: list[str], merged: int) -> bool:
@@ -177,13 +221,13 @@ class CsvTable(GridTable):
         top = self._raw_sample()
         outside = _without_quoted_text(top) if quoted else top
         scores = {}
-        for delimiter in _DELIMITERS:
+        for delimiter in DELIMITERS:
             if delimiter in top:
-                sample = self._sample(self._with_spacing(Dialect(delimiter, quoted)))
+                sample = self._sample(self._dialect_for(delimiter))
                 if score := _score([cells for _, cells in sample], outside, delimiter, expected):
                     scores[delimiter] = score
         if not scores:
-            if any(mark in outside for mark in _DELIMITERS):
+            if any(mark in outside for mark in DELIMITERS):
                 self.note("read as a single column; if it has more, give --delimiter.")
             return NO_DELIMITER
         best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]

@@ -1,25 +1,33 @@
-"""Choose which of a folder's files to read, in what order, and for which split."""
+"""Choose which of a folder's files to read, and name every file that is left out."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
+from isotrain.config.reading import Reading
 from isotrain.data.columns import list_names
-from isotrain.data.readers.formats import format_of
-from isotrain.errors import InputError, counted, did_you_mean
+from isotrain.data.readers import compression
+from isotrain.data.readers.base import DataFile
+from isotrain.data.readers.class_folders import find_classes
+from isotrain.data.readers.formats import format_of, is_table_name
+from isotrain.data.readers.purpose import Purpose
+from isotrain.data.readers.sniffing import Sample
+from isotrain.data.readers.split_names import find_marks, split_of_word
+from isotrain.data.readers.splits import files_of_split
+from isotrain.errors import InputError, counted
 
-HELD_OUT = "<held out>"
-"""A split name that selects the validation split, or the test split if there is no such split."""
-
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
-_SPLIT_OF_WORD = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
-_NOT_DATA = re.compile(
+_DOCUMENTATION = re.compile(
     r"(readme|licen[sc]e|changelog|notice)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE
 )
+_SUBMISSION = re.compile(r"(sample|example|gender)[-_ ]?submission.*", re.IGNORECASE)
+_COMPANION = re.compile(
+    r"((train|test|dev|val)[a-z]*[-_.])?(notes?\d*|labels?|classes|categories|tags|vocab|ids|stats"
+    r"|label[-_]?(names|map|list)|label2id|id2label|meta(data)?|config|submission|readme)\.\w+",
+    re.IGNORECASE,
+)
+_VAGUE_EXTENSION = re.compile(r"data?|eml|\d*|[0-9a-f]{8,}")
+_MOST_SNIFFED = 25
 
 
 def in_natural_order(paths: Iterable[str]) -> list[str]:
@@ -38,63 +46,183 @@ def is_hidden(relative: str) -> bool:
     return any(part.startswith(own) for part in PurePosixPath(relative).parts)
 
 
-def refuse_split(wanted: str | None, name: str) -> None:
-    """Refuse to take a split from a source that has none: it could evaluate on training rows."""
-    if wanted not in (None, HELD_OUT):
-        raise InputError(
-            f"{name} has no splits, so {wanted!r} can't be selected. Remove the split option, and "
-            "either put those rows in their own file or hold some out with --eval-fraction."
-        )
-
-
-def choose_split(available: Collection[str], wanted: str | None, name: str) -> str:
-    if wanted in (None, HELD_OUT) and len(available) == 1:
-        return next(iter(available))
-    if wanted == HELD_OUT:
-        wanted = "test" if set(available).isdisjoint(_SPLIT_WORDS["validation"]) else "validation"
-    wanted = wanted or "train"
-    for split in (wanted, *_SPLIT_WORDS.get(_SPLIT_OF_WORD.get(wanted, ""), ())):
-        if split in available:
-            return split
-    raise InputError(
-        f"{name} has no split {wanted!r}. Its splits are {list_names(list(available))}."
-        f"{did_you_mean(wanted, available)}"
+def name_files(paths: Iterable[str], others: Iterable[str]) -> str:
+    """List `paths`. A folder stands for its files if it has many, and none of `others`."""
+    mixed = {folder for path in others for folder in _folders_of(path)}
+    groups: dict[str, list[str]] = {}
+    for path in in_natural_order(paths):
+        top = next((folder for folder in _folders_of(path) if folder not in mixed), path)
+        groups.setdefault(top, []).append(path)
+    return list_names(
+        [name for top, inside in groups.items() for name in (inside if len(inside) < 4 else [top])]
     )
 
 
-def choose_files(
-    paths: Iterable[str], name: str, data_format: str | None, split: str | None
-) -> tuple[list[str], list[str]]:
-    """Return the data files among a folder's relative `paths`, and notes on the skipped ones."""
-    files = in_natural_order(p for p in paths if not _NOT_DATA.fullmatch(PurePosixPath(p).name))
-    if data_format:
-        chosen = [path for path in files if format_of(path) == data_format] or files
-    else:
-        known = [path for path in files if format_of(path)]
-        tables = [path for path in known if format_of(path) != "text"]
-        # Text files beside tables are probably documentation, unless they outnumber the tables.
-        chosen = tables if len(tables) * 2 >= len(known) else known
-    if not chosen:
-        raise InputError(
-            f"{name} holds no data files. If it has some with unusual names, give --data-format."
+class FileChoice:
+    """The files to read, among those in a folder or those that a pattern matches."""
+
+    def __init__(
+        self,
+        found: Mapping[str, DataFile],
+        name: str,
+        reading: Reading,
+        split: str | None,
+        purpose: Purpose,
+        *,
+        pattern: bool,
+    ) -> None:
+        """`found` has each file under its path below the folder."""
+        self._found, self._name, self._reading, self._purpose = found, name, reading, purpose
+        self._pattern = pattern
+        listed = [p for p in in_natural_order(found) if pattern or not _is(_DOCUMENTATION, p)]
+        candidates = self._candidates(_without_archives(listed))
+        if not candidates:
+            advice = " If it has some with unusual names, give --data-format." * bool(listed)
+            raise InputError(f"{name} holds no data files.{advice}")
+
+        classes = self._classes(candidates)
+        candidates = list(classes) or self._without_notes(candidates)
+        alone = len(candidates) == len(_without_archives(listed))
+        paths, split, self.notes = files_of_split(
+            candidates, split, name, purpose, pattern=pattern, alone=alone
         )
-    # `unzstd` and `unxz -k` leave the archive beside the unpacked file. Don't read the rows twice.
-    archives = {path + extension for path in chosen for extension in (".bz2", ".xz", ".zst")}
-    chosen = [path for path in chosen if path not in archives]
-    notes = []
-    if passed := in_natural_order(set(files) - set(chosen)):
-        notes.append(f"{name}: skipped {counted(len(passed), 'file')}: {list_names(passed)}.")
-    splits: dict[str, list[str]] = {}
-    for path in chosen:
-        words = re.split(r"[^a-z]+", path.lower())
-        found = next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), "")
-        splits.setdefault(found, []).append(path)
-    unnamed = splits.pop("", [])
-    if not splits:
-        refuse_split(split, name)
-    elif split not in (None, HELD_OUT) or (len(splits) > 1 and len(unnamed) * 2 < len(chosen)):
-        split = choose_split(splits, split, name)
-        if others := in_natural_order(set(chosen) - set(splits[split])):
-            notes.append(f"{name}: read the {split} split, and not {list_names(others)}.")
-        chosen = splits[split]
-    return chosen, notes
+        self.files = [found[path] for path in paths]
+        self.labels = {found[path].name: classes[path] for path in paths if path in classes}
+        """The class of each file, by its name in messages, if the folders are classes."""
+
+        if skipped := set(found) - set(candidates):
+            names = name_files(skipped, candidates)
+            self.notes.append(f"{name}: skipped {counted(len(skipped), 'file')}: {names}.")
+        if others := set(candidates) - set(paths):
+            advice = f"; to read every split, give {purpose.split_option} all"
+            advises = purpose.has_options and purpose.split_option != "--eval-split"
+            self.notes.append(
+                f"{name}: read the {split} split ({name_files(paths, others)}), and not "
+                f"{name_files(others, paths)}{advice * advises}."
+            )
+        self._note_doubts(paths)
+
+    def _candidates(self, paths: list[str]) -> list[str]:
+        """Keep the files whose names suggest data."""
+        if self._pattern:
+            return _without_companions(paths)
+        given = self._reading.data_format
+        if given == "class-folders":
+            named = [path for path in paths if format_of(path) == "text" or _is_vague(path)]
+        elif given:
+            named = [path for path in paths if format_of(path) == given]
+        else:
+            return _without_companions(_with_vague(paths, self._purpose))
+        return _without_companions(named or paths)
+
+    def _classes(self, paths: list[str]) -> dict[str, str]:
+        """Return the class of each file, if the files are to be read as a folder for each class."""
+        texts = [path for path in paths if not is_table_name(path)]
+        if self._reading.data_format == "class-folders":
+            if classes := find_classes(texts):
+                return classes
+            raise InputError(
+                f"{self._name} has no folders of text files, so it can't be read as classes. "
+                "Remove --data-format, or give the folder that holds one folder for each class."
+            )
+        tables = [path for path in paths if is_table_name(path)]
+        if self._reading.data_format or len(texts) <= 4 * len(tables) or _has_train(tables):
+            return {}
+        classes = find_classes(texts)
+        known = not set(classes.values()).isdisjoint(self._purpose.classes)
+        if not classes or not (known or self._purpose.needs_labels()):
+            return {}
+        some = list(classes)[:: -(-len(classes) // _MOST_SNIFFED)]
+        structured = sum(self._is_structured(path, needs_labels=False) for path in some)
+        return classes if structured * 2 <= len(some) else {}
+
+    def _without_notes(self, paths: list[str]) -> list[str]:
+        """Leave out the plain text files beside tables, unless the text is the data."""
+        tables = [path for path in paths if is_table_name(path)]
+        if self._reading.data_format or len(paths) == 1 or len(tables) == len(paths):
+            return paths
+        if self._purpose.needs_labels():
+            return [
+                path
+                for path in paths
+                if is_table_name(path) or self._is_structured(path, needs_labels=True)
+            ] or paths
+        marks = {path for path, mark in find_marks(paths).items() if mark.clear}
+        texts_split = _has_train([p for p in paths if not is_table_name(p)])
+        if texts_split and not _has_train(tables):
+            return [path for path in paths if path in marks or not is_table_name(path)]
+        outnumber = not self._pattern and len(tables) * 2 >= len(paths)
+        return tables if outnumber or marks.intersection(tables) else paths
+
+    def _is_structured(self, path: str, *, needs_labels: bool) -> bool:
+        sample = Sample(self._found[path], self._reading)
+        return sample.guess((), lambda: needs_labels) is not None
+
+    def _note_doubts(self, paths: list[str]) -> None:
+        tables = [path for path in paths if is_table_name(path)]
+        stems = Counter(map(_stem, tables))
+        if copies := [path for path in tables if stems[_stem(path)] > 1]:
+            advice = f"; if they hold the same rows, give --data-format {format_of(copies[0])}"
+            self.notes.append(
+                f"{self._name}: read all of {list_names(copies)}{advice * (not self._pattern)}."
+            )
+
+
+def _with_vague(paths: list[str], purpose: Purpose) -> list[str]:
+    """Keep the known extensions, and names like eng.train or 49960 if they seem to be the data."""
+    known = [path for path in paths if format_of(path)]
+    vague = [path for path in paths if not format_of(path) and _is_vague(path)]
+    if vague and (
+        not known
+        or (_has_train(vague) and not _has_train(known))
+        or (all(_is(_COMPANION, path) for path in known) and not purpose.running_text())
+        or (len(vague) > 4 * len(known) and not purpose.running_text())
+    ):
+        return in_natural_order(known + vague)
+    return known
+
+
+def _without_companions(paths: list[str]) -> list[str]:
+    """Leave out a sample submission and, beside files of a split, notes and lists of labels."""
+    rest = [path for path in paths if not _is(_SUBMISSION, path)] or paths
+    data = [path for path in rest if not _is(_COMPANION, path)]
+    if len(data) == len(rest) or not data:
+        return rest
+    if any(mark.clear for mark in find_marks(data).values()):
+        return data
+    # labels.csv may be one more table among tables, and notes.txt one more text in a corpus.
+    tables = any(map(is_table_name, data))
+    return [p for p in rest if not (_is(_COMPANION, p) and is_table_name(p) != tables)]
+
+
+def _without_archives(paths: list[str]) -> list[str]:
+    """`gunzip -k` and `unzstd` leave the archive beside the unpacked file. Read the rows once."""
+    first: dict[str, str] = {}
+    for path in paths:
+        first.setdefault(compression.EXTENSION.sub("", path), path)
+    return list(first.values())
+
+
+def _has_train(paths: Collection[str]) -> bool:
+    return any(
+        mark.split == "train" and (mark.clear or (mark.at_edge and not format_of(path)))
+        for path, mark in find_marks(paths).items()
+    )
+
+
+def _is_vague(path: str) -> bool:
+    extension = PurePosixPath(compression.EXTENSION.sub("", path)).suffix[1:].lower()
+    return bool(_VAGUE_EXTENSION.fullmatch(extension) or split_of_word(extension))
+
+
+def _is(kind: re.Pattern[str], path: str) -> bool:
+    return bool(kind.fullmatch(path.rpartition("/")[2]))
+
+
+def _stem(path: str) -> str:
+    return compression.EXTENSION.sub("", path).rpartition(".")[0]
+
+
+def _folders_of(path: str) -> list[str]:
+    """Return "a/" and "a/b/" for "a/b/c.txt"."""
+    return [path[: slash.end()] for slash in re.finditer("/", path)]

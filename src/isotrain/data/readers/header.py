@@ -74,10 +74,18 @@ def find_header(sample: list[Record], expected: Sequence[str], place: str) -> tu
     if verdict == 0 and not any(_is_sentence(cell) for cell in rows[first]):
         return sample[first][0], False
     number = sample[first if verdict == 0 else 0][0]
+    doubt = (
+        f"{place} {number}: can't tell whether {excerpt(dict(sample)[number])} names the columns."
+    )
+    if len(dict(sample)[number]) != usual_width:
+        raise InputError(
+            f"{doubt} If it is a title, delete it, or give --header-row with the number of the "
+            "row that names them."
+        )
+    without = "give --header-row 0" if number == sample[0][0] else "delete the lines above it"
     raise InputError(
-        f"{place} {number}: can't tell whether {excerpt(dict(sample)[number])} names the columns. "
-        f"Give --header-row {number} if it does, the number of the row that does, or "
-        "--header-row 0 if there is no header."
+        f"{doubt} Give --header-row {number} if it does, or the number of the row that does. If "
+        f"there is no header, {without}."
     )
 
 

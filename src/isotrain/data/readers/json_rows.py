@@ -1,5 +1,6 @@
 """Read JSON and JSON Lines. The content decides which, because the extension is often wrong."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from isotrain.data.values import excerpt
 from isotrain.errors import InputError
 
 _PARTS_OF_ONE_ROW = {"messages", "conversation", "conversations", "tools", "prompt", "completion"}
+# In a .jsonl file, one object is one row, unless it starts as a .json file's wrapper does.
+_USUAL_WRAPPER = re.compile(rb'"(data|rows|records|examples)"\s*:\s*\[\s*\{')
 
 
 class JsonLinesTable(FileTable):
@@ -23,7 +26,7 @@ class JsonLinesTable(FileTable):
     def __init__(self, file: DataFile, reading: Reading, expected: Sequence[str]) -> None:
         super().__init__(file, reading, expected)
         self._text = TextFile(self, reading.encoding)
-        self._wrapper = self._find_wrapper() if self.may_be_wrapped else None
+        self._wrapper = self._find_wrapper()
         self.decisions["wrapper"] = self._wrapper
         if self._wrapper is not None:
             self.note(f"the rows are the list under {self._wrapper!r}.")
@@ -95,6 +98,8 @@ class JsonLinesTable(FileTable):
         with self._text.open(newline=None) as text:
             stream = JsonStream(text, self.name, check=False)
             if stream.peek() != "{":
+                return None
+            if not self.may_be_wrapped and not _USUAL_WRAPPER.search(self.file.head(200)):
                 return None
             lists = [key for key in _keys(stream) if _skip_value(stream)]
             if stream.peek() or _PARTS_OF_ONE_ROW.intersection(lists):

@@ -1,19 +1,24 @@
 """Read plain text, with one row per line, paragraph or file."""
 
+import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from isotrain.config.reading import Reading
 from isotrain.data.readers import base
 from isotrain.data.readers.base import DataFile, FileTable
 from isotrain.data.readers.decoding import TextFile
+from isotrain.data.readers.purpose import Purpose
 from isotrain.data.table import Rows
+
+_SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f][\"')\u201d\u2019]?\s*$")
 
 
 class TextTable(FileTable):
     def __init__(self, file: DataFile, reading: Reading, expected: Sequence[str]) -> None:
         super().__init__(file, reading, expected)
         self._text = TextFile(self, reading.encoding)
-        self._unit = self.decisions["unit"] = reading.text_unit
+        self._unit = self.decisions["unit"] = reading.text_unit or "line"
         self.columns = ["text"]
         self.row_count = sum(1 for _ in self._documents())
 
@@ -23,6 +28,10 @@ class TextTable(FileTable):
                 {"text": [text for _, text in group]},
                 [f"{self.name}, line {number}" for number, _ in group],
             )
+
+    def line_ends(self) -> list[tuple[int, str]]:
+        """Return the number and the last characters of the first lines that are not blank."""
+        return [(number, line[-9:]) for number, line in islice(self._documents(), 200)]
 
     def _documents(self) -> Iterator[tuple[int, str]]:
         if self._unit == "line":
@@ -39,6 +48,25 @@ class TextTable(FileTable):
                 raise base.row_too_long(self.name, "Give --text-unit line or paragraph.")
             if text.strip():
                 yield 1, text
+
+
+def describe_unit(files: Sequence[TextTable], name: str, purpose: Purpose) -> list[str]:
+    """Say that each line is a row, if the text looks as if it runs on from line to line."""
+    lines = [file.line_ends() for file in files[:5]]
+    count = sum(map(len, lines))
+    has_gaps = any(own and own[-1][0] - own[0][0] >= len(own) for own in lines)
+    unfinished = sum(not _SENTENCE_END.search(end) for own in lines for _, end in own)
+    if count <= len(lines):
+        return []
+    if purpose.predicting:
+        matters, effect = has_gaps or len(files) > 1, "gets a prediction of its own"
+    else:
+        matters = has_gaps or len(files) > 1 or (count > 5 and unfinished * 4 > count)
+        effect = "is a text of its own, and the line breaks are not learnt"
+    return [
+        f"{name}: read with --text-unit line, so each line {effect}. To keep lines together, give "
+        "--text-unit paragraph or --text-unit file."
+    ] * matters
 
 
 def paragraphs(text: TextFile) -> Iterator[tuple[int, list[str]]]:

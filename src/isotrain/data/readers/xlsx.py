@@ -47,7 +47,8 @@ class SheetTable(GridTable):
                 stream.write(json.dumps(group) + "\n")
         self.decisions["sheet"] = sheet.title
         if not (sample := take_sample(self.records())):
-            raise InputError(f"{self.name}: sheet {sheet.title!r} is empty. Choose a --sheet.")
+            advice = " Choose another with --sheet." * (reading.sheet is not None)
+            raise InputError(f"{self.name}: sheet {sheet.title!r} is empty.{advice}")
         width = max(len(cells) for _, cells in sample)
         padded = [(number, cells + [""] * (width - len(cells))) for number, cells in sample]
         self.choose_header(padded, reading, expected)

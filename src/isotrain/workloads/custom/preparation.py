@@ -118,7 +118,7 @@ class CustomPreparation:
         dataset, files = getattr(options, name), None
         is_table = is_a(dataset, "pandas", "DataFrame") or is_ray_data(dataset)
         if is_table or isinstance(dataset, str | os.PathLike):
-            dataset, files = stored_for_workers(dataset, name, launcher, cleanup)
+            dataset, files = stored_for_workers(dataset, name, launcher, cleanup, self._emit)
         elif not is_map_style(dataset) or isinstance(dataset, dict):
             raise InputError(
                 f"{name} is a {type(dataset).__name__}, whose rows can't be read by position. Give "

@@ -1,13 +1,13 @@
 """Open the data, set up the task, and tokenise the rows."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from isotrain.config.commands import TrainOptions
 from isotrain.config.reading import Reading
 from isotrain.data.cache import Encoded, TokenCache, cached
-from isotrain.data.readers.folders import HELD_OUT
+from isotrain.data.readers.splits import HELD_OUT
 from isotrain.data.sources import open_table
 from isotrain.data.table import Table
 from isotrain.data.views import BATCH_ROWS, Roles, split
@@ -15,6 +15,7 @@ from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models.source import Source, fetch
 from isotrain.workers.base import Launcher
+from isotrain.workloads.text.plain_text import training_purpose
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import task_for_training
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser, describe
@@ -34,15 +35,23 @@ def open_inputs(
     """Open the data before the model, so that a typo is reported before a long download."""
     reading, named = options.only(Reading), options.named_columns()
     emit(Activity("Reading the data"))
+    purpose = training_purpose(options, find)
     table = open_table(
-        options.train_data, reading, split=options.train_split, expected=list(named.values())
+        options.train_data,
+        reading,
+        split=options.train_split,
+        expected=list(named.values()),
+        purpose=purpose,
     )
     guesser = ColumnGuesser(table, named)
     held_out = None
     if options.eval_data is not None or options.eval_split:
         source = options.train_data if options.eval_data is None else options.eval_data
         wanted = options.eval_split or HELD_OUT
-        held_out = open_table(source, reading, split=wanted, expected=table.columns)
+        purpose = replace(purpose, split_option="--eval-split")
+        held_out = open_table(
+            source, reading, split=wanted, expected=table.columns, purpose=purpose
+        )
     for note in table.notes + (held_out.notes if held_out else []):
         emit(Notice(note))
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Literal
 
 from isotrain.data.cache import Tally
-from isotrain.data.values import as_text
+from isotrain.data.values import as_text, excerpt
 from isotrain.errors import InputError, did_you_mean
 
 LabelType = Literal["str", "int", "float", "bool"]
@@ -29,6 +29,11 @@ def int_if_whole(value: object) -> object:
 
 def label_name(value: object, place: str) -> str:
     """Return the label as text, without surrounding spaces and in Unicode's NFC form."""
+    if isinstance(value, list) and len(value) > 1:
+        raise InputError(
+            f"{place}: the row has several labels, {excerpt(value)}, and a classifier learns one "
+            "for each row. Keep one of them, or remove the row."
+        )
     return unicodedata.normalize("NFC", as_text(int_if_whole(value), place, "label").strip())
 
 

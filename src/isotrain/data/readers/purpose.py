@@ -1,0 +1,23 @@
+"""What the rows are wanted for, which settles how a doubtful file or folder is read."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """A folder of text files is a corpus to a language model, and classes to a classifier."""
+
+    running_text: Callable[[], bool] = lambda: True
+    """Whether the task learns from plain text. It is a function because it may fetch the model."""
+    predicting: bool = False
+    classes: Collection[str] = ()
+    """The labels of the model that predicts."""
+    split_option: str = "--train-split"
+    """The option that selects another split, for messages."""
+    has_options: bool = True
+    """False for a user's own code, which has no option to override a guess about a .txt file."""
+
+    def needs_labels(self) -> bool:
+        """Whether plain text would be of no use, because it has no labels or answers."""
+        return not self.predicting and not self.running_text()

@@ -1,0 +1,44 @@
+"""Tell the readers whether a run learns from plain text, before its task has been chosen."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from isotrain.config.commands import InferenceOptions, TrainOptions
+from isotrain.data.readers.objects import ListTable
+from isotrain.data.readers.purpose import Purpose
+from isotrain.errors import InputError
+from isotrain.models.source import Source, load_config
+from isotrain.workloads.text.tasks.causal_lm import CausalLanguageModel
+from isotrain.workloads.text.tasks.choosing import read_settings, task_class
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+
+
+def training_purpose(options: TrainOptions, find: Callable[..., Source]) -> Purpose:
+    """`find` gets the model's small files, and is called only if a reader is in doubt."""
+
+    def config() -> Any:
+        return load_config(find(options.model, options.revision, weights=False, option="--model"))
+
+    return Purpose(cache(partial(_takes_plain_text, options.task, options.named_columns(), config)))
+
+
+def inference_purpose(options: InferenceOptions, model: Source, *, labelled: bool) -> Purpose:
+    config, saved = load_config(model), read_settings(model.folder)
+    task = options.task or (saved.task if saved else None)
+    plain = _takes_plain_text(task, options.named_columns(), lambda: config)
+    classes = [] if plain else list((config.id2label or {}).values())
+    return Purpose(lambda: plain, predicting=not labelled, classes=classes, split_option="--split")
+
+
+def _takes_plain_text(task: str | None, named: dict[str, str], config: Callable[[], Any]) -> bool:
+    """Whether one column of text is enough. The model's `config` is needed only without `task`."""
+    try:
+        guesser = ColumnGuesser(ListTable(["A line of plain text."]), named)
+        if task:
+            return bool(task_class(task).choose_columns(guesser, labelled=True))
+    except InputError:
+        return False
+    loaded = config()
+    has_head = any(name.endswith("Classification") for name in loaded.architectures or [])
+    return CausalLanguageModel.supports(loaded) and not has_head
