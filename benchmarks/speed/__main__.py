@@ -15,7 +15,7 @@ from benchmarks.speed import against_peers, on_its_own
 from benchmarks.speed.works import WORKS
 from isotrain.workers.machine import describe_device, usable_cores
 
-ROWS = {name: partial(against_peers.training, name=name) for name in WORKS} | {
+ROWS = {name: partial(against_peers.training, name=name) for name in WORKS["cpu"]} | {
     "predict": against_peers.prediction,
     "start-up": on_its_own.start_up,
     "scaling": on_its_own.scaling,
@@ -37,6 +37,14 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--steps-only",
+        action="store_true",
+        help="import the libraries once for all runs, and save no models",
+    )
+    parser.add_argument(
+        "--random-weights", action="store_true", help="download only configs and tokenizers"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - ROWS.keys():
         parser.error(
@@ -54,7 +62,12 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         bench = against_peers.Bench(
-            arguments.data, Path(scratch), arguments.device, arguments.rounds
+            arguments.data,
+            Path(scratch),
+            arguments.device,
+            arguments.rounds,
+            arguments.steps_only,
+            arguments.random_weights,
         )
         for name in arguments.rows or ROWS:
             ROWS[name](bench)

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.running import Measured, alternate, ratios, run, spread
-from benchmarks.speed.works import GPU_FACTOR, MINILM, WORKS, Work, banking
+from benchmarks.speed.works import MINILM, WORKS, Work, banking
 
 _BATCH_SIZES = (16, 32, 64, 128, 256)
+_LARGER_PASSES = {"options": {"min_micro_batches": 1, "micro_batch_tokens": 32768}}
+# The filter makes Trainer wait for the GPU in every pass.
+_GPU_TUNING = {"cudnn_attention": False, "arguments": {"logging_nan_inf_filter": False}}
 
 
 @dataclass(frozen=True)
@@ -20,15 +23,38 @@ class Bench:
     scratch: Path
     device: str
     rounds: int
+    steps_only: bool = False
+    random_weights: bool = False
+
+    @property
+    def works(self) -> dict[str, Work]:
+        return WORKS[self.device]
 
     def request(self, work: Work, steps: int | None = None) -> dict[str, Any]:
+        steps = steps or work.steps
+        options = work.write(self.data, self.scratch / f"{steps}.jsonl", steps)
+        return options | {
+            "model": self.model(work),
+            "device": self.device,
+            "steps_only": self.steps_only,
+        }
+
+    def model(self, work: Work) -> str:
+        """Download the work's model, or save one of the same shape with random weights."""
+        import torch
+        import transformers
         from huggingface_hub import snapshot_download
 
-        snapshot_download(work.model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        steps = (steps or work.steps) * (GPU_FACTOR if self.device == "cuda" else 1)
-        return work.write(self.data, self.scratch / f"{steps}.jsonl", steps) | {
-            "device": self.device
-        }
+        if not self.random_weights:
+            snapshot_download(work.model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+            return work.model
+        if not (folder := self.scratch / work.model).exists():
+            kind = "AutoModel" if work.task == "classification" else "AutoModelForCausalLM"
+            config = transformers.AutoConfig.from_pretrained(work.model)
+            with torch.device(self.device):
+                getattr(transformers, kind).from_config(config).save_pretrained(folder)
+            transformers.AutoTokenizer.from_pretrained(work.model).save_pretrained(folder)
+        return str(folder)
 
     @property
     def process_counts(self) -> list[int]:
@@ -38,22 +64,25 @@ class Bench:
 
 
 def training(bench: Bench, name: str) -> None:
-    work = WORKS[name]
+    work = bench.works[name]
     print(f"\n### {work.title}, batch {work.batch}\n")
     processes, tuned = _sweep(bench, work)
     request = bench.request(work)
-    print(f"\nEach round times {request['max_steps'] - 1} step(s), after one that warms up.")
+    print(f"\nEach round times {work.steps} step(s), after {work.warm_up} to warm up.")
     contenders = {
         "isotrain": partial(run, "ours", request, [{}]),
         "Default Trainer": partial(run, "peers", request, [{}]),
         "Tuned Trainer": partial(run, "peers", request, [tuned], processes=processes),
     }
+    if bench.device == "cuda":
+        contenders["isotrain, larger passes"] = partial(run, "ours", request, [_LARGER_PASSES])
     if work.task == "sft":
         contenders["SFTTrainer"] = partial(run, "peers", request, [{"trl": {}}])
     results = alternate(contenders, bench.rounds)
-    totals = {sum(step["tokens"] for step in m.steps[:-1]) for own in results.values() for m in own}
+    epochs = [m.steps[: work.steps] for own in results.values() for m in own]
+    totals = {sum(step["tokens"] for step in epoch) for epoch in epochs}
     assert max(totals) <= 1.01 * min(totals), f"the trainers' token counts differ: {totals}"
-    _print_table(results, 3 * _forward_flops(work, request), bench.device)
+    _print_table(results, 3 * _forward_flops(work, request), bench)
 
 
 def prediction(bench: Bench) -> None:
@@ -63,7 +92,7 @@ def prediction(bench: Bench) -> None:
     rows, model = banking(bench.data, "test.csv"), bench.scratch / "classifier"
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
-        MINILM, num_labels=77
+        bench.model(bench.works["banking"]), num_labels=77
     )
     for part in (tokenizer, classifier):
         part.save_pretrained(model)
@@ -72,6 +101,7 @@ def prediction(bench: Bench) -> None:
         "model": str(model),
         "data": str(bench.scratch / "rows.jsonl"),
         "device": bench.device,
+        "steps_only": bench.steps_only,
     }
     request["tokens"] = sum(map(len, tokenizer([row["text"] for row in rows])["input_ids"]))
     trials = [{"batch_size": size} for size in _BATCH_SIZES]
@@ -84,14 +114,15 @@ def prediction(bench: Bench) -> None:
         "pipeline, sorted": partial(run, "peers", request, [best]),
     }
     results = alternate(contenders, bench.rounds)
-    _print_table(results, _forward_flops(WORKS["banking"], request), bench.device)
+    _print_table(results, _forward_flops(bench.works["banking"], request), bench)
 
 
 def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
     """Return the number of processes and the settings with which Trainer is fastest.
 
     Try every setting in one process, and then the best two in two processes. For SFT, also try
-    the best setting with TRL's SFTTrainer.
+    the best setting with TRL's SFTTrainer. On a GPU, also try it with cuDNN's attention, and with
+    loader processes.
     """
     request, rates = bench.request(work, work.sweep_steps), []
 
@@ -101,7 +132,12 @@ def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
         rates.sort(key=lambda entry: -entry[0])
 
     samplers = ["random"] if work.task == "causal-lm" else ["batch_rebalance", "group_by_length"]
-    measure(1, [{"sampling": s, "passes": n} for s in samplers for n in work.micro_batches])
+    base = _GPU_TUNING if bench.device == "cuda" else {}
+    measure(1, [base | {"sampling": s, "passes": n} for s in samplers for n in work.micro_batches])
+    if bench.device == "cuda":
+        best = rates[0][2]
+        loaders = {"arguments": best["arguments"] | {"dataloader_num_workers": 2}}
+        measure(1, [best | {"cudnn_attention": True}, best | loaders])
     if 2 in bench.process_counts:
         measure(2, [trial for _, _, trial in rates if trial["passes"] > 1][:2])
     if work.task == "sft":
@@ -113,7 +149,7 @@ def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
     return rates[0][1:]
 
 
-def _print_table(results: dict[str, list[Measured]], flops_per_token: float, device: str) -> None:
+def _print_table(results: dict[str, list[Measured]], flops_per_token: float, bench: Bench) -> None:
     print(
         "\n| Program | Tokens per second | isotrain's lead | Total seconds | Peak MiB "
         "| Share of matmul rate |"
@@ -125,9 +161,9 @@ def _print_table(results: dict[str, list[Measured]], flops_per_token: float, dev
             name,
             spread(rates),
             "" if name == "isotrain" else ratios(results["isotrain"], own),
-            spread([measured.seconds for measured in own]),
+            "" if bench.steps_only else spread([measured.seconds for measured in own]),
             spread([measured.peak_mib for measured in own]),
-            f"{statistics.median(rates) * flops_per_token / matmul_rate(device):.0%}",
+            f"{statistics.median(rates) * flops_per_token / matmul_rate(bench.device):.0%}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -12,7 +12,6 @@ import numpy as np
 from benchmarks.speed.against_peers import Bench
 from benchmarks.speed.ours import SWITCHES
 from benchmarks.speed.running import Measured, alternate, ratios, run, spread
-from benchmarks.speed.works import WORKS
 from isotrain.engine.plan import Budget, assign_to_workers, make_micro_batches
 from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
 
@@ -31,7 +30,7 @@ def start_up(bench: Bench) -> None:
         )
         times.append(time.perf_counter() - started)
     print(f"\n`isotrain --help`: {spread(times, '.2f', ' s')}")
-    request = bench.request(WORKS["banking"], 1)
+    request = bench.request(bench.works["banking"], 1)
     contenders = {
         "isotrain": partial(run, "ours", request, [{"options": {"workers": 2}}]),
         "torchrun with Trainer": partial(run, "peers", request, [{}], processes=2, saves=False),
@@ -50,7 +49,8 @@ def exact(bench: Bench) -> None:
     print()
     for name in ("banking", "mixed"):
         plain, same_bytes = _layouts(bench, name, {"workers": 2}, {"workers": 2, "exact": True})
-        print(f"Time with --exact on two workers, {WORKS[name].title}: {ratios(plain, same_bytes)}")
+        title = bench.works[name].title
+        print(f"Time with --exact on two workers, {title}: {ratios(plain, same_bytes)}")
 
 
 def ray(bench: Bench) -> None:
@@ -65,7 +65,7 @@ def saving(bench: Bench) -> None:
     """Measure the time that saves add, including the writer thread's use of the cores."""
     saves = {"options": {"save_steps": 6}}
     trials = [{}, saves, saves | {"blocking_saves": True}]
-    measured = run("ours", bench.request(WORKS["banking"], 17), trials * bench.rounds)
+    measured = run("ours", bench.request(bench.works["banking"], 17), trials * bench.rounds)
     # One row per run, with the seconds between the ends of its steps. Steps 6 and 12 are saved.
     gaps = np.diff([[step["ended"] for step in m.steps] for m in measured])
     print("\nSeconds that saving MiniLM-L6 adds to the next step; and to the whole run:")
@@ -82,7 +82,7 @@ def optimisations(bench: Bench) -> None:
         "code as the line before it. The gap between the two is then the noise."
     )
     for name, steps in (("banking", 8), ("mixed", 1), ("blocks", 1)):
-        work = WORKS[name]
+        work = bench.works[name]
         names = [switch for switch in SWITCHES if switch not in _NOT_USED[work.task]]
         trials = [{"without": names[added:]} for added in range(len(names) + 1)]
         measured = run("ours", bench.request(work, steps), trials * bench.rounds)
@@ -96,7 +96,7 @@ def balance(bench: Bench) -> None:
     """Simulate the average worker's real tokens as a share of the busiest worker's."""
     import transformers
 
-    work = WORKS["mixed"]
+    work = bench.works["mixed"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     texts = [row["text"] for row in work.read(bench.data)]
     encoded = tokenizer(texts, truncation=True, max_length=work.max_length)
@@ -105,7 +105,9 @@ def balance(bench: Bench) -> None:
     for batch, least in ((32, 4), (256, 4), (256, 64), (2048, 4)):
         steps = np.random.default_rng(0).choice(lengths, (100, batch))
         cuts = [
-            make_micro_batches(np.arange(batch), step, Budget(MICRO_BATCH_TOKENS["cpu"], least))
+            make_micro_batches(
+                np.arange(batch), step, Budget(MICRO_BATCH_TOKENS[bench.device], least)
+            )
             for step in steps
         ]
         cells = []
@@ -119,6 +121,8 @@ def balance(bench: Bench) -> None:
 def _layouts(bench: Bench, work: str, *layouts: dict[str, Any]) -> list[list[Measured]]:
     trials = [{"options": {"threads_per_worker": 1} | layout} for layout in layouts]
     measured = run(
-        "ours", bench.request(WORKS[work], WORKS[work].sweep_steps), trials * bench.rounds
+        "ours",
+        bench.request(bench.works[work], bench.works[work].sweep_steps),
+        trials * bench.rounds,
     )
     return [measured[index :: len(trials)] for index in range(len(trials))]

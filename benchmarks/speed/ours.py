@@ -10,8 +10,9 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -59,14 +60,25 @@ SWITCHES = {
 """Each turns one optimisation off. They patch only this process, so they need a single worker."""
 
 
-def train(options: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, float]]:
+class _Timed(isotrain.RunError):
+    """Ends a run after its last step, before it saves."""
+
+
+def train(
+    options: dict[str, Any], trial: dict[str, Any], warm_up: int, saves: bool
+) -> list[dict[str, float]]:
     steps = []
 
     def note(_lines: Lines, event: object) -> None:
         if isinstance(event, StepFinished):
             steps.append({"tokens": event.record["tokens"], "ended": time.time()})
+            if len(steps) == options["max_steps"] and not saves:
+                raise _Timed
 
     with ExitStack() as stack:
+        stack.enter_context(suppress(_Timed))
+        if options["device"] == "cuda":
+            stack.enter_context(_waiting_after(warm_up))
         stack.enter_context(mock.patch.object(Lines, "show", note))
         for name in trial.get("without", []):
             stack.enter_context(SWITCHES[name]())
@@ -74,6 +86,19 @@ def train(options: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, floa
             stack.enter_context(_blocking_saves())
         isotrain.train(**options | trial.get("options", {}))
     return steps
+
+
+def _waiting_after(warm_up: int) -> AbstractContextManager[object]:
+    """On a GPU, a step is logged after the next has been queued, which would go untimed."""
+    from isotrain.engine.step_logger import StepLogger
+
+    added = count(1)
+
+    def add(self: StepLogger, pending: Any, real: Any = StepLogger.add) -> Any:
+        request = real(self, pending)
+        return self.flush() if next(added) <= warm_up else request
+
+    return mock.patch.object(StepLogger, "add", add)
 
 
 def _blocking_saves() -> AbstractContextManager[object]:
@@ -104,7 +129,8 @@ def predict(options: dict[str, Any], tokens: int) -> list[dict[str, float]]:
 
 def main() -> None:
     request = json.loads(Path(sys.argv[1]).read_text())
-    trials, result, _ = (request.pop(name) for name in ("trials", "result", "saves"))
+    trials, result, saves = (request.pop(name) for name in ("trials", "result", "saves"))
+    warm_up, _ = (request.pop(name, None) for name in ("warm_up", "steps_only"))
     if "train_data" not in request:
         folder, tokens = Path(request.pop("output_dir")), request.pop("tokens")
         results = [predict(request | {"output": folder.with_suffix(".jsonl")}, tokens)]
@@ -112,7 +138,12 @@ def main() -> None:
         results = []
         for trial in trials:
             shutil.rmtree(request["output_dir"], ignore_errors=True)
-            results.append(train(request, trial))
+            results.append(train(request, trial, warm_up, saves))
+    if request["device"] == "cuda":
+        import torch
+
+        # Workers in other processes are not seen from here.
+        results[-1][-1]["gpu_bytes"] = torch.cuda.max_memory_allocated()
     Path(result).write_text(json.dumps(results))
 
 

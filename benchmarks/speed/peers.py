@@ -6,6 +6,7 @@ For each of the request's `trials`, this writes every step's tokens and end time
 """
 
 import functools
+import gc
 import json
 import os
 import sys
@@ -40,15 +41,18 @@ def encode(request: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]
     return examples, 0
 
 
-def timed(trainer_class: type, steps: list[dict[str, float]]) -> Any:
-    """Subclass `trainer_class` to append each step's real tokens and end time to `steps`."""
+def timed(trainer_class: type, steps: list[dict[str, float]], waits_after: tuple[int, ...]) -> Any:
+    """Subclass `trainer_class` to append each step's real tokens and end time to `steps`.
+
+    It waits for the GPU only after the steps in `waits_after`, where timing starts and ends.
+    """
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: object, **__: object) -> None:
             steps.append({"tokens": 0})
 
         def on_step_end(self, *_: object, **__: object) -> None:
-            if torch.cuda.is_initialized():
+            if torch.cuda.is_initialized() and len(steps) in waits_after:
                 torch.cuda.synchronize()
             steps[-1]["ended"] = time.time()
 
@@ -82,19 +86,21 @@ def train(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, floa
         "max_steps": request["max_steps"],
         "use_cpu": request["device"] == "cpu",
         "bf16": request["device"] == "cuda",
-    }
+    } | trial.get("arguments", {})
+    torch.backends.cuda.enable_cudnn_sdp(trial.get("cudnn_attention", True))
     if processes > 1:
         settings |= {"ddp_find_unused_parameters": False}
         settings |= {"ddp_backend": "gloo" if request["device"] == "cpu" else "nccl"}
     if not request["saves"]:
         settings["save_strategy"] = "no"
     steps: list[dict[str, float]] = []
+    waits_after = request["warm_up"], request["max_steps"]
     if "trl" in trial:
         import datasets
         import trl
 
         rows = datasets.Dataset.from_list(examples)
-        trainer = timed(trl.SFTTrainer, steps)(
+        trainer = timed(trl.SFTTrainer, steps, waits_after)(
             model,
             trl.SFTConfig(**settings | trial["trl"]),
             train_dataset=rows,
@@ -102,7 +108,9 @@ def train(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, floa
         )
     else:
         arguments = transformers.TrainingArguments(**settings)
-        trainer = timed(transformers.Trainer, steps)(model, arguments, collator, examples)
+        trainer = timed(transformers.Trainer, steps, waits_after)(
+            model, arguments, collator, examples
+        )
     trainer.train()
     if request["saves"]:
         trainer.save_model()
@@ -134,7 +142,12 @@ def main() -> None:
         samplers.get_length_grouped_indices, mega_batch_mult=50
     )
     run = train if "train_data" in request else predict
-    results = [run(request, trial) for trial in request["trials"]]
+    results = []
+    for trial in request["trials"]:
+        results.append(run(request, trial))
+        gc.collect()  # Or the last trial's model would stay in memory.
+    if request["device"] == "cuda":
+        results[-1][-1]["gpu_bytes"] = torch.cuda.max_memory_allocated()
     if os.environ.get("RANK", "0") == "0":
         Path(request["result"]).write_text(json.dumps(results))
 

@@ -4,7 +4,8 @@ import csv
 import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -40,22 +41,25 @@ class Work:
     batch: int
     max_length: int
     steps: int
-    """How many steps are timed on a CPU. A GPU does `GPU_FACTOR` times as many."""
+    """How many steps are timed."""
     sweep_steps: int
     """The same, for the sweep that tunes the peer and for comparisons between layouts."""
     micro_batches: tuple[int, ...]
     """The numbers of forward passes per step that the sweep tries for the peer."""
+    warm_up: int = 1
+    """How many steps run before the timed ones."""
 
     def write(self, data: Path, path: Path, steps: int) -> dict[str, Any]:
         """Write enough rows for an epoch of `steps` steps, and return the training options.
 
-        The first step is not timed, so the run continues one step into the second epoch. That
+        The first steps are not timed, so the run continues as many into the second epoch. That
         way, a sampler that puts the longest rows first is still timed on its longest rows.
         """
         rows = self.read(data)
         random.Random(0).shuffle(rows)
         # Language modelling cuts the text into equal blocks, so it only needs enough rows.
-        rows = rows[: steps * self.batch * (3 if self.task == "causal-lm" else 1)]
+        per_example = 3 * self.max_length // 128 if self.task == "causal-lm" else 1
+        rows = list(islice(cycle(rows), steps * self.batch * per_example))
         path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
         return {
             "model": self.model,
@@ -63,12 +67,12 @@ class Work:
             "train_data": str(path),
             "global_batch_size": self.batch,
             "max_length": self.max_length,
-            "max_steps": steps + 1,
+            "max_steps": steps + self.warm_up,
+            "warm_up": self.warm_up,
         }
 
 
-GPU_FACTOR = 10
-WORKS = {
+_ON_A_CPU = {
     "banking": Work(
         "MiniLM-L6, Banking77", MINILM, "classification", banking, 32, 512, 30, 10, (1, 2, 4)
     ),
@@ -106,3 +110,41 @@ WORKS = {
         (1, 2, 4),
     ),
 }
+_ON_A_GPU = {
+    "banking": replace(
+        _ON_A_CPU["banking"], steps=100, sweep_steps=40, micro_batches=(1,), warm_up=10
+    ),
+    "mixed": replace(
+        _ON_A_CPU["mixed"],
+        title="BERT-base, mixed lengths",
+        model="google-bert/bert-base-uncased",
+        batch=128,
+        max_length=512,
+        steps=30,
+        sweep_steps=10,
+        micro_batches=(1, 2),
+        warm_up=4,
+    ),
+    "sft": replace(
+        _ON_A_CPU["sft"],
+        title="SmolLM2-1.7B, GSM8K",
+        model="HuggingFaceTB/SmolLM2-1.7B",
+        batch=32,
+        steps=12,
+        sweep_steps=5,
+        micro_batches=(1, 2),
+        warm_up=2,
+    ),
+    "blocks": replace(
+        _ON_A_CPU["blocks"],
+        title="GPT-2, blocks of 1,024",
+        model="openai-community/gpt2",
+        batch=32,
+        max_length=1024,
+        steps=15,
+        sweep_steps=5,
+        micro_batches=(1,),
+        warm_up=2,
+    ),
+}
+WORKS = {"cpu": _ON_A_CPU, "cuda": _ON_A_GPU}

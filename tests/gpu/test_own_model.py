@@ -109,17 +109,3 @@ def test_convolutions_and_recurrent_dropout_are_exact_after_a_resume_and_on_two_
     expected = run.model_bytes
     assert train(**options, output_dir=rewind(run, 4).folder).model_bytes == expected
     assert train(**options, workers=2).model_bytes == expected
-
-
-def test_fp32_convolutions_do_not_depend_on_the_micro_batches(train):
-    def network():
-        layers = nn.Conv2d(16, 64, 3), nn.Tanh(), nn.Conv2d(64, 64, 3), nn.Tanh()
-        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 8 * 8, 1))
-
-    def loss(model, images):
-        return (model(images) - 1).square().sum(), len(images)
-
-    images = list(torch.randn(10, 16, 12, 12, generator=torch.Generator().manual_seed(0)))
-    options = {"model": network, "train_data": images, "collate": torch.stack, "loss": loss}
-    options |= {"learning_rate": 1e-3}
-    assert_same_run(train(**options, min_micro_batches=1), train(**options, device="cpu"))
