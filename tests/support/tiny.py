@@ -45,6 +45,19 @@ def text_tokenizer(start_token=False):
     )
 
 
+def byte_tokenizer():
+    """A token for each byte, so any text survives. Two newlines make one token."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+    backend = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, [("Ċ", "Ċ")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token="<end>",
+        extra_special_tokens=["<turn>", "<call>", "<|im_start|>", "<|im_end|>"],
+    )
+
+
 def build(family, dropout, **changes):
     size = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     size |= {"max_position_embeddings": POSITIONS, "initializer_range": 0.2} | changes

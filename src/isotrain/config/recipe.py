@@ -46,7 +46,7 @@ class Encoding(Options):
     )
     chat_template: PathText | None = option(
         None,
-        "For sft: a Jinja template, or a file with one, to use in place of the model's.",
+        "For sft: a template to replace the model's: a Jinja file or text, chatml or plain.",
         tasks=["sft"],
     )
 

@@ -154,3 +154,12 @@ def load_tokenizer(source: Source, **settings: Any) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{source.name} has no tokenizer files. {remedy}")
     return tokenizer
+
+
+def enclosing_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before and after a text."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    ids, special = probe["input_ids"], probe["special_tokens_mask"]
+    if all(special):
+        return [], []
+    return ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]

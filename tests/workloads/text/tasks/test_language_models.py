@@ -104,7 +104,7 @@ def test_alpacas_optional_fields_are_all_used(tiny):
     [
         ({"role": "asistant", "content": "w2"}, "unknown role.*system, user.*mean 'assistant'"),
         ({"role": "assistant"}, 'needs "role" and "content"'),
-        ({"role": "assistant", "content": None, "tool_calls": [{}]}, "tool calls"),
+        ({"role": "assistant", "content": None, "tool_calls": [{}]}, "not a tool call"),
     ],
 )
 def test_a_bad_message_is_placed(tiny, message, error):
@@ -115,14 +115,22 @@ def test_a_bad_message_is_placed(tiny, message, error):
 
 def test_both_answers_are_supervised_and_prediction_builds_the_same_prompt(tiny, tmp_path):
     (tmp_path / "template.jinja").write_text(TEMPLATE)
-    rows = [{"messages": chat("w1", "\nw2", "w3", "\nw4")}]
+    rows = [{"messages": chat("w1", "w2", "w3", "\nw4")}]
     task, (example,) = encode(tiny.model("llama"), rows, chat_template=tmp_path / "template.jinja")
     assert task.describe_example(example) == (
-        "<start>user\nw1<turn>\nassistant\n⟦\nw2<turn>⟧\nuser\nw3<turn>\nassistant\n⟦\nw4<turn>⟧"
+        "<start>user\nw1<turn>\nassistant\n⟦w2<turn>⟧\nuser\nw3<turn>\nassistant\n⟦\nw4<turn>⟧"
     )
     (prompt,) = task.prompts(next(Roles(open_table(rows), task.settings.columns).batches(1)))
     assert prompt == example["input_ids"][:-3].tolist()
     assert task.tokenizer.convert_ids_to_tokens(task.stop_ids) == ["<turn>", "<end>"]
+
+
+def test_an_answer_that_merges_with_its_prompt_in_later_prompts_is_an_example_of_its_own(tiny):
+    rows = [{"messages": chat("w1", "\nw2", "w3", "w4")}]
+    task, (first, second) = encode(tiny.model("llama"), rows, chat_template=TEMPLATE)
+    assert task.describe_example(first) == "<start>user\nw1<turn>\nassistant\n⟦\nw2<turn>⟧"
+    stock = task.tokenizer.apply_chat_template(rows[0]["messages"][:3], add_generation_prompt=True)
+    assert second["input_ids"][:-2].tolist() == stock["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -131,22 +139,28 @@ def test_both_answers_are_supervised_and_prediction_builds_the_same_prompt(tiny,
         pytest.param(
             "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}\n{% endfor %}"
             "{% if add_generation_prompt %}assistant:{% endif %}",
-            "user: w1\nassistant:⟦ w2<end>⟧\nuser: w3\nassistant:⟦ w4<end>⟧",
+            [
+                "user: w1\nassistant:⟦ w2<end>⟧",
+                "user: w1\nassistant: w2\nuser: w3\nassistant:⟦ w4<end>⟧",
+            ],
             id="trims and has no stop token",
         ),
         pytest.param(
             TEMPLATE.replace(
                 "{{ m.content", "{{ '=+' * (loop.last and loop.index is even) + m.content"
             ),
-            "<start>user\nw1<turn>\nassistant\n⟦w2 <turn>⟧\n"
-            "user\nw3<turn>\nassistant\n⟦=+w4<turn>⟧",
+            [
+                "<start>user\nw1<turn>\nassistant\n⟦=+w2 <turn>⟧",
+                "<start>user\nw1<turn>\nassistant\nw2 <turn>\n"
+                "user\nw3<turn>\nassistant\n⟦=+w4<turn>⟧",
+            ],
             id="treats the last answer differently",
         ),
     ],
 )
 def test_answers_are_found_in_awkward_templates(tiny, template, expected):
     rows = [{"messages": chat("w1", "w2 ", "w3", "w4")}]
-    assert shown(tiny.model("gpt2"), rows, chat_template=template) == [expected]
+    assert shown(tiny.model("gpt2"), rows, chat_template=template) == expected
 
 
 def test_overlong_rows_are_cut_dropped_or_refused(tiny, capsys):

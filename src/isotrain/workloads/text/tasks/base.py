@@ -22,6 +22,7 @@ from isotrain.errors import InputError
 from isotrain.models.building import Architecture
 from isotrain.models.fast import packer_of
 from isotrain.models.heads import HeadChange
+from isotrain.models.source import enclosing_tokens
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
@@ -197,12 +198,7 @@ class Task(ABC):
 
     @cached_property
     def enclosing_tokens(self) -> tuple[list[int], list[int]]:
-        """The special tokens that the tokenizer puts before and after a text."""
-        probe = self.tokenizer("a", return_special_tokens_mask=True)
-        ids, special = probe["input_ids"], probe["special_tokens_mask"]
-        if all(special):
-            return [], []
-        return ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]
+        return enclosing_tokens(self.tokenizer)
 
     def pad_inputs(self, examples: Sequence[dict[str, Any]]) -> Batch:
         """The model's inputs, padded on the right."""

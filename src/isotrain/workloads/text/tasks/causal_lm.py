@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from isotrain.data.cache import Encoded
+from isotrain.data.cache import Encoded, Tally
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import as_text
 from isotrain.workloads.recipe import Defaults
@@ -66,7 +66,7 @@ class CausalLanguageModel(GenerativeTask):
         if len(stream) > 1:
             yield Encoded([{"input_ids": stream}], [len(stream) - 1])
 
-    def prompts(self, rows: Rows) -> list[list[int]]:
+    def prompts(self, rows: Rows, tally: Tally | None = None) -> list[list[int]]:
         pairs = zip(rows.columns["text"], rows.places, strict=True)
         texts = [as_text(value, place, "text") for value, place in pairs]
         tokenized = self.tokenizer(

@@ -10,8 +10,10 @@ from isotrain.config.recipe import Encoding, Recipe
 from isotrain.config.registry import TASKS
 from isotrain.errors import InputError
 from isotrain.models.source import Source, load_config, load_tokenizer
+from isotrain.workloads.text.chat import builtin
 from isotrain.workloads.text.tasks.base import SETTINGS_FILE, Task, TaskSettings, position_limit
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.preferences import refuse_pairs
 
 
 def task_class(name: str) -> type[Task]:
@@ -23,6 +25,7 @@ def task_for_training(
     recipe: Recipe, model: Source, tokenizer_source: Source, guesser: ColumnGuesser
 ) -> Task:
     config = load_config(model)
+    refuse_pairs(guesser, recipe.task)
     kind = task_class(recipe.task) if recipe.task else _infer_from_data(guesser, config)
     _require_support(kind, config, model)
     columns = kind.choose_columns(guesser, labelled=True)
@@ -124,12 +127,15 @@ def _tokenizer(kind: type[Task], source: Source, options: Encoding) -> Any:
     tokenizer = load_tokenizer(source, **kind.tokenizer_settings)
     if (template := options.chat_template) is None:
         return tokenizer
-    if "{{" not in template and "{%" not in template:
+    if template in builtin.NAMES and not Path(template).is_file():
+        template = builtin.builtin_template(template, tokenizer)
+    elif "{{" not in template and "{%" not in template:
         try:
             template = Path(template).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, ValueError):
             raise InputError(
-                f"--chat-template {template} is neither a Jinja template nor a readable file."
+                f"--chat-template {template} is neither a Jinja template nor a readable file. The "
+                f"built-in templates are {' and '.join(builtin.NAMES)}."
             ) from None
     tokenizer.chat_template = template
     return tokenizer

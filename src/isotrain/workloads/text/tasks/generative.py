@@ -1,5 +1,6 @@
 """The base of causal-lm and sft: the next-token loss, and text generation."""
 
+import json
 import math
 from abc import abstractmethod
 from itertools import groupby
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from torch.nn.functional import cross_entropy
 
 from isotrain.config.commands import Generation
+from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Example, Tally
-from isotrain.data.table import Rows
+from isotrain.data.table import Rows, Table
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
 from isotrain.models.fast import next_token_loss_of, packer_of
@@ -27,6 +29,8 @@ from isotrain.workloads.text.tasks.base import (
     position_limit,
 )
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
+
+_LOOKING_AHEAD = {"is_causal": (False,), "use_bidirectional_attention": (True, "all")}
 
 
 class GenerativeTask(PredictingTask):
@@ -54,11 +58,26 @@ class GenerativeTask(PredictingTask):
             and (not looks_ahead or getattr(config, "is_decoder", False))
         )
 
+    def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
+        self._require_causal()
+        return []
+
+    def _require_causal(self) -> None:
+        config = self.config.get_text_config()
+        for name, looking_ahead in _LOOKING_AHEAD.items():
+            if (value := getattr(config, name, None)) in looking_ahead:
+                raise InputError(
+                    f"The model's config sets {name} to {json.dumps(value)}, so each token would "
+                    "see the tokens that it must predict. Choose a causal language model, or "
+                    "remove that setting from config.json."
+                )
+
     @property
     def stop_ids(self) -> list[int]:
         return [self.tokenizer.eos_token_id]
 
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
+        self._require_causal()  # `evaluate` doesn't scan its data.
         next_tokens = [np.append(self._labels(example)[1:], IGNORED) for example in examples]
         padded, packed = pad(next_tokens, IGNORED).flatten(), np.concatenate(next_tokens)
         supervised = (padded != IGNORED).nonzero()[:, 0]
@@ -102,13 +121,15 @@ class GenerativeTask(PredictingTask):
         return labels
 
     def adjust_for_export(self, model: Any) -> None:
+        from isotrain.models.generation import stop_ids_of
+
         generation = model.generation_config
         try:
             generation.validate(strict=True)
         except ValueError:  # transformers loads contradictory settings, but won't save them.
             tokens = {name: getattr(generation, name) for name in ("bos_token_id", "eos_token_id")}
             generation = model.generation_config = type(generation)(**tokens)
-        known = np.atleast_1d(generation.eos_token_id or []).tolist()
+        known = stop_ids_of(generation)
         generation.eos_token_id = list(dict.fromkeys([*self.stop_ids, *known]))
         generation.pad_token_id = self.tokenizer.pad_token_id
 
@@ -131,12 +152,13 @@ class GenerativeTask(PredictingTask):
         return position_limit(self.config) or 1 << 30
 
     @abstractmethod
-    def prompts(self, rows: Rows) -> list[list[int]]: ...
+    def prompts(self, rows: Rows, tally: Tally | None = None) -> list[list[int]]:
+        """Tokenise each row's prompt. What it leaves out of the row goes into `tally`."""
 
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
         room = self._context_length - (generation.max_new_tokens or 0)
         inputs = Inputs([], list(range(len(rows))), Tally())
-        for ids, place in zip(self.prompts(rows), rows.places, strict=True):
+        for ids, place in zip(self.prompts(rows, inputs.tally), rows.places, strict=True):
             if len(ids) > room and self.settings.overlong == "error":
                 raise InputError(
                     f"{place}: the prompt has {len(ids):,} tokens, and the model has room for "
@@ -155,11 +177,11 @@ class GenerativeTask(PredictingTask):
         from isotrain.models.generation import generate
 
         prompts: list[Any] = [example["input_ids"] for example in examples]
-        continuations = generate(model, prompts, seeds, self.stop_ids, generation)
+        continuations = generate(model, self.tokenizer, prompts, seeds, generation)
         return [
             {"prediction": self.decode(prompt, new)}
             for prompt, new in zip(prompts, continuations, strict=True)
         ]
 
     def decode(self, prompt: list[int], new: list[int]) -> str:
-        return str(self.tokenizer.decode(new, skip_special_tokens=True))
+        return str(self.tokenizer.decode(new))

@@ -32,10 +32,11 @@ class ColumnGuesser:
         first = next(table.batches(_SAMPLE_ROWS), None)
         if first is None:
             raise InputError(f"{table.name} has no rows. Give a file with at least one.")
-        self.kinds = {
-            name: _kind(name, [value for value in values if not is_blank(value)])
+        self.samples = {
+            name: [value for value in values if not is_blank(value)]
             for name, values in first.columns.items()
         }
+        self.kinds = {name: _kind(name, values) for name, values in self.samples.items()}
 
     def by_name(self, role: str, usual: Sequence[str], taken: Iterable[str] = ()) -> str | None:
         if role in self.named:

@@ -1,27 +1,24 @@
 """Supervised fine-tuning: the loss is on the answers and their stop tokens only."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded
-from isotrain.data.columns import find_column
-from isotrain.data.table import Rows, Table
+from isotrain.data.cache import Encoded, Tally
+from isotrain.data.table import Rows, Table, by_row
 from isotrain.errors import InputError
 from isotrain.workloads.recipe import Defaults
+from isotrain.workloads.text.chat.builtin import builtin_template
+from isotrain.workloads.text.chat.conversations import Chat, read_chat
+from isotrain.workloads.text.chat.coverage import left_out_of_prompt
+from isotrain.workloads.text.chat.examples import make_examples
+from isotrain.workloads.text.chat.messages import says_something
+from isotrain.workloads.text.chat.template import FIXED_DATE, ChatTemplate
+from isotrain.workloads.text.tasks import chat_columns
 from isotrain.workloads.text.tasks.base import IGNORED, Encoder, TaskSettings, is_language_model
-from isotrain.workloads.text.tasks.chat import PLAIN_TEMPLATE, ChatFormat
-from isotrain.workloads.text.tasks.conversations import conversation
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
-
-_CHAT_NAMES = ("messages", "conversations", "conversation")
-_PROMPT_NAMES = (*_CHAT_NAMES, "prompt", "instruction", "question", "query", "problem", "input")
-_COMPLETION_NAMES = ("completion", "output", "response", "answer", "solution")
-_OPTIONAL_NAMES = {
-    "system": ("system", "system_prompt"),
-    "input": ("input", "context"),
-    "history": ("history",),
-}
+from isotrain.workloads.text.tasks.preferences import read_verdict, refuse_bad_answers
 
 
 class SupervisedFineTuning(GenerativeTask):
@@ -34,20 +31,14 @@ class SupervisedFineTuning(GenerativeTask):
         super().__init__(settings, config, tokenizer)
         self._had_template = bool(tokenizer.chat_template)
         if not self._had_template:
-            start = "".join(tokenizer.convert_ids_to_tokens(self.enclosing_tokens[0]))
-            tokenizer.chat_template = start + PLAIN_TEMPLATE
-        self._chat = ChatFormat(tokenizer)
+            tokenizer.chat_template = builtin_template("plain", tokenizer)
+        self._template = ChatTemplate(tokenizer)
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
         if guesser.named:
             return bool(guesser.named.keys() & {"prompt", "completion"})
-        prompt = guesser.find("prompt", _PROMPT_NAMES, "messages")
-        if prompt is None or not cls.supports(config):
-            return False
-        return _holds_chats(guesser, prompt) or bool(
-            guesser.by_name("completion", _COMPLETION_NAMES)
-        )
+        return cls.supports(config) and chat_columns.has_answers(guesser)
 
     @classmethod
     def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
@@ -57,29 +48,22 @@ class SupervisedFineTuning(GenerativeTask):
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
-        completion = guesser.by_name("completion", _COMPLETION_NAMES)
-        taken = [completion] if completion else []
-        prompt = (
-            (None if labelled else guesser.named.get("text"))
-            or guesser.find("prompt", _PROMPT_NAMES, "messages", taken)
-            or guesser.require("prompt", (), "text", taken)
-        )
-        columns = {"prompt": prompt}
-        chats = _holds_chats(guesser, prompt)
-        if labelled and (completion or not chats):
-            columns["completion"] = guesser.require(
-                "completion", _COMPLETION_NAMES, "text", [prompt]
-            )
-        for role, names in _OPTIONAL_NAMES.items():
-            found = next(filter(None, (find_column(guesser.table, name) for name in names)), None)
-            if found and found not in (prompt, completion) and (role == "system" or not chats):
-                columns[role] = found
-        return columns
+        return chat_columns.choose(guesser, labelled=labelled)
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
-        if self._had_template:
-            return []
-        return ['The model has no chat template, so a plain "User:" and "Assistant:" one is used.']
+        notices = super().scan_data(table, recipe)
+        if "verdict" in table.columns and recipe.task is None:
+            refuse_bad_answers(table, self.settings.columns["verdict"])
+        if not self._had_template:
+            notices.append(
+                'The model has no chat template, so a plain "User:" and "Assistant:" one is used.'
+            )
+        if self._template.writes_date:
+            notices.append(
+                f"The chat template writes the date. It is given {FIXED_DATE:%Y-%m-%d}, so that "
+                "the run doesn't depend on the day."
+            )
+        return notices
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -87,44 +71,62 @@ class SupervisedFineTuning(GenerativeTask):
 
     @property
     def stop_ids(self) -> list[int]:
-        stop = self.tokenizer.convert_tokens_to_ids(self._chat.stop_token)
-        return list(dict.fromkeys([stop, *super().stop_ids]))
+        stops = self.tokenizer.convert_tokens_to_ids(self._template.stop_tokens)
+        return list(dict.fromkeys([*stops, *super().stop_ids]))
+
+    def encoding_key(self, *, training: bool) -> list[Any]:
+        return [*super().encoding_key(training=training), self._whole_chats]
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
         return self._encode
 
+    @property
+    def _whole_chats(self) -> bool:
+        return chat_columns.has_chat_name(self.settings.columns.get("prompt", ""))
+
     def _encode(self, rows: Rows) -> Encoded:
-        encoded, limit = Encoded(), self.settings.max_length
-        for position, place in enumerate(rows.places):
-            messages = conversation(rows, position)
-            if not any(m["role"] == "assistant" and m["content"].strip() for m in messages):
-                encoded.tally.add("skipped for having no answer", place)
-                continue
-            ids, in_answer = self._chat.encode(messages, place)
-            targets = sum(in_answer[1:limit])
-            if not targets and self.settings.overlong == "truncate":
-                what = f"skipped for having no answer within --max-length {limit}"
-                encoded.tally.add(what, place)
-            elif len(ids) <= limit or self.keep_long_row(len(ids), place, encoded.tally):
-                labels = [
-                    t if counts else IGNORED for t, counts in zip(ids, in_answer, strict=True)
-                ]
-                encoded.add({"input_ids": ids[:limit], "labels": labels[:limit]}, targets)
-                encoded.rows_used += 1
+        encoded = Encoded()
+        for row, place in zip(by_row(rows.columns), rows.places, strict=True):
+            chat = read_chat(row, place, whole_chats=self._whole_chats)
+            if "verdict" in row and not read_verdict(row["verdict"], place):
+                encoded.tally.add("skipped for being labelled as a bad answer", place)
+            elif not any(says_something(chat.messages[turn]) for turn in chat.answers):
+                encoded.tally.add("skipped for having no answer to learn", place)
+            else:
+                self._add_chat(chat, encoded)
         return encoded
 
-    def prompts(self, rows: Rows) -> list[list[int]]:
+    def _add_chat(self, chat: Chat, encoded: Encoded) -> None:
+        limit, tally = self.settings.max_length, encoded.tally
+        examples, left_out = make_examples(self._template, chat, limit)
+        longest = max(len(example.ids) for example in examples)
+        examples = [example for example in examples if any(example.learnt[1:limit])]
+        if not examples and self.settings.overlong == "truncate":
+            tally.add(f"skipped for having no answer within --max-length {limit}", chat.place)
+        elif longest <= limit or self.keep_long_row(longest, chat.place, tally):
+            for example in examples:
+                marked = zip(example.ids[:limit], example.learnt, strict=False)
+                labels = [token if learnt else IGNORED for token, learnt in marked]
+                targets = sum(example.learnt[1:limit])
+                encoded.add({"input_ids": example.ids[:limit], "labels": labels}, targets)
+            encoded.rows_used += 1
+            _count(tally, [*chat.left_out, *left_out], chat.place)
+
+    def prompts(self, rows: Rows, tally: Tally | None = None) -> list[list[int]]:
         prompts = []
-        for position, place in enumerate(rows.places):
-            messages = conversation(rows, position)
+        for row, place in zip(by_row(rows.columns), rows.places, strict=True):
+            chat = read_chat(row, place)
             # Leave out a final answer, so that the model predicts it.
-            if messages and messages[-1]["role"] == "assistant":
-                messages.pop()
-            if not messages:
+            if chat.messages and chat.messages[-1]["role"] == "assistant":
+                chat = chat.up_to(-1)
+            if not chat.messages:
                 raise InputError(f"{place}: there is no message to answer. Add one.")
-            prompts.append(self._chat.prompt(messages, place))
+            prompts.append(self._template.prompt_ids(chat))
+            if tally is not None:
+                _count(tally, [*chat.left_out, *left_out_of_prompt(self._template, chat)], place)
         return prompts
 
 
-def _holds_chats(guesser: ColumnGuesser, column: str) -> bool:
-    return guesser.kinds[column] == "messages" or column.strip().lower() in _CHAT_NAMES
+def _count(tally: Tally, phrases: Iterable[str], place: str) -> None:
+    for phrase in dict.fromkeys(phrases):
+        tally.add(phrase, place)

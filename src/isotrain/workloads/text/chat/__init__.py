@@ -1,0 +1,1 @@
+"""From a row of chat data to the tokens that a model learns."""

@@ -1,0 +1,109 @@
+"""Turn a chat into examples in which each answer follows exactly the prompt that it has in use.
+
+One example holds several answers if each prompt begins with the prompt and the answer before it.
+Where the template rewrites earlier turns, such as by dropping their reasoning, a new one starts.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from isotrain.workloads.text.chat import coverage
+from isotrain.workloads.text.chat.answers import exchange
+from isotrain.workloads.text.chat.conversations import Chat
+from isotrain.workloads.text.chat.messages import END_THINK, THINK
+from isotrain.workloads.text.chat.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class ChatExample:
+    ids: list[int]
+    learnt: list[bool]
+    """Whether each token is part of an answer."""
+
+
+@dataclass
+class _Text:
+    """The text of one example. Its pieces are context and an answer, in turn."""
+
+    turns: list[int] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+
+
+def make_examples(
+    template: ChatTemplate, chat: Chat, limit: int
+) -> tuple[list[ChatExample], list[str]]:
+    """Return the examples, and phrases for what they lack. Past `limit` tokens, they have gaps."""
+    texts, notes = _texts(template, chat, limit)
+    examples = [example for text in texts for example in _tokenized(template, chat, text)]
+    notes += coverage.left_out(template, chat, [text.turns[-1] for text in texts])
+    if chat.answers[-1] < len(chat.messages) - 1:
+        notes.append("with turns after the last answer to learn, which are left out")
+    if len(examples) > 1:
+        notes.append("made into several examples, so that each answer has the prompt it has in use")
+    return examples, notes
+
+
+def _texts(template: ChatTemplate, chat: Chat, limit: int) -> tuple[list[_Text], list[str]]:
+    texts: list[_Text] = []
+    so_far, notes, full = "", [], False
+    for turn in chat.answers:
+        # Rendering takes time for each answer, so skip those that the limit is sure to cut off.
+        if full and turn != chat.answers[-1]:
+            continue
+        step = exchange(template, chat, turn)
+        if not texts or not step.prompt.startswith(so_far):
+            texts.append(_Text())
+            so_far = ""
+        texts[-1].turns.append(turn)
+        texts[-1].pieces += [step.prompt[len(so_far) :], step.answer]
+        so_far = step.prompt + step.answer
+        after_user = chat.messages[turn - 1]["role"] == "user"
+        full = after_user and len(step.prompt.split(maxsplit=4 * limit)) > 4 * limit
+        if step.restores_reasoning:
+            notes.append(
+                "with reasoning that the chat template drops, but that is learnt because the "
+                "template's prompt opens a reasoning block"
+            )
+        content = chat.messages[turn]["content"]
+        if END_THINK in content and template.misreads_think_tags:
+            notes.append(
+                f"with reasoning in {THINK} tags, which the chat template copies into the answer, "
+                "because it takes reasoning only from the field 'reasoning_content'"
+            )
+        if template.stop_token in content:
+            notes.append(f"with {template.stop_token} in an answer, where the model will stop")
+    return texts, notes
+
+
+def _tokenized(template: ChatTemplate, chat: Chat, text: _Text) -> Iterator[ChatExample]:
+    *earlier, answer = _tokenize_pieces(template.tokenizer, text.pieces)
+    joined = [token for piece in earlier for token in piece]
+    prompt = template.prompt_ids(chat.up_to(text.turns[-1])) if text.turns[-1] else joined
+    if prompt == joined:
+        learnt = [number % 2 == 1 for number, piece in enumerate(earlier) for _ in piece]
+        yield ChatExample(prompt + answer, learnt + [True] * len(answer))
+    elif len(text.turns) == 1:
+        yield ChatExample(prompt + answer, [False] * len(prompt) + [True] * len(answer))
+    else:
+        # In a later prompt, an answer's first token merges with the text before it.
+        for number, turn in enumerate(text.turns):
+            pieces = ["".join(text.pieces[: 2 * number + 1]), text.pieces[2 * number + 1]]
+            yield from _tokenized(template, chat, _Text([turn], pieces))
+
+
+def _tokenize_pieces(tokenizer: Any, pieces: list[str]) -> list[list[int]]:
+    """Tokenise each piece after the one before it, or alone if a token would span both.
+
+    A prompt's last token must not merge with the answer's first, because in use the prompt is
+    tokenised alone.
+    """
+    pairs = [first + second for first, second in pairwise(pieces)]
+    # The template writes any start token itself.
+    ids = tokenizer(pieces + pairs, add_special_tokens=False, verbose=False)["input_ids"]
+    alone, together = ids[: len(pieces)], ids[len(pieces) :]
+    return [alone[0]] + [
+        both[len(previous) :] if both[: len(previous)] == previous else own
+        for previous, own, both in zip(alone, alone[1:], together, strict=False)
+    ]

@@ -1,0 +1,101 @@
+"""Recognise preference data, which has bad answers beside good ones, and no task of its own."""
+
+import re
+import shlex
+from typing import Any
+
+from isotrain.data.columns import name_key
+from isotrain.data.table import Table
+from isotrain.data.values import excerpt
+from isotrain.data.views import BATCH_ROWS
+from isotrain.errors import InputError
+from isotrain.workloads.text.chat.conversations import is_whole_chat
+from isotrain.workloads.text.chat.messages import read_switch
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+
+_ANSWER = "(?:response|answer|output|completion|messages?|conversations?|text|summary)"
+_CHOSEN, _REJECTED = "chosen|accepted|preferred", "rejected|(?:non-?|dis|un)preferred"
+_BETTER, _WORSE = "good|better|winner|winning", "bad|worse|loser|losing"
+_VERDICT_NAMES = ("label", "kto_tag", "desirable", "is_good")
+_ROLES = ("text", "label", "completion")
+
+
+def refuse_pairs(guesser: ColumnGuesser, task: str | None) -> None:
+    """Refuse a table of better and worse answers, unless the user said what to take from it."""
+    good, bad = _pair(guesser)
+    if bad is None:
+        return
+    asked = guesser.remembered | guesser.named
+    if any(asked.get(role) in guesser.table.columns for role in _ROLES):
+        return
+    others = [name for name in guesser.table.columns if name not in (good, bad)]
+    whole = [name for name in others if _holds_whole_chats(guesser, name)]
+    if asked.get("prompt", "") in (good, bad, *whole) or (task == "sft" and whole):
+        return
+    if good is None and task == "sft":  # The better answer has one of the usual names.
+        return
+    if good is None:
+        advice = "--task sft"
+    elif _holds_whole_chats(guesser, good):
+        advice = f"--task sft --prompt-column {shlex.quote(good)}"
+    elif others:
+        advice = f"--task sft --completion-column {shlex.quote(good)}"
+    else:
+        advice = f"--task causal-lm --text-column {shlex.quote(good)}"
+    raise InputError(
+        f"{guesser.table.name} is preference data: the column {bad!r} holds answers to avoid, and "
+        f"isotrain has no task that learns from those. To train a language model on the better "
+        f"answers alone, give {advice}."
+    )
+
+
+def verdict_column(guesser: ColumnGuesser) -> str | None:
+    """Find a column that marks each row's answer as good or bad, as data for KTO has."""
+    name = guesser.by_name("label", _VERDICT_NAMES)
+    values = guesser.samples[name] if name else []
+    return name if values and None not in map(read_switch, values) else None
+
+
+def read_verdict(value: Any, place: str) -> bool:
+    if (verdict := read_switch(value)) is None:
+        raise InputError(
+            f"{place}: the label is {excerpt(value)}, where other rows have true for a good answer "
+            "and false for a bad one. Correct it."
+        )
+    return verdict
+
+
+def refuse_bad_answers(table: Table, column: str) -> None:
+    for rows in table.batches(BATCH_ROWS):
+        for value, place in zip(rows.columns["verdict"], rows.places, strict=True):
+            if not read_verdict(value, place):
+                raise InputError(
+                    f"{place}: {column!r} marks this answer as bad, so this is preference data. "
+                    "isotrain has no task that learns from bad answers. To train on the good ones "
+                    f"alone, give --task sft. If {column!r} means something else, give "
+                    f"--ignore-columns {shlex.quote(column)}."
+                )
+
+
+def _pair(guesser: ColumnGuesser) -> tuple[str | None, str | None]:
+    def find(words: str, answer: str) -> str | None:
+        pattern = rf"(?:{words})-?{answer}|{_ANSWER}-?(?:{words})"
+        named = (name for name in guesser.table.columns if re.fullmatch(pattern, name_key(name)))
+        return next((name for name in named if _holds_answers(guesser, name)), None)
+
+    if (good := find(_CHOSEN, f"{_ANSWER}?")) and (bad := find(_REJECTED, f"{_ANSWER}?")):
+        return good, bad
+    # "good" and "bad" alone may be anything, so they need a word such as "response" too.
+    if (good := find(_BETTER, _ANSWER)) and (bad := find(_WORSE, _ANSWER)):
+        return good, bad
+    return None, find(_REJECTED, _ANSWER)
+
+
+def _holds_answers(guesser: ColumnGuesser, column: str) -> bool:
+    """False for a column of flags, such as whether an application was rejected."""
+    values = guesser.samples[column]
+    return not all(read_switch(v) is not None or str(v).lower() in ("yes", "no") for v in values)
+
+
+def _holds_whole_chats(guesser: ColumnGuesser, column: str) -> bool:
+    return bool(values := guesser.samples[column]) and all(map(is_whole_chat, values))
