@@ -1,7 +1,5 @@
 """`isotrain train --dry-run`: describe the data and the plan without training."""
 
-import hashlib
-from collections.abc import Iterator
 from contextlib import ExitStack
 
 import numpy as np
@@ -9,8 +7,7 @@ import numpy as np
 from isotrain.config.commands import TrainOptions
 from isotrain.config.layout import Placement
 from isotrain.data.cache import TokenCache
-from isotrain.data.table import Table
-from isotrain.data.views import BATCH_ROWS
+from isotrain.data.copies import copied
 from isotrain.engine.seeds import generators_restored
 from isotrain.events import Event, Listener, Notice
 from isotrain.system import library_logs
@@ -40,9 +37,9 @@ def dry_run(options: TrainOptions, emit: Listener) -> str:
         example = inputs.task.describe_example(train.read(np.arange(1))[0])
 
     lines = [*notices, "", *_describe_cache("Training", train)]
-    if held_out and inputs.eval_table:
+    if held_out:
         lines += _describe_cache("Evaluation", held_out)
-        shared = _overlap(inputs.train_table, inputs.eval_table)
+        shared = copied(held_out.input_hashes, train.input_hashes).sum()
         lines.append(f"Overlap: {shared:,} evaluation rows have the same input as a training row.")
     lines.append(f"Plan: {describe_plan(preparation.describe_data(), record)}")
     if counts := inputs.task.label_counts():
@@ -69,16 +66,3 @@ def _describe_counts(counts: dict[str, int]) -> list[str]:
         return lines
     half = _MOST_LABELS // 2
     return [*lines[:half], f"  {'...':>9}  {len(lines) - 2 * half:,} more", *lines[-half:]]
-
-
-def _overlap(train: Table, held_out: Table) -> int:
-    evaluated = list(_input_hashes(held_out))
-    shared = set(evaluated).intersection(_input_hashes(train))
-    return sum(key in shared for key in evaluated)
-
-
-def _input_hashes(table: Table) -> Iterator[bytes]:
-    roles = sorted(set(table.columns) - {"label", "completion"})
-    for rows in table.batches(BATCH_ROWS):
-        for values in zip(*(rows.columns[role] for role in roles), strict=True):
-            yield hashlib.blake2b(ascii(values).encode(), digest_size=8).digest()

@@ -8,7 +8,7 @@ from isotrain.config.resolved import TextRecipe
 from isotrain.errors import IsotrainError, StoppedError
 from isotrain.events import Listener, Notice, TrainingStarted
 from isotrain.runs import lock
-from isotrain.runs.checkpoints import MANIFEST
+from isotrain.runs.older_reading import refuse_other_examples
 from isotrain.runs.record import MODEL, LayoutUse, RunRecord, library_versions, read_output_folder
 from isotrain.runs.resume import changed_settings, check_resume
 from isotrain.runs.storage import PARTIAL, Folder
@@ -18,8 +18,7 @@ _LIBRARIES = ("isotrain", "torch", "transformers", "peft", "numpy")
 
 def has_progress(folder: Folder, record: RunRecord) -> bool:
     """Whether starting over would lose anything."""
-    checkpoints = record.checkpoints(folder)
-    saved = any(checkpoints.folder_of(step).has(MANIFEST) for step in checkpoints.steps())
+    saved = bool(record.checkpoints(folder).complete_steps())
     return saved or record.status == "finished" or bool((folder / MODEL).names())
 
 
@@ -82,6 +81,7 @@ class RunKeeper:
         if (changes or replanned) and not has_progress(self.folder, previous):
             self._emit(Notice(f"The earlier run in {self.folder} saved nothing, and is replaced."))
             return wanted
+        refuse_other_examples(self.folder, previous, wanted)
         remedy = "choose another --output-dir; to start from its weights, give its model as --model"
         if getattr(wanted.recipe, "from_scratch", False):
             remedy += ", with --no-from-scratch"
@@ -92,7 +92,8 @@ class RunKeeper:
             return previous
         for notice in notices:
             self._emit(Notice(notice))
-        return previous.model_copy(update={"recipe": wanted.recipe, "defaulted": wanted.defaulted})
+        renewed = ("recipe", "defaulted", "reading_version")
+        return previous.model_copy(update={name: getattr(wanted, name) for name in renewed})
 
     def _note_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if error is not None and self.record.status != "finished":

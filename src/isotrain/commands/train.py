@@ -12,6 +12,7 @@ from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError
 from isotrain.events import Listener
 from isotrain.results import TrainResult
+from isotrain.runs.older_reading import refusals_explained
 from isotrain.runs.record import read_output_folder
 from isotrain.runs.storage import Folder
 from isotrain.strategies import strategy_class
@@ -45,8 +46,10 @@ def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
         cleanup.enter_context(launcher.warming_up([train_worker.__name__, *kind.worker_modules]))
         cleanup.enter_context(generators_restored())
         logs = cleanup.enter_context(library_logs.captured())
-        preparation = kind(options, previous, emit, *([] if custom else [cleanup]))
+        with refusals_explained(folder, previous):
+            preparation = kind(options, previous, emit, *([] if custom else [cleanup]))
         cleanup.enter_context(launcher)
-        record = preparation.read_data(launcher, cleanup)
+        with refusals_explained(folder, previous):
+            record = preparation.read_data(launcher, cleanup)
         supervisor = Supervisor(folder, launcher, options, preparation, interrupts, logs, emit)
         return supervisor.run(record)

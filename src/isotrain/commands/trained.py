@@ -9,13 +9,10 @@ from typing import Any
 import torch
 
 from isotrain.config.commands import InferenceOptions
-from isotrain.config.reading import Reading
-from isotrain.data.readers.splits import HELD_OUT
-from isotrain.data.sources import open_table
 from isotrain.data.table import Table
 from isotrain.data.views import Roles
 from isotrain.engine.plan import Budget
-from isotrain.events import Activity, Listener, Notice
+from isotrain.events import Activity, Listener
 from isotrain.models.building import ready_for_inference
 from isotrain.models.source import Source
 from isotrain.system import library_logs
@@ -23,9 +20,11 @@ from isotrain.system.scratch import scratch_folder
 from isotrain.workers.base import Launcher, SharedFolder
 from isotrain.workers.launchers import open_launcher
 from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
+from isotrain.workloads.text.accounting import name_unused
 from isotrain.workloads.text.finding import ModelFinder
 from isotrain.workloads.text.inputs import with_roles
 from isotrain.workloads.text.plain_text import inference_purpose
+from isotrain.workloads.text.rows import open_inference_rows
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import read_settings, task_of_model
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
@@ -77,16 +76,12 @@ def open_inference(
         trained_on = saved.columns if saved and options.task in (None, saved.task) else {}
 
         emit(Activity("Reading the data"))
-        expected = list((trained_on | named).values())
-        split = options.split or HELD_OUT
         purpose = inference_purpose(options, source, labelled=labelled)
-        table = open_table(
-            data, options.only(Reading), split=split, expected=expected, purpose=purpose
-        )
-        for note in table.notes:
-            emit(Notice(note))
-        guesser = ColumnGuesser(table, named, trained_on)
+        selection = open_inference_rows(data, options, trained_on, purpose, emit)
+        guesser = ColumnGuesser(selection.usable, named, trained_on)
         task = task_of_model(source, options, guesser)
         roles = with_roles(task, guesser, emit, labelled=labelled)
         task.settings.columns = roles.sources
-        yield Inference(options, source, task, table, roles, launcher, logs)
+        if labelled:
+            name_unused(selection, roles.sources, emit)
+        yield Inference(options, source, task, selection.rows, roles, launcher, logs)

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import field_validator
 
 from isotrain.config.options import Options, option
+from isotrain.config.recipe import Names
 
 _DELIMITER_NAMES = {
     "tab": "\t",
@@ -54,6 +55,9 @@ class Reading(Options):
         None, "What makes one row of a plain text file. Default: line; in class folders, file."
     )
     dataset_config: str | None = option(None, "Config of a hub dataset or dataset folder.")
+    ignore_columns: Names | None = option(
+        None, "Columns to treat as if they weren't there, separated by commas."
+    )
 
     @field_validator("encoding")
     @classmethod

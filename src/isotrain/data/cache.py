@@ -15,6 +15,7 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
+from isotrain.data.copies import Hashes
 from isotrain.errors import RunError
 from isotrain.system.scratch import cache_root
 
@@ -27,6 +28,7 @@ A column whose name starts with "_" has no effect on training, and is not part o
 
 _FORMAT = 2
 _SUMMARY = "summary.json"
+_INPUTS = "_inputs"
 
 
 @dataclass
@@ -60,6 +62,8 @@ class Encoded:
     target_counts: list[float] = field(default_factory=list)
     rows_used: int = 0
     tally: Tally = field(default_factory=Tally)
+    input_hashes: Hashes | None = None
+    """Stored beside the tokens, so that copies are found without reading the rows again."""
 
     def add(self, example: Example, target_count: float) -> None:
         """`target_count` is what the example adds to the denominator of the loss."""
@@ -80,6 +84,8 @@ class Summary:
     content_hash: str
     dtypes: dict[str, str]
     file_bytes: dict[str, int]
+    source: str
+    """The name of the data that the places in `tally` are in."""
 
 
 class TokenCache:
@@ -96,6 +102,7 @@ class TokenCache:
         self._values = {name: self._map(f"{name}.values", dtypes[name]) for name in dtypes}
         self._offsets = {name: self._map(f"{name}.offsets", "<i8") for name in dtypes}
         self._target_counts = self._map("weights", "<f8")
+        self.input_hashes: Hashes = self._map(_INPUTS, "<u8")
 
     def __len__(self) -> int:
         return self.summary.examples
@@ -134,9 +141,19 @@ class TokenCache:
 
 
 def cached(
-    key: object, dtypes: dict[str, str], encode: Callable[[], Iterable[Encoded]]
+    key: object, dtypes: dict[str, str], encode: Callable[[], Iterable[Encoded]], source: str = ""
 ) -> TokenCache:
     """Open the cache for `key`. If it is missing or damaged, build it from `encode()` first."""
+    cache = _open_or_build(key, dtypes, encode, source)
+    if cache.summary.tally.counts and cache.summary.source != source:
+        # The same rows were cached under another name, which the tally's places would show.
+        return _open_or_build([key, source], dtypes, encode, source)
+    return cache
+
+
+def _open_or_build(
+    key: object, dtypes: dict[str, str], encode: Callable[[], Iterable[Encoded]], source: str
+) -> TokenCache:
     name = hashlib.sha256(json.dumps([_FORMAT, key, dtypes], sort_keys=True).encode()).hexdigest()
     folder = cache_root() / "tokens" / name[:32]
     try:
@@ -148,7 +165,7 @@ def cached(
                 shutil.rmtree(folder, ignore_errors=True)
             try:
                 folder.mkdir()
-                _write(folder, dtypes, encode())
+                _write(folder, dtypes, encode(), source)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
@@ -164,8 +181,9 @@ def _token_columns(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.endswith("input_ids")]
 
 
-def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> None:
+def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded], source: str) -> None:
     names = ["weights", *(f"{name}.{kind}" for name in dtypes for kind in ("values", "offsets"))]
+    names.append(_INPUTS)
     hashes = {name: hashlib.sha256() for name in names if not name.startswith("_")}
     totals: Counter[str] = Counter()
     tally, weight, highest_token = Tally(), 0.0, 0
@@ -189,6 +207,8 @@ def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> 
                 if name in _token_columns(dtypes):
                     highest_token = max(highest_token, int(values.max(initial=0)))
             append("weights", np.array(batch.target_counts, "<f8"))
+            if batch.input_hashes is not None:
+                append(_INPUTS, batch.input_hashes.astype("<u8"))
             totals.update(examples=len(batch.examples), rows_used=batch.rows_used)
             weight += sum(batch.target_counts)
             tally.merge(batch.tally)
@@ -203,6 +223,7 @@ def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded]) -> 
         content_hash=hashlib.sha256(b"".join(h.digest() for h in hashes.values())).hexdigest(),
         dtypes=dtypes,
         file_bytes={name: (folder / name).stat().st_size for name in names},
+        source=source,
     )
     # The summary is written last, so a cache that was left unfinished is rebuilt.
     (folder / _SUMMARY).write_text(json.dumps(asdict(summary)), encoding="utf-8")

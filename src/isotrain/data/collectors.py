@@ -6,12 +6,17 @@ import pyarrow as pa
 
 from isotrain.data.sources import is_a
 from isotrain.data.table import Table, by_row
+from isotrain.data.views import Subset
 
 
 class Collector:
     """For a DataFrame or a dataset, gives the same type. For anything else, a list of dicts."""
 
     def __init__(self, source: Any, table: Table, added: dict[str, pa.DataType]) -> None:
+        if isinstance(table, Subset) and is_a(source, "pandas", "DataFrame"):
+            source = source[table.mask]
+        elif isinstance(table, Subset) and is_a(source, "datasets", "Dataset"):
+            source = source.select(table.mask.nonzero()[0])
         self._source, self._added, self._types = source, added, {**table.arrow_types, **added}
         self._parts: list[Any] = []
 

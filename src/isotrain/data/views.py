@@ -1,13 +1,16 @@
-"""Views of a table: a selection of renamed columns, and a seeded train/held-out split."""
+"""Views of a table: a selection of renamed columns, and a selection of rows."""
 
-import random
-from collections import Counter
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
+from isotrain.data.readers.combined import resized
 from isotrain.data.table import Rows, Table
 
 BATCH_ROWS = 1024
-_Select = Callable[[Iterator[Rows], bool], Iterator[Rows]]
+Mask = NDArray[np.bool_]
 
 
 class Roles(Table):
@@ -27,46 +30,22 @@ class Roles(Table):
         return f"{self.source.fingerprint()} {sorted(self.sources.items())}"
 
 
-def split(
-    table: Table, fraction: float, seed: int, strata: Callable[[Rows], list[str]]
-) -> tuple[Table, Table]:
-    """Return a stratified (training, held-out) split. Every stratum keeps a row for training."""
-    sizes = Counter(stratum for rows in table.batches(BATCH_ROWS) for stratum in strata(rows))
-    quotas: Counter[str] = Counter()
-    owed = 0.0
-    for stratum, size in sorted(sizes.items()):
-        # Carry the rounding error to the next stratum, so that the total is right.
-        owed += size * fraction
-        quotas[stratum] = max(0, min(round(owed), int(size * fraction) + 1, size - 1))
-        owed -= quotas[stratum]
+class Subset(Table):
+    """The rows of a table for which `mask` is true."""
 
-    def select(batches: Iterator[Rows], held_out: bool) -> Iterator[Rows]:
-        # Selection sampling gives exact counts in one pass, without holding the rows in memory.
-        generator, wanted, left = random.Random(seed), quotas.copy(), sizes.copy()
-        for rows in batches:
-            positions = []
-            for position, stratum in enumerate(strata(rows)):
-                chosen = generator.random() * left[stratum] < wanted[stratum]
-                left[stratum] -= 1
-                wanted[stratum] -= chosen
-                if chosen == held_out:
-                    positions.append(position)
-            if positions:
-                yield rows.take(positions)
-
-    key = f"{fraction} {seed} {sorted(quotas.items())}"
-    return _Side(table, select, False, key), _Side(table, select, True, key)
-
-
-class _Side(Table):
-    def __init__(self, source: Table, select: _Select, held_out: bool, key: str) -> None:
-        self._source, self._select, self._held_out, self._key = source, select, held_out, key
-        self.name = f"the held-out part of {source.name}" if held_out else source.name
-        self.columns, self.notes = source.columns, []
+    def __init__(self, source: Table, mask: Mask, name: str | None = None) -> None:
+        self.source, self.mask = source, mask
+        self.name, self.columns, self.notes = name or source.name, source.columns, []
+        self.arrow_types = source.arrow_types
 
     def batches(self, size: int) -> Iterator[Rows]:
-        """Batches are smaller than `size`, because the other side's rows are filtered out."""
-        return self._select(self._source.batches(size), self._held_out)
+        return resized(self._selected(size), size)
 
     def fingerprint(self) -> str:
-        return f"{self._source.fingerprint()} {self._key} {self._held_out}"
+        return f"{self.source.fingerprint()} {hashlib.sha256(self.mask.data).hexdigest()}"
+
+    def _selected(self, size: int) -> Iterator[Rows]:
+        start = 0
+        for rows in self.source.batches(size):
+            yield rows.take(np.flatnonzero(self.mask[start : start + len(rows)]).tolist())
+            start += len(rows)

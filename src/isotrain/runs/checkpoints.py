@@ -94,6 +94,10 @@ class Checkpoints:
         matches = (re.fullmatch(r"step-([1-9]\d*)", name) for name in self.folder.names())
         return sorted(int(match[1]) for match in matches if match)
 
+    def complete_steps(self) -> list[int]:
+        """The steps whose save was finished. Their files are not verified."""
+        return [step for step in self.steps() if self.folder_of(step).has(MANIFEST)]
+
     def open(self, step: int) -> Checkpoint:
         checkpoint = Checkpoint.open(self.folder_of(step))
         if checkpoint.recipe_fingerprint != self.recipe_fingerprint:

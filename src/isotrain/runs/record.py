@@ -22,6 +22,8 @@ ADAPTER = "adapter"
 BLUEPRINT = "blueprint"
 LOGS = "logs"
 WEIGHTS = "model.safetensors"
+READING_VERSION = 2
+"""Raised when the same data and options can give other examples than they did before."""
 
 # These say where to find an input. Its content is fingerprinted instead, so a resumed run may use a
 # moved file or a renamed column.
@@ -59,6 +61,8 @@ class RunRecord(BaseModel):
     defaulted: list[str]
     """The settings that isotrain chose. A resume keeps their values even if defaults change."""
     fingerprints: dict[str, str | None]
+    reading_version: int = 1
+    """The `READING_VERSION` under which the data had these fingerprints."""
     weight_plan: WeightPlan = NO_PLAN
     total_steps: int
     versions: dict[str, str]

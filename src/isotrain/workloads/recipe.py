@@ -8,7 +8,7 @@ from isotrain.config.recipe import CustomSettings, Recipe
 from isotrain.config.resolved import CustomRecipe, TextRecipe
 from isotrain.engine.seeds import NUMERICS_VERSION
 from isotrain.errors import counted
-from isotrain.runs.record import RunRecord, library_versions
+from isotrain.runs.record import READING_VERSION, RunRecord, library_versions
 from isotrain.workers.machine import Hardware
 
 RunOptions = TypeVar("RunOptions", TrainOptions, CustomOptions)
@@ -80,6 +80,7 @@ def make_record(
         recipe=recipe,
         defaulted=[n for n in given if n in stored and n not in options.model_fields_set],
         fingerprints=fingerprints,
+        reading_version=READING_VERSION,
         total_steps=total_steps,
         versions=library_versions(),
     )

@@ -20,11 +20,15 @@ ALL = "all"
 """A split name that selects the files of every split."""
 
 
+class MissingSplitError(InputError):
+    """A source's files have no such split. One of its columns may still mark it."""
+
+
 def refuse_split(wanted: str | None, name: str, purpose: Purpose) -> None:
     """Refuse to take a split from a source that has none: it could evaluate on training rows."""
     if wanted not in (None, HELD_OUT, ALL):
         other = ", and give those rows as --eval-data or hold some out with --eval-fraction"
-        raise InputError(
+        raise MissingSplitError(
             f"{name} has no splits, so {wanted!r} can't be selected. Remove "
             f"{purpose.split_option}{other * (purpose.split_option == '--eval-split')}."
         )
@@ -41,7 +45,7 @@ def choose_split(
     for split in (wanted, *SPLIT_WORDS.get(split_of_word(wanted) or "", ())):
         if split in available:
             return split
-    raise InputError(
+    raise MissingSplitError(
         f"{name} has no split {wanted!r}. Its splits are {list_names(list(available))}."
         f"{did_you_mean(wanted, available)} Choose one with {purpose.split_option}."
     )

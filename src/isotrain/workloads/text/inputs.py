@@ -1,21 +1,24 @@
 """Open the data, set up the task, and tokenise the rows."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain, compress
 
 from isotrain.config.commands import TrainOptions
 from isotrain.config.reading import Reading
-from isotrain.data.cache import Encoded, TokenCache, cached
-from isotrain.data.readers.splits import HELD_OUT
-from isotrain.data.sources import open_table
-from isotrain.data.table import Table
-from isotrain.data.views import BATCH_ROWS, Roles, split
+from isotrain.data.cache import Encoded, Tally, TokenCache, cached
+from isotrain.data.copies import copied, input_hashes
+from isotrain.data.holdout import split
+from isotrain.data.table import Rows, Table
+from isotrain.data.views import BATCH_ROWS, Roles
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models.source import Source, fetch
 from isotrain.workers.base import Launcher
+from isotrain.workloads.text.accounting import name_unused, refuse_meaningful
 from isotrain.workloads.text.plain_text import training_purpose
+from isotrain.workloads.text.rows import open_training_rows
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import task_for_training
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser, describe
@@ -35,25 +38,8 @@ def open_inputs(
     """Open the data before the model, so that a typo is reported before a long download."""
     reading, named = options.only(Reading), options.named_columns()
     emit(Activity("Reading the data"))
-    purpose = training_purpose(options, find)
-    table = open_table(
-        options.train_data,
-        reading,
-        split=options.train_split,
-        expected=list(named.values()),
-        purpose=purpose,
-    )
-    guesser = ColumnGuesser(table, named)
-    held_out = None
-    if options.eval_data is not None or options.eval_split:
-        source = options.train_data if options.eval_data is None else options.eval_data
-        wanted = options.eval_split or HELD_OUT
-        purpose = replace(purpose, split_option="--eval-split")
-        held_out = open_table(
-            source, reading, split=wanted, expected=table.columns, purpose=purpose
-        )
-    for note in table.notes + (held_out.notes if held_out else []):
-        emit(Notice(note))
+    data, held_out = open_training_rows(options, training_purpose(options, find), emit)
+    guesser = ColumnGuesser(data.usable, named)
 
     emit(Activity(f"Fetching {options.model}"))
     model = find(
@@ -65,16 +51,23 @@ def open_inputs(
     task = task_for_training(options, model, tokenizer, guesser)
     emit(Notice(f"Task: {task.name}, with {describe(task.settings.columns)}."))
 
-    train_table: Table = Roles(table, task.settings.columns)
+    columns = task.settings.columns
+    refuse_meaningful(guesser.table, columns, named, reading)
+    unused = name_unused(data, columns, emit)
+
+    train_table: Table = Roles(guesser.table, columns)
     eval_table: Table | None = None
     if held_out is not None:
-        eval_table = with_roles(task, ColumnGuesser(held_out, named, task.settings.columns), emit)
+        eval_table = roles = with_roles(task, ColumnGuesser(held_out.usable, named, columns), emit)
+        name_unused(held_out, roles.sources, emit, known=unused)
     elif options.eval_fraction:
         if task.scans_before_split:
             task.scan_data(train_table, options)
-        train_table, eval_table = split(
-            train_table, options.eval_fraction, options.seed, task.strata
+        train_table, eval_table, notices = split(
+            train_table, options.eval_fraction, options.seed, task.strata, cut_texts=task.cuts_texts
         )
+        for notice in notices:
+            emit(Notice(notice))
     for notice in task.scan_data(train_table, options):
         emit(Notice(notice))
     return TrainingInputs(task, model, train_table, eval_table)
@@ -97,7 +90,16 @@ def tokenize_all(
 ) -> tuple[TokenCache, TokenCache | None]:
     encode = partial(tokenize, inputs.task, launcher=launcher, emit=emit, decimal=options.decimal)
     train_cache = encode(inputs.train_table, training=True)
-    return train_cache, encode(inputs.eval_table, training=False) if inputs.eval_table else None
+    if inputs.eval_table is None:
+        return train_cache, None
+    eval_cache = encode(inputs.eval_table, training=False)
+    if (shared := copied(eval_cache.input_hashes, train_cache.input_hashes)).any():
+        places = chain.from_iterable(rows.places for rows in inputs.eval_table.batches(BATCH_ROWS))
+        overlap, first = Tally(), next(compress(places, shared))
+        what = "with the same input as a training row, which can make the scores too good"
+        overlap.add(what, first, int(shared.sum()))
+        emit(Notice(f"Evaluation data: {overlap.sentences()[0]}"))
+    return train_cache, eval_cache
 
 
 def tokenize(
@@ -109,16 +111,23 @@ def tokenize(
     training: bool,
     decimal: str | None,
 ) -> TokenCache:
+    hashes: list[Encoded] = []
+
+    def batches() -> Iterator[Rows]:
+        for rows in table.batches(BATCH_ROWS):
+            hashes.append(Encoded(input_hashes=input_hashes(rows)))
+            yield rows
+
     def encode() -> Iterator[Encoded]:
         encoder = task.encoder(table, training=training, decimal=decimal)
         done = 0
-        for encoded in launcher.preprocess(encoder, table.batches(BATCH_ROWS)):
+        for encoded in launcher.preprocess(encoder, batches()):
             done += encoded.rows_used
             emit(Activity(f"Tokenising {table.name}", done))
             yield encoded
 
     key = [table.fingerprint(), task.encoding_key(training=training), decimal]
-    cache = cached(key, task.dtypes, lambda: task.regroup(encode()))
+    cache = cached(key, task.dtypes, lambda: chain(task.regroup(encode()), hashes), table.name)
     summary, purpose = cache.summary, "train" if training else "evaluate"
     if not summary.weight:
         reasons = " ".join(summary.tally.sentences()) or "Give more rows, or hold out more."

@@ -66,6 +66,8 @@ class Task(ABC):
     """True if `loss` returns the count of targets, because encoding can't know it."""
     scans_before_split: ClassVar[bool] = False
     """True if `scan_data` must also see the held-out rows, which may have labels of their own."""
+    cuts_texts: ClassVar[bool] = False
+    """True if --eval-fraction may hold out the end of a text, when it can't spare a whole row."""
     tokenizer_settings: ClassVar[dict[str, Any]] = {}
     trained_elsewhere = False
     """True if isotrain did not train this model. Labels may then be its class ids."""

@@ -16,6 +16,7 @@ class CausalLanguageModel(GenerativeTask):
     name = "causal-lm"
     defaults = Defaults(global_batch_size=8, epochs=1, min_steps=100)
     default_new_tokens = 64
+    cuts_texts = True
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:

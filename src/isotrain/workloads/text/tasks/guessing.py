@@ -58,7 +58,12 @@ class ColumnGuesser:
         return self.by_name(role, usual, taken) or (fitting[0] if len(fitting) == 1 else None)
 
     def require(
-        self, role: str, usual: Sequence[str], kind: Kind, taken: Sequence[str] = ()
+        self,
+        role: str,
+        usual: Sequence[str],
+        kind: Kind,
+        taken: Sequence[str] = (),
+        advice: str = "",
     ) -> str:
         if found := self.find(role, usual, kind, taken):
             return found
@@ -69,7 +74,7 @@ class ColumnGuesser:
         raise InputError(
             f"Can't tell which column of {self.table.name} is the {role.replace('_', ' ')}. "
             f"{doubt}Its columns are {', '.join(map(repr, self.table.columns))}. "
-            f"Name it with {_flag(role)}."
+            f"Name it with {_flag(role)}.{advice}"
         )
 
     def refuse_unused(self, task: str, columns: dict[str, str]) -> None:
@@ -83,6 +88,11 @@ class ColumnGuesser:
 
 def describe(columns: dict[str, str]) -> str:
     return ", ".join(f"{role.replace('_', ' ')} from {name!r}" for role, name in columns.items())
+
+
+def count_words(text: str) -> float:
+    """In scripts without spaces, such as Thai and Chinese, two characters count as a word."""
+    return len(text.split()) + sum(c >= "\u0e00" for c in text[:99]) / 2
 
 
 def _flag(role: str) -> str:
@@ -100,8 +110,7 @@ def _kind(name: str, values: list[Any]) -> Kind:
     if all(map(looks_like_number, values)):
         counts_rows = len(set(texts)) == len(texts) > 5 and all(t.isdigit() for t in texts)
         return "identifier" if counts_rows else "category"
-    # In scripts without spaces, such as Thai and Chinese, count two characters as a word.
-    words = sum(len(text.split()) + sum(c >= "\u0e00" for c in text[:99]) / 2 for text in texts)
+    words = sum(map(count_words, texts))
     varied = len(set(texts)) > len(texts) / 2
     if words / len(texts) >= (2 if varied else 5):
         return "text"

@@ -1,0 +1,112 @@
+"""Account for the columns that a task doesn't read: name them, or refuse to train without them."""
+
+import re
+from collections.abc import Collection
+
+from isotrain.config.reading import Reading
+from isotrain.data.columns import find_column, list_names, name_key, require_column
+from isotrain.data.selection import Selection, ignoring
+from isotrain.data.table import Table
+from isotrain.data.values import is_blank, looks_like_number
+from isotrain.data.views import BATCH_ROWS
+from isotrain.errors import InputError
+from isotrain.events import Listener, Notice
+
+_ROW_WEIGHT = re.compile(r"(sample|example|instance|row|loss|train|training|label|class)-?weights?")
+_ANY_WEIGHT = re.compile(r"weights?")
+_LOSS_MASK = re.compile(r"(loss|completion|assistant|label)-?masks?")
+_FEW_WEIGHTS = 5
+
+
+def check_ignored(reading: Reading, named: dict[str, str], *tables: Table) -> None:
+    """Refuse a name in --ignore-columns that no table has, or that another option needs."""
+    for name in reading.ignore_columns or ():
+        if not any(find_column(table, name) for table in tables):
+            require_column(tables[0], name, "ignore_columns")
+        for role, column in named.items():
+            if find_column(tables[0], name) == (find_column(tables[0], column) or column):
+                raise InputError(
+                    f"{name!r} is in --ignore-columns, and is also the "
+                    f"--{role.replace('_', '-')}-column. Remove it from one of them."
+                )
+
+
+def name_unused(
+    data: Selection, columns: dict[str, str], emit: Listener, known: Collection[str] = ()
+) -> list[str]:
+    """Announce and return the unused columns. Says nothing if all of them are `known`."""
+    used = {*columns.values(), *data.marking}
+    unused = [name for name in data.whole.columns if name not in used]
+    if set(unused) - set(known):
+        subject = "the columns {} are" if unused[1:] else "the column {} is"
+        weights = [name for name in unused if _ANY_WEIGHT.search(name_key(name))]
+        remark = f" Rows are not weighted by {weights[0]!r}." if weights else ""
+        emit(Notice(f"{data.whole.name}: {subject.format(list_names(unused))} not used.{remark}"))
+    return unused
+
+
+def refuse_meaningful(
+    table: Table, columns: dict[str, str], named: dict[str, str], reading: Reading
+) -> None:
+    """Refuse training data if a column outside `columns` plainly changes what its rows teach."""
+    label = None if "label" in named else columns.get("label")
+    for name in (name for name in table.columns if name not in columns.values()):
+        key, ignore = name_key(name), ignoring(reading, [name])
+        if _LOSS_MASK.fullmatch(key):
+            raise InputError(
+                f"The column {name!r} of {table.name} says which tokens to learn, and isotrain "
+                f"can't follow it. To train without that mask, give {ignore}."
+            )
+        if _holds_row_weights(table, name):
+            raise InputError(
+                f"The column {name!r} of {table.name} looks like a weight for each row, and "
+                "isotrain can't weight single rows. Remove the rows that shouldn't count and "
+                f"repeat those that should count more. To count every row equally, give {ignore}."
+            )
+        if label and _is_numbered(name, label) and (place := _first_other(table, name, label)):
+            raise InputError(
+                f"{place}: the row has a second label in the column {name!r}, and isotrain learns "
+                f"one label for each row. To learn only {label!r}, give {ignore}."
+            )
+
+
+def _holds_row_weights(table: Table, column: str) -> bool:
+    sure = bool(_ROW_WEIGHT.fullmatch(name_key(column)))
+    if not sure and not _ANY_WEIGHT.fullmatch(name_key(column)):
+        return False
+    weights: set[float] = set()
+    lowest, highest = float("inf"), float("-inf")
+    for rows in table.batches(BATCH_ROWS):
+        for value in (value for value in rows.columns[column] if not is_blank(value)):
+            if (weight := _number(value)) is None:
+                return False
+            lowest, highest = min(lowest, weight), max(highest, weight)
+            if len(weights) <= _FEW_WEIGHTS:
+                weights.add(weight)
+    if len(weights) < 2:
+        return 0 in weights
+    # A plain `weight` may be in kilograms. Row weights have a few values from 0, or end at 1.
+    return sure or (lowest == 0 and len(weights) <= _FEW_WEIGHTS) or (lowest >= 0 and highest == 1)
+
+
+def _number(value: object) -> float | None:
+    try:
+        return float(str(value).replace(",", ".")) if looks_like_number(value) else None
+    except ValueError:  # Grouped digits and percentages are amounts.
+        return None
+
+
+def _is_numbered(name: str, label: str) -> bool:
+    """Whether `name` is `label` with a number or an ordinal: label_2, label.1, second_label."""
+    key = re.escape(name_key(label))
+    return bool(re.fullmatch(rf"{key}[.-]?\d+|second(ary)?-?{key}", name_key(name)))
+
+
+def _first_other(table: Table, column: str, label: str) -> str | None:
+    """The place of the first row whose value in `column` is neither blank nor its label."""
+    for rows in table.batches(BATCH_ROWS):
+        cells = zip(rows.columns[column], rows.columns[label], rows.places, strict=True)
+        for other, own, place in cells:
+            if not is_blank(other) and other != own:
+                return place
+    return None
