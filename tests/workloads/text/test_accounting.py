@@ -134,6 +134,12 @@ def test_one_long_text_is_split_with_no_token_on_both_sides(shown, tmp_path):
     assert "Evaluation: 1 rows make 1 examples" in text
 
 
+def test_a_held_out_text_that_is_far_too_long_is_announced(shown):
+    texts = ["w1 " * 400, "w2 w3"]
+    both = "".join(shown(order, "gpt2", eval_fraction=0.3) for order in (texts, texts[::-1]))
+    assert both.count("Whole texts are held out, and they have 99% of all tokens.") == 1
+
+
 class StartedError(Exception):
     pass
 

@@ -99,6 +99,10 @@ def tokenize_all(
         what = "with the same input as a training row, which can make the scores too good"
         overlap.add(what, first, int(shared.sum()))
         emit(Notice(f"Evaluation data: {overlap.sentences()[0]}"))
+    if options.eval_fraction and inputs.task.cuts_texts:
+        held, kept = eval_cache.summary.tokens, train_cache.summary.tokens
+        if (share := held / (held + kept)) > 2 * options.eval_fraction:
+            emit(Notice(f"Whole texts are held out, and they have {share:.0%} of all tokens."))
     return train_cache, eval_cache
 
 
