@@ -64,8 +64,8 @@ def _what_works(folder: Folder, record: RunRecord) -> str:
         checkpoints = record.checkpoints(folder)
         start = checkpoints.folder_of(max(checkpoints.complete_steps(), default=0))
         state = (
-            "The run can't be resumed on other examples, and was left as it is. To get its model, "
-            f"run `isotrain export {folder} --output FOLDER`."
+            "The run was left as it is, and can only be resumed on the examples that it started "
+            f"with. To get its model, run `isotrain export {folder} --output FOLDER`."
         )
     scratch = ", and drop --from-scratch" if getattr(record.recipe, "from_scratch", False) else ""
     return (
