@@ -52,6 +52,8 @@ def test_other_files_change_no_split_and_are_all_named(tmp_path, clutter, purpos
         ("trainingdata.csv", "testdata.csv"),
         ("imdbTrain.csv", "imdbTest.csv"),
         ("imdbtrain.csv", "imdbtest.csv"),
+        ("train.csv", "publictest.csv"),
+        ("train.csv", "tests.csv"),
         ("train_data/a.csv", "test_data/a.csv"),
         ("train-v1.1.csv", "dev-v1.1.csv"),
         ("wnut17train.csv", "emerging.dev.csv"),
@@ -80,7 +82,7 @@ def test_a_held_out_file_is_known_by_any_usual_name(tmp_path, training, held_out
 @pytest.mark.parametrize(
     "names",
     [
-        ["contest.csv", "interval.csv", "latest.csv", "train.csv"],
+        ["contest.csv", "interval.csv", "latest.csv", "testimony.csv", "train.csv"],
         ["child_development.csv", "devices.csv", "HumanEval.csv", "values.csv"],
         ["a.txt", "b.txt", "c.txt", "night-train.txt", "notes.txt", "the-test-of-time.txt"],
         ["blood_test_results.csv", "scans.csv"],
@@ -109,10 +111,22 @@ def test_split_files_of_text_win_over_the_tables_that_describe_them(tmp_path):
 
 def test_a_classifier_skips_notes_beside_tables_of_any_extension(tmp_path):
 
-    write_files(tmp_path, {"a.txt": "a fine film\t1\n", "x.txt": "Ask Ann.", "y.txt": "To do"})
+    write_files(tmp_path, {"a.data": "a fine film\t1\n", "x.txt": "Ask Ann.", "y.txt": "To do"})
     table = open_table(tmp_path, purpose=CLASSIFIER)
     assert rows_of(table) == [{"column_1": "a fine film", "column_2": "1"}]
     assert "skipped 2 files: 'x.txt', 'y.txt'" in table.notes[0]
+
+
+@each_purpose
+@pytest.mark.parametrize("content", ["text,label\na,x\n", "prompt,completion\na,b\n"])
+def test_a_few_notes_are_no_rows_of_a_table_without_splits(tmp_path, content, purpose):
+    write_files(named_rows(tmp_path, ["a.txt", "b.txt", "c.txt"]), {"rows.csv": content})
+    assert len(rows_of(open_table(tmp_path, purpose=purpose))) == 1
+
+
+def test_a_corpus_may_mix_text_files_and_tables_of_text(tmp_path):
+    write_files(named_rows(tmp_path, ["a.txt", "b.txt"]), {"c.jsonl": '{"text": "c"}'})
+    assert texts(open_table(tmp_path)) == ["a.txt", "b.txt", "c"]
 
 
 def test_a_pattern_is_split_like_a_folder_except_for_prediction(tmp_path):

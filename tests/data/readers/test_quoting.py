@@ -82,3 +82,10 @@ def test_one_flawed_line_does_not_hide_the_single_quotes_of_the_others(tmp_path)
     ]
     with pytest.raises(InputError, match="line 22: found 3 cells"):
         open_content(tmp_path / "a.csv", good + "news;a;b\n")
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_a_stray_double_quote_does_not_turn_speech_into_a_quoted_cell(tmp_path, delimiter):
+    rows = [['"Hi" she said', "x"], ["'Hello'", "y"]]
+    content = "".join(delimiter.join(row) + "\n" for row in [["text", "label"], *rows])
+    assert cells(open_content(tmp_path / "a.csv", content)) == rows

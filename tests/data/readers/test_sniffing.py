@@ -68,6 +68,7 @@ PLAIN = {
     "markdown table": "| a | b |\n|---|---|\n| 1 | 2 |\n| 3 | 2 |\n",
     "one tab": "A first line\nA second\tline\nA third line\n",
     "about fasttext": "Each line starts with __label__x and a space.\nThat is all.\n",
+    "names of columns": "Question: what, then?\nAnswer, text\n",
     "a word a line": "text\nlabel\n\nword\n",
 }
 
@@ -131,7 +132,7 @@ def test_a_txt_file_stays_lines_for_code_that_parses_them_itself(tmp_path):
 
 
 def test_a_table_of_fasttext_labels_keeps_its_cells(tmp_path):
-    table = open_content(tmp_path / "a.tsv", lines("__label__{1}\t{0}"), header_row=0)
+    table = open_content(tmp_path / "a.tsv", lines("__label__{1}\t{0}"))
     assert rows_of(table)[0] == {"column_1": "__label__1", "column_2": PAIRS[0][0]}
 
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -41,6 +42,11 @@ class DataFile:
                 yield content
         except OSError as error:
             raise InputError(f"Can't read {self.name}: {error.strerror or error}.") from None
+
+    @cached_property
+    def signature(self) -> bytes:
+        """The first bytes, which are kept because opening a remote file is slow."""
+        return self.head(64)
 
     def head(self, size: int) -> bytes:
         with self.open() as stream:

@@ -126,13 +126,11 @@ class CsvTable(GridTable):
         """Read the file in another dialect, whose first sign may come after the sample."""
         before = dict(vars(self))
         standard = replace(self._dialect, quote='"', backslash=False)
-        mark = re.escape(standard.delimiter)
         for dialect in quoting.unusual_dialects(standard, self._reading.quoting):
-            sign = re.escape("\\" + dialect.quote) if dialect.backslash else f"(^|{mark}) *'"
             if dialect == before["_dialect"] or standard.delimiter == NO_DELIMITER:
                 continue
             with suppress(InputError):
-                if any(map(re.compile(sign).search, self._lines())):
+                if any(map(quoting.sign_of(dialect).search, self._lines())):
                     self._dialect, self.notes = dialect, list(notes)
                     self._read(expected)
                     if not self._strays and not (dialect.quote == "'" and self._multilines):

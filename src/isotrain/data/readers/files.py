@@ -35,10 +35,10 @@ def open_files(
     notes = []
     if len(files) > 1:
         # Parallel writers leave empty parts behind.
-        empty = [file.name for file in files if not file.head(1)]
+        empty = [file.name for file in files if not file.signature]
         if empty and len(empty) < len(files):
             notes.append(f"{name}: skipped empty files: {list_names(empty)}.")
-            files = [file for file in files if file.head(1)]
+            files = [file for file in files if file.signature]
     if labels and all(file.name in labels for file in files):
         parts = _open_classes(files, labels, name, reading, notes)
     elif reading.data_format == "class-folders":
@@ -169,7 +169,7 @@ def _subject(files: Sequence[DataFile], name: str) -> str:
 
 def _signed_format(file: DataFile) -> str | None:
     """Return the binary format that the first bytes show. Refuse one that can't be read."""
-    head = file.head(64)
+    head = file.signature
     if not head:
         raise InputError(f"{file.name} is empty.")
     for signature, problem in _UNREADABLE.items():
@@ -183,7 +183,7 @@ def _open_file(
 ) -> FileTable:
     named = format_of(file.path)
     chosen = _signed_format(file) or reading.data_format or (guess.format if guess else named)
-    if chosen != "text" and file.head(64).lstrip().lower().startswith(
+    if chosen != "text" and file.signature.lstrip().lower().startswith(
         (b"<!doctype html", b"<html")
     ):
         raise InputError(f"{file.name} is a web page. Download the raw file instead.")

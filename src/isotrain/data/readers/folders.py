@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
 from isotrain.config.reading import Reading
-from isotrain.data.columns import list_names
+from isotrain.data.columns import list_names, name_key
 from isotrain.data.readers import compression
 from isotrain.data.readers.base import DataFile
 from isotrain.data.readers.class_folders import find_classes
+from isotrain.data.readers.files import open_files
 from isotrain.data.readers.formats import format_of, is_table_name
 from isotrain.data.readers.purpose import Purpose
 from isotrain.data.readers.sniffing import Sample
@@ -28,6 +29,7 @@ _COMPANION = re.compile(
 )
 _VAGUE_EXTENSION = re.compile(r"data?|eml|\d*|[0-9a-f]{8,}")
 _MOST_SNIFFED = 25
+_MOST_NOTES = 10
 
 
 def in_natural_order(paths: Iterable[str]) -> list[str]:
@@ -152,7 +154,16 @@ class FileChoice:
         if texts_split and not _has_train(tables):
             return [path for path in paths if path in marks or not is_table_name(path)]
         outnumber = not self._pattern and len(tables) * 2 >= len(paths)
-        return tables if outnumber or marks.intersection(tables) else paths
+        if outnumber or marks.intersection(tables):
+            return tables
+        few = tables and len(paths) - len(tables) <= _MOST_NOTES
+        return tables if few and not self._holds_only_text(tables[0]) else paths
+
+    def _holds_only_text(self, path: str) -> bool:
+        """Whether plain text can join this table: it has a text column, and no labels."""
+        table = open_files([self._found[path]], {}, path, self._reading, (), self._purpose)
+        keys = set(map(name_key, table.columns))
+        return "text" in keys and keys.isdisjoint(("label", "labels", "category", "class"))
 
     def _is_structured(self, path: str, *, needs_labels: bool) -> bool:
         sample = Sample(self._found[path], self._reading)
@@ -175,7 +186,7 @@ def _with_vague(paths: list[str], purpose: Purpose) -> list[str]:
     if vague and (
         not known
         or (_has_train(vague) and not _has_train(known))
-        or (all(_is(_COMPANION, path) for path in known) and not purpose.running_text())
+        or (not any(map(is_table_name, known)) and purpose.needs_labels())
         or (len(vague) > 4 * len(known) and not purpose.running_text())
     ):
         return in_natural_order(known + vague)

@@ -1,7 +1,7 @@
 """The formats and their extensions. A new one needs a module, and a line here and in `Reading`."""
 
 from importlib import import_module
-from pathlib import PurePosixPath
+from posixpath import splitext
 
 from isotrain.data.readers import compression
 from isotrain.data.readers.base import FileTable
@@ -22,7 +22,7 @@ _FORMAT_OF = {suffix: name for name, (_, suffixes) in FORMATS.items() for suffix
 
 def format_of(path: str) -> str | None:
     """Return the format that a file's extension stands for."""
-    return _FORMAT_OF.get(PurePosixPath(compression.EXTENSION.sub("", path.lower())).suffix)
+    return _FORMAT_OF.get(splitext(compression.EXTENSION.sub("", path.lower()))[1])
 
 
 def is_table_name(path: str) -> bool:

@@ -22,7 +22,7 @@ _MISSING = {"na", "n/a", "nan", "null", "none", "-", "?", "#n/a"}
 
 
 def is_usual_name(cell: str, expected: Sequence[str]) -> bool:
-    if len(cell) > 500:
+    if len(cell) > 500 or cell.startswith("__label__"):
         return False
     key = name_key(cell)
     return bool(_USUAL_NAMES.fullmatch(key)) or any(key == name_key(name) for name in expected)

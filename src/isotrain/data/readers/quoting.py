@@ -37,6 +37,15 @@ def detect_quoting(lines: Sequence[str], standard: Dialect, quoting: str | None)
     return None
 
 
+def sign_of(dialect: Dialect) -> re.Pattern[str]:
+    """Match a line that only `dialect` can split: a mere 'Hello' may be quoted speech."""
+    if dialect.quote == '"':
+        return re.compile(r'\\"')
+    mark, escaped = re.escape(dialect.delimiter), r"\\.|" * dialect.backslash
+    cell = rf"'(?:{escaped}[^'{mark}]|'')*+{mark}(?:{escaped}[^']|'')*+'"
+    return re.compile(rf"(?:^|{mark}) *{cell}(?:{mark}|\s*$)")
+
+
 def name_of(dialect: Dialect) -> str:
     """Return the value of --quoting that selects a dialect with quotes."""
     return "single" if dialect.quote == "'" else "backslash" if dialect.backslash else "standard"

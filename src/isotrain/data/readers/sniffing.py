@@ -129,9 +129,10 @@ class Sample:
             if delimiter not in self._text or not (rows := self._rows(delimiter)):
                 continue
             width = Counter(len(row) for row in rows if len(row) > 1).most_common(1)[0][0]
-            start = next(i for i, row in enumerate(rows) if len(row) == width)
-            headed = any(_is_header(row, expected) for row in rows[:8] if len(row) == width)
-            body = rows[start:] if headed else rows
+            top = [len(row) == width and _is_header(row, expected) for row in rows[:8]]
+            # A header has more rows below it than lines above it.
+            headed = any(top) and top.index(True) * 2 < len(rows) - 1
+            body = rows[top.index(True) :] if headed else rows
             regular = [row for row in body if len(row) == width]
             share = len(regular) / len(body)
             named = bool(given or declared) or any(re.fullmatch(r"column_\d+", n) for n in expected)

@@ -18,6 +18,10 @@ SPLIT_WORDS = {
 _SPLIT_OF_WORD = {word: split for split, words in SPLIT_WORDS.items() for word in words}
 _FILLER = "data|dataset|set|sets|split|file|files"
 _SPLIT_WORD = re.compile(rf"({'|'.join(_SPLIT_OF_WORD)})(?:{_FILLER})?")
+_ANY_SPLIT_WORD = re.compile("|".join([*_SPLIT_OF_WORD, "h[eo]ld"]))
+_NO_TEST = re.compile(
+    r"test(ament|if|imon|ost)\w*|(la|con|pro|at|de|fas|grea|shor|hot|cu|smar|swee|\w+gh)test"
+)
 _SAYS_NOTHING = re.compile(rf"{_FILLER}|part|shard|of|v|my|final|full|new|clean|small|dat")
 
 
@@ -70,6 +74,8 @@ def find_marks(paths: Collection[str]) -> dict[str, Mark]:
 
 
 def _mark_siblings(names: Collection[str]) -> dict[str, Mark]:
+    if not _ANY_SPLIT_WORD.search(" ".join(names).lower()):
+        return {}
     words = {name: _words(name) for name in names}
     found = {name: list(filter(None, map(split_of_word, words[name]))) for name in names}
     # The last word counts, as in training_data_test.csv, unless that leaves nothing to train on.
@@ -89,7 +95,16 @@ def _mark_siblings(names: Collection[str]) -> dict[str, Mark]:
             if clear or "development" not in words[name]:
                 at_edge = bool(split_of_word(words[name][0]) or split_of_word(words[name][-1]))
                 marks[name] = Mark(split, clear, at_edge)
+    if Mark("train", True) in marks.values():
+        for name in names:
+            if name not in marks and any(map(_is_glued_test, words[name])):
+                marks[name] = Mark("test", True)
     return marks
+
+
+def _is_glued_test(word: str) -> bool:
+    """True for "publictest" and "tests", but not for an English word such as "latest"."""
+    return (word.startswith("test") or word.endswith("test")) and not _NO_TEST.fullmatch(word)
 
 
 def _mark_glued_pairs(names: Collection[str]) -> dict[str, Mark]:
