@@ -178,7 +178,9 @@ configs:
     shutil.rmtree(folder)
     card = "---\nconfigs:\n- {config_name: default, data_files: a.jsonl}\n---\n"
     write(folder, {"README.md": card, "a.jsonl": '{"text": "a"}\n', "b.jsonl": "{}"})
-    assert texts(open_table(folder)) == ["a"]
+    table = open_table(folder)
+    assert texts(table) == ["a"]
+    assert "skipped 'b.jsonl'" in table.notes[0]
 
 
 def test_reading_a_file_imports_no_heavy_library(tmp_path):

@@ -217,3 +217,26 @@ def test_an_option_that_cannot_help_is_not_suggested(tmp_path, content, useless)
     with pytest.raises(InputError) as error:
         open_table(write_files(tmp_path, {"a.csv": content}) / "a.csv")
     assert useless not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "split", "option"),
+    [
+        ({"data_format": "text"}, None, "--data-format"),
+        ({"data_format": "class-folders"}, None, "--data-format"),
+        ({}, "train", "--train-split"),
+    ],
+)
+@pytest.mark.parametrize("source", ["", "a.txt"])
+def test_following_the_advice_to_remove_an_option(tmp_path, source, options, split, option):
+    path = write_files(tmp_path, {"a.txt": "text\tlabel\na\tx\n"}) / source
+    with pytest.raises(InputError, match=f"Remove {option}"):
+        open_table(path, Reading(**options), split=split, purpose=CLASSIFIER)
+    assert rows_of(open_table(path, purpose=CLASSIFIER)) == [{"text": "a", "label": "x"}]
+
+
+def test_a_classifier_is_not_advised_to_read_a_broken_table_as_text(tmp_path):
+    path = write_files(tmp_path, {"a.txt": "a b\t1\nc d\t0\ne f\n"}) / "a.txt"
+    message = message_of(path, {}, CLASSIFIER)
+    assert "line 3" in message
+    assert "--data-format" not in message

@@ -68,3 +68,12 @@ def test_a_classifier_of_folders_predicts_files_in_folders_and_lines_in_a_file(t
     for source, texts in ((folder, documents), (folder / ".new.txt", ["Oh, good", "No, bad"])):
         result = invoke("predict", run.folder, "--data", source, "--quiet")
         assert [json.loads(line)["text"] for line in result.stdout.splitlines()] == texts
+
+
+@pytest.mark.parametrize("names", [["train.csv"], ["a.csv", "b.csv"]], ids=["train", "no splits"])
+def test_evaluating_on_the_training_folder_is_never_silent(dry_run, tmp_path, names):
+    files = {name: f"text,label\na fine {name},x\na dull {name},y\n" for name in names}
+    status, output = dry_run("bert", files, "--eval-data", tmp_path / "data")
+    assert status == 0
+    assert "same input as a training row" in output
+    assert dry_run("bert", files, "--eval-split", "test")[0] == 2

@@ -48,7 +48,9 @@ def open_files(
         )
     else:
         guesses = _guess_formats(files, name, reading, expected, purpose, notes)
-        parts = [_open_file(file, guesses.get(file.name), reading, expected) for file in files]
+        parts = [
+            _open_file(file, guesses.get(file.name), reading, expected, purpose) for file in files
+        ]
         texts = [part for part in parts if isinstance(part, TextTable)]
         if len(texts) == len(parts) and purpose.needs_labels():
             raise _no_labels(name, reading, len(files))
@@ -179,7 +181,7 @@ def _signed_format(file: DataFile) -> str | None:
 
 
 def _open_file(
-    file: DataFile, guess: Guess | None, reading: Reading, expected: Sequence[str]
+    file: DataFile, guess: Guess | None, reading: Reading, expected: Sequence[str], purpose: Purpose
 ) -> FileTable:
     named = format_of(file.path)
     chosen = _signed_format(file) or reading.data_format or (guess.format if guess else named)
@@ -199,9 +201,11 @@ def _open_file(
     try:
         return reader_of(guess.format)(file, reading, expected)
     except InputError as error:
+        other = named or "text"
+        helps = other != "text" or not purpose.needs_labels()
+        advice = f"; if that is wrong, give --data-format {other}" * helps
         raise InputError(
-            f"{error} The file was read as {guess.description}, because of its content; if that "
-            f"is wrong, give --data-format {named or 'text'}."
+            f"{error} The file was read as {guess.description}, because of its content{advice}."
         ) from None
 
 

@@ -89,8 +89,9 @@ def _shows_single_quotes(text: str, split: _Split, usual: _Split, dialect: Diale
     inside = r"(?:[^'\\]|''|\\.)*+" if dialect.backslash else r"(?:[^']|'')*+"
     cell = rf"(?<![^{mark}\n]){' *' * dialect.spaced}'({inside})'(?![^{mark}\n])"
     quoted = re.findall(cell, text)
-    if usual.flaws > split.flaws or len(usual.rows[0]) != width:
-        return any(dialect.delimiter in found or "\n" in found for found in quoted)
+    encloses = any(dialect.delimiter in found or "\n" in found for found in quoted)
+    if len(usual.rows[0]) != width or (encloses and usual.flaws > split.flaws):
+        return encloses
     if split.flaws or re.search(rf'(^|[{mark}\n])"[^\n]*""', re.sub(cell, "", text)):
         return False
     every_row = len(quoted) >= len(usual.rows) > 1 and any(
