@@ -101,17 +101,18 @@ def _gather_copies(
     held_out: Mask, hashes: Hashes, stratum_of: _Numbers, quotas: list[int], seed: int
 ) -> int:
     """Change `held_out` so that copies are on one side. Returns the number of repeated rows."""
-    rows = np.argsort(hashes, kind="stable").astype(np.int32 if len(hashes) < 2**31 else np.int64)
+    index = np.int32 if len(hashes) < 2**31 else np.int64
+    rows: _Numbers = np.argsort(hashes, kind="stable").astype(index)
     hashes = hashes[rows]
     is_first = np.concatenate([[True], hashes[1:] != hashes[:-1]]) | (hashes == BLANK)
     del hashes
-    starts = np.flatnonzero(is_first).astype(rows.dtype)
-    counts = np.diff(starts, append=rows.dtype.type(len(rows)))
+    starts = np.flatnonzero(is_first).astype(index)
+    counts = np.diff(starts, append=index(len(rows)))
     # Following the first row gives every input the same chance, however many copies it has.
     held_out[rows] = np.repeat(held_out[rows[starts]], counts)
 
     balance = _Balance(stratum_of, held_out, quotas)
-    order = np.arange(len(starts), dtype=starts.dtype)
+    order = np.arange(len(starts), dtype=index)
     np.random.RandomState(seed % 2**32).shuffle(order)
     # Large groups move first, so that small ones can make up for what is left.
     order = order[np.argsort(-counts[order], kind="stable")]
