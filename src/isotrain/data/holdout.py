@@ -101,7 +101,7 @@ def _gather_copies(
     held_out: Mask, hashes: Hashes, stratum_of: _Numbers, quotas: list[int], seed: int
 ) -> int:
     """Change `held_out` so that copies are on one side. Returns the number of repeated rows."""
-    index = np.int32 if len(hashes) < 2**31 else np.int64
+    index: type[np.integer] = np.int32 if len(hashes) < 2**31 else np.int64
     rows: _Numbers = np.argsort(hashes, kind="stable").astype(index)
     hashes = hashes[rows]
     is_first = np.concatenate([[True], hashes[1:] != hashes[:-1]]) | (hashes == BLANK)
