@@ -15,11 +15,12 @@ from tests.workloads.text.chat.templates import EVERYTHING
 
 @pytest.fixture(scope="session")
 def byte_model(tmp_path_factory):
-    """A config and a tokenizer, without weights."""
     folder = tmp_path_factory.mktemp("bytes")
     tokenizer = byte_tokenizer()
     tokenizer.save_pretrained(folder)
-    transformers.LlamaConfig(vocab_size=len(tokenizer)).save_pretrained(folder)
+    size = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **size)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return folder
 
 
@@ -49,7 +50,7 @@ def prepare(byte_model):
     def prepare(rows, template=EVERYTHING, **changes):
         given = {"model": byte_model, "train_data": rows, "chat_template": template}
         options, events = TrainOptions(**given | changes), []
-        inputs = open_inputs(options, events.append, weights=False)
+        inputs = open_inputs(options, events.append)
         cache, _ = tokenize_all(inputs, InProcessLauncher(Placement()), options, events.append)
         notices = [event.text for event in events if isinstance(event, Notice)]
         return Prepared(inputs.task, cache.read(np.arange(len(cache))), notices)

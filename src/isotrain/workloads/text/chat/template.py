@@ -50,7 +50,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         probe = Chat([_QUESTION, _ANSWER], "A one-turn conversation")
-        _, found, self._ending = self._apply(probe).partition(MARKER)
+        _, found, self._ending = str(self._apply(probe)).partition(MARKER)
         if not found:
             raise InputError("The chat template leaves the answer out. Check --chat-template.")
         added = tokenizer.added_tokens_decoder.values()
