@@ -110,6 +110,15 @@ def test_naming_the_labels_in_the_config_keeps_the_head_as_advised(train, base, 
     assert origins(run, model) == dict(zip(names, UNNAMED, strict=True))
 
 
+def test_a_config_may_have_numbers_for_its_label_names(train, base):
+    model = base(["1", "2", "3"])
+    expected, config = head_of(model), json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"id2label": {0: 1, 1: 2, 2: 3}}))
+    run = train("classification", model=model, train_data=rows_with([0, 1, 2, 3]), **STILL)
+    assert head_of(run.model).items() >= expected.items()
+    assert isotrain.evaluate(model, rows_with([1, 2, 3]))["rows"] == 6
+
+
 def test_numbers_are_not_the_ids_of_a_head_that_isotrain_ordered(train):
     first = train("classification", max_steps=1)
     run = train("classification", model=first.model, train_data=rows_with([0, 1, 2]), **STILL)

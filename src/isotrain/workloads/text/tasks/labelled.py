@@ -5,11 +5,17 @@ from typing import Any
 
 from isotrain.engine.evaluation import Evaluation
 from isotrain.workloads.text.tasks import labels
-from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.tasks.base import Task, TaskSettings
 from isotrain.workloads.text.tasks.relabelling import set_labels
 
 
 class LabelledTask(Task):
+    def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
+        super().__init__(settings, config, tokenizer)
+        # Some configs have numbers where the names belong.
+        config.id2label = {number: str(name) for number, name in config.id2label.items()}
+        self._label_notices: list[str] = []
+
     def use_labels(self, found: Counter[str], source: str) -> list[str]:
         """Take the model's labels from those `found` in the training data. Returns notices."""
         counts, notices = labels.merge_spellings(found)
