@@ -20,6 +20,7 @@ class HeadChange:
     """None if the weights are loaded as they are stored."""
     notice: str | None = None
     adds_labels: bool = False
+    starts_anew: bool = False
 
 
 def has_head(config: Any, kind: str) -> bool:

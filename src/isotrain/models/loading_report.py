@@ -9,14 +9,17 @@ from isotrain.models.building import Loaded
 _MOST_NAMES = 4
 
 
-def describe_loading(loaded: Loaded) -> list[str]:
+def describe_loading(loaded: Loaded, announced: Collection[str] = ()) -> list[str]:
+    """`announced` names the layers that the user already knows to be new."""
     model = loaded.model
     body = f"{model.base_model_prefix}."
     names = set(model.state_dict())
     # Files name the body's weights with or without its prefix.
     ignored = _outermost(loaded.ignored_weights, names | {n.removeprefix(body) for n in names})
     kept = names - set(loaded.new_weights)
-    missing = [name for name in loaded.new_weights if name not in loaded.stored_shapes]
+    new = [name for name in loaded.new_weights if name.rpartition(".")[0] not in announced]
+    missing = [name for name in new if name not in loaded.stored_shapes]
+    misfits = {name: shape for name, shape in loaded.stored_shapes.items() if name in new}
     classifies = model.get_output_embeddings() is None
 
     def in_head(name: str) -> bool:
@@ -33,10 +36,10 @@ def describe_loading(loaded: Loaded) -> list[str]:
             f"The model's files lack {listed(others)}, which will start from random weights. "
             "If you expected trained ones, check --model and its config.json."
         )
-    if loaded.stored_shapes:
-        name, stored = next(iter(loaded.stored_shapes.items()))
+    if misfits:
+        name, stored = next(iter(misfits.items()))
         notices.append(
-            f"The stored weights of {listed(_outermost(loaded.stored_shapes, kept))} don't fit, "
+            f"The stored weights of {listed(_outermost(misfits, kept))} don't fit, "
             f"and are replaced by random ones: {name} is {stored} in the model's files and "
             f"{tuple(model.state_dict()[name].shape)} in this run."
         )

@@ -84,7 +84,8 @@ class WeightPlanner:
             return ["A dry run fetches no weights, so it can't tell if any are missing or blank."]
         architecture = self._task.architecture.with_vocabulary(self.plan.stored_vocab_size)
         loaded = architecture.pretrained(self._model.folder)
-        notices = describe_loading(loaded)
+        announced = architecture.output_layers() if self._task.head_change.starts_anew else []
+        notices = describe_loading(loaded, announced)
         if self._added.fits is False:
             notices.append(
                 f"--tokenizer numbers tokens differently from the tokenizer of {name}, so the "

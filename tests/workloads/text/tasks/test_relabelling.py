@@ -87,8 +87,7 @@ def test_weights_follow_names_and_both_kinds_of_run_say_so(
     printed = capsys.readouterr().err
     assert said in printed
     assert said in isotrain.dry_run(**train.options("classification", **options))
-    if any(expected.values()):
-        assert "classifier" not in printed
+    assert printed.count("random") == (0 if any(expected.values()) else 1)
 
 
 def test_a_head_is_kept_whole_for_some_of_its_labels_and_quietly_for_all(train, base):
@@ -200,6 +199,14 @@ def test_a_run_without_head_ids_keeps_its_frozen_head_in_stored_order(
     assert (tmp_path / "exported/model.safetensors").read_bytes() == trained
     rewind(run, 1)
     assert train("classification", **options).model_bytes == trained
+
+
+def test_a_run_folder_and_a_checkpoint_keep_their_heads_like_the_model(train):
+    first = train("classification", lora_rank=2, max_steps=1)
+    expected = {"low": "low", "new": None, "top": "top"}
+    for source in (first.folder, first.checkpoint(1), first.folder / "adapter"):
+        run = train("classification", model=source, train_data=rows_with(expected), **STILL)
+        assert origins(run, first.model) == expected
 
 
 def test_added_labels_are_learnt(train, base):

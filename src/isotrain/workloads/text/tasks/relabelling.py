@@ -101,7 +101,9 @@ def _moved_head(
         notice += f" Added: {listed(added)}."
     if retired := [name for row, name in stored.items() if row not in matches]:
         notice += f" Retired, for having no training row: {listed(retired)}."
-    return HeadChange(None if head_ids == list(names) else head_ids, notice, bool(added))
+    return HeadChange(
+        None if head_ids == list(names) else head_ids, notice, adds_labels=bool(added)
+    )
 
 
 def _other_head(config: Any, kind: str, count: int) -> HeadChange:
@@ -117,4 +119,5 @@ def _new_head(reason: str, stored: int, count: int, remedy: str = "") -> HeadCha
     return HeadChange(
         [None] * stored if stored == count else None,
         f"The model's head {reason}, so its output layer starts from random weights.{remedy}",
+        starts_anew=True,
     )
