@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from isotrain.config.commands import TrainOptions
 from isotrain.config.reading import Reading
 from isotrain.data.columns import find_column, list_names, name_key, require_column
 from isotrain.data.selection import Selection, ignoring
@@ -11,10 +12,15 @@ from isotrain.data.values import is_blank, looks_like_number
 from isotrain.data.views import BATCH_ROWS
 from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
+from isotrain.workloads.text.chat.conversations import is_chat
+from isotrain.workloads.text.chat.messages import MEDIA_FIELDS
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.preferences import refuse_bad_answers
 
 _ROW_WEIGHT = re.compile(r"(sample|example|instance|row|loss|train|training|label|class)-?weights?")
 _ANY_WEIGHT = re.compile(r"weights?")
 _LOSS_MASK = re.compile(r"(loss|completion|assistant|label)-?masks?")
+_MEDIA_PLACE = re.compile(r"<(image|audio|video)>")
 _FEW_WEIGHTS = 5
 
 
@@ -46,16 +52,24 @@ def name_unused(
 
 
 def refuse_meaningful(
-    table: Table, columns: dict[str, str], named: dict[str, str], reading: Reading
+    guesser: ColumnGuesser, columns: dict[str, str], options: TrainOptions
 ) -> None:
-    """Refuse training data if a column outside `columns` plainly changes what its rows teach."""
-    label = None if "label" in named else columns.get("label")
+    """Refuse training data if a column plainly changes what its rows teach, and nobody asked."""
+    table, reading = guesser.table, options.only(Reading)
+    if "verdict" in columns and options.task is None:
+        refuse_bad_answers(table, columns["verdict"], reading)
+    label = None if "label" in guesser.named else columns.get("label")
     for name in (name for name in table.columns if name not in columns.values()):
         key, ignore = name_key(name), ignoring(reading, [name])
         if _LOSS_MASK.fullmatch(key):
             raise InputError(
                 f"The column {name!r} of {table.name} says which tokens to learn, and isotrain "
                 f"can't follow it. To train without that mask, give {ignore}."
+            )
+        if key in MEDIA_FIELDS and any(guesser.samples[name]) and _asks_about_it(guesser, columns):
+            raise InputError(
+                f"The column {name!r} of {table.name} goes with the prompts, but isotrain reads "
+                f"only text. To train on the text alone, give {ignore}."
             )
         if _holds_row_weights(table, name):
             raise InputError(
@@ -68,6 +82,12 @@ def refuse_meaningful(
                 f"{place}: the row has a second label in the column {name!r}, and isotrain learns "
                 f"one label for each row. To learn only {label!r}, give {ignore}."
             )
+
+
+def _asks_about_it(guesser: ColumnGuesser, columns: dict[str, str]) -> bool:
+    """A chat beside a picture is about that picture, and so is a prompt with a place for it."""
+    prompts = guesser.samples[columns["prompt"]] if "prompt" in columns else []
+    return any(is_chat(prompt) or _MEDIA_PLACE.search(str(prompt)) for prompt in prompts)
 
 
 def _holds_row_weights(table: Table, column: str) -> bool:

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import chain, compress
 
 from isotrain.config.commands import TrainOptions
-from isotrain.config.reading import Reading
 from isotrain.data.cache import Encoded, Tally, TokenCache, cached
 from isotrain.data.copies import copied, input_hashes
 from isotrain.data.holdout import split
@@ -36,7 +35,7 @@ def open_inputs(
     options: TrainOptions, emit: Listener, find: Callable[..., Source] = fetch
 ) -> TrainingInputs:
     """Open the data before the model, so that a typo is reported before a long download."""
-    reading, named = options.only(Reading), options.named_columns()
+    named = options.named_columns()
     emit(Activity("Reading the data"))
     data, held_out = open_training_rows(options, training_purpose(options, find), emit)
     guesser = ColumnGuesser(data.usable, named)
@@ -52,7 +51,7 @@ def open_inputs(
     emit(Notice(f"Task: {task.name}, with {describe(task.settings.columns)}."))
 
     columns = task.settings.columns
-    refuse_meaningful(guesser.table, columns, named, reading)
+    refuse_meaningful(guesser, columns, options)
     unused = name_unused(data, columns, emit)
 
     train_table: Table = Roles(guesser.table, columns)

@@ -144,7 +144,8 @@ def _read_content(content: Any, role: str, place: str) -> tuple[str, str, tuple[
         return json.dumps(content, ensure_ascii=False, default=str), "", ()
     if not isinstance(content, list | dict):
         return as_text(content, place, "content"), "", ()
-    text, reasoning, unused = "", "", []
+    text, reasoning = "", ""
+    unused: list[str] = []
     for part in parts:
         if isinstance(part, str):
             text += as_text(part, place, "content")

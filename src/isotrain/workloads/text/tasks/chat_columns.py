@@ -1,12 +1,9 @@
 """Choose the columns of chat, ShareGPT, Alpaca and prompt-completion data."""
 
-import shlex
 from typing import Any
 
 from isotrain.data.columns import find_column
-from isotrain.errors import InputError
 from isotrain.workloads.text.chat.conversations import is_chat, is_whole_chat
-from isotrain.workloads.text.chat.messages import MEDIA_FIELDS
 from isotrain.workloads.text.chat.tools import from_cell
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.preferences import refuse_pairs, verdict_column
@@ -54,7 +51,6 @@ def choose(guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
             continue
         if role != "tools" or chats or _holds_objects(guesser.samples[found]):
             columns[role] = found
-    _refuse_media(guesser, prompt)
     return columns
 
 
@@ -79,14 +75,3 @@ def _whole_chat_columns(guesser: ColumnGuesser) -> list[str]:
 def _holds_objects(values: list[Any]) -> bool:
     cells = (cell if isinstance(cell, list) else [cell] for cell in map(from_cell, values))
     return any(isinstance(from_cell(item), dict) for items in cells for item in items)
-
-
-def _refuse_media(guesser: ColumnGuesser, prompt: str) -> None:
-    """A question about a picture has another meaning without the picture."""
-    for name in filter(None, (find_column(guesser.table, name) for name in MEDIA_FIELDS)):
-        placeholders = any("<image>" in str(value) for value in guesser.samples[prompt])
-        if any(guesser.samples[name]) and (placeholders or _holds_chats(guesser, prompt)):
-            raise InputError(
-                f"The column {name!r} of {guesser.table.name} goes with the prompts, but sft reads "
-                f"only text. To use the text alone, give --ignore-columns {shlex.quote(name)}."
-            )

@@ -4,7 +4,9 @@ import re
 import shlex
 from typing import Any
 
+from isotrain.config.reading import Reading
 from isotrain.data.columns import name_key
+from isotrain.data.selection import ignoring
 from isotrain.data.table import Table
 from isotrain.data.values import excerpt
 from isotrain.data.views import BATCH_ROWS
@@ -65,15 +67,15 @@ def read_verdict(value: Any, place: str) -> bool:
     return verdict
 
 
-def refuse_bad_answers(table: Table, column: str) -> None:
+def refuse_bad_answers(table: Table, column: str, reading: Reading) -> None:
     for rows in table.batches(BATCH_ROWS):
-        for value, place in zip(rows.columns["verdict"], rows.places, strict=True):
+        for value, place in zip(rows.columns[column], rows.places, strict=True):
             if not read_verdict(value, place):
                 raise InputError(
                     f"{place}: {column!r} marks this answer as bad, so this is preference data. "
                     "isotrain has no task that learns from bad answers. To train on the good ones "
                     f"alone, give --task sft. If {column!r} means something else, give "
-                    f"--ignore-columns {shlex.quote(column)}."
+                    f"{ignoring(reading, [column])}."
                 )
 
 

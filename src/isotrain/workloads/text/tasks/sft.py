@@ -18,7 +18,7 @@ from isotrain.workloads.text.tasks import chat_columns
 from isotrain.workloads.text.tasks.base import IGNORED, Encoder, TaskSettings, is_language_model
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
-from isotrain.workloads.text.tasks.preferences import read_verdict, refuse_bad_answers
+from isotrain.workloads.text.tasks.preferences import read_verdict
 
 
 class SupervisedFineTuning(GenerativeTask):
@@ -52,8 +52,6 @@ class SupervisedFineTuning(GenerativeTask):
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
         notices = super().scan_data(table, recipe)
-        if "verdict" in table.columns and recipe.task is None:
-            refuse_bad_answers(table, self.settings.columns["verdict"])
         if not self._had_template:
             notices.append(
                 'The model has no chat template, so a plain "User:" and "Assistant:" one is used.'
