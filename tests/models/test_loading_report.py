@@ -11,6 +11,7 @@ import isotrain
 from isotrain.commands.train import train as train_command
 from isotrain.config.commands import TrainOptions
 from isotrain.events import Notice
+from tests.support.runs import invoke
 from tests.support.variants import save_model
 
 
@@ -81,3 +82,11 @@ def test_from_scratch_says_that_it_ignores_trained_weights(said, tmp_path):
     assert "--from-scratch ignores the trained weights" in line
     (tmp_path / "model.safetensors").unlink()
     assert said(tmp_path, from_scratch=True) == []
+    assert said(tmp_path) == [f"{tmp_path} has no weights. Add --from-scratch."]
+
+
+def test_evaluation_names_the_layers_that_the_config_lacks(tiny, tmp_path):
+    words = ["evaluate", save_model(tmp_path), "--data", tiny.data("sft", 5)]
+    assert "will not be used" not in invoke(*words).stderr
+    with_config(tmp_path, num_hidden_layers=1)
+    assert "files hold model.layers.1, which will not be used" in invoke(*words).stderr

@@ -1,7 +1,6 @@
 """`isotrain train`: train a built-in task or a user's own model, and write the run folder."""
 
 from contextlib import ExitStack
-from typing import Any
 
 from isotrain.commands import train_worker
 from isotrain.commands.run_keeper import has_progress
@@ -19,6 +18,7 @@ from isotrain.strategies import strategy_class
 from isotrain.system import library_logs
 from isotrain.trackers import tracker_class
 from isotrain.workers.launchers import open_launcher
+from isotrain.workloads.base import Preparation
 from isotrain.workloads.custom.preparation import CustomPreparation
 from isotrain.workloads.text.preparation import TextPreparation
 
@@ -29,7 +29,7 @@ def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
     if options.output_dir is None:
         raise InputError(f"{option} is required: name a new folder for the run.")
     folder = Folder.at(options.output_dir)
-    kind: Any = CustomPreparation if custom else TextPreparation
+    kind = CustomPreparation if custom else TextPreparation
     previous = read_output_folder(folder)
     if previous is not None and not has_progress(folder, previous):
         previous = None
@@ -47,7 +47,10 @@ def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
         cleanup.enter_context(generators_restored())
         logs = cleanup.enter_context(library_logs.captured())
         with refusals_explained(folder, previous):
-            preparation = kind(options, previous, emit, *([] if custom else [cleanup]))
+            if isinstance(options, CustomOptions):
+                preparation: Preparation = CustomPreparation(options, previous, emit)
+            else:
+                preparation = TextPreparation(options, previous, emit, cleanup)
         cleanup.enter_context(launcher)
         with refusals_explained(folder, previous):
             record = preparation.read_data(launcher, cleanup)

@@ -12,8 +12,10 @@ from isotrain.config.commands import InferenceOptions
 from isotrain.data.table import Table
 from isotrain.data.views import Roles
 from isotrain.engine.plan import Budget
-from isotrain.events import Activity, Listener
+from isotrain.engine.seeds import generators_restored
+from isotrain.events import Activity, Listener, Notice
 from isotrain.models.building import ready_for_inference
+from isotrain.models.loading_report import describe_ignored, ignored_modules
 from isotrain.models.source import Source
 from isotrain.system import library_logs
 from isotrain.system.scratch import scratch_folder
@@ -80,8 +82,18 @@ def open_inference(
         selection = open_inference_rows(data, options, trained_on, purpose, emit)
         guesser = ColumnGuesser(selection.usable, named, trained_on)
         task = task_of_model(source, options, guesser)
+        if task.trained_elsewhere:
+            _announce_ignored_weights(task, source, emit)
         roles = with_roles(task, guesser, emit, labelled=labelled)
         task.settings.columns = roles.sources
         if labelled:
             name_unused(selection, roles.sources, emit)
         yield Inference(options, source, task, selection.rows, roles, launcher, logs)
+
+
+def _announce_ignored_weights(task: Task, source: Source, emit: Listener) -> None:
+    with generators_restored():
+        loaded = task.architecture.pretrained(source.folder)
+    # Many taggers are saved with a pooler that they never used.
+    if ignored := [name for name in ignored_modules(loaded) if "pooler" not in name]:
+        emit(Notice(describe_ignored(ignored)))

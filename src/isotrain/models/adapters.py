@@ -11,7 +11,7 @@ from safetensors import safe_open
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture, allocate, save_pretrained, spill_folder
 from isotrain.models.source import ADAPTER_CONFIG, Source, first_line, load_config, load_tokenizer
-from isotrain.models.tokens import grow
+from isotrain.models.tokens import embedding_tables, grow, start_rows
 
 _HEADS = {
     "CausalLM": ("CAUSAL_LM", "CausalLM", "LMHeadModel", "ForConditionalGeneration"),
@@ -71,6 +71,8 @@ def write_merged(adapter: Source, base: Source, folder: Path, scratch: Path) -> 
     model, shapes = loaded.model, _shapes(adapter)
     if rows and (size := _vocabulary_size(adapter, model, shapes, config) or rows) != rows:
         grow(model, size)
+        if added := list(range(rows, size)):  # The adapter may not hold all of them.
+            start_rows(model, dict.fromkeys(embedding_tables(model), added), seed=0)
     spill_to = spill_folder(model, scratch)
     for parameter in model.parameters():
         parameter.data = allocate(parameter.shape, spill_to).copy_(parameter)

@@ -7,6 +7,8 @@ from itertools import accumulate
 from isotrain.models.building import Loaded
 
 _MOST_NAMES = 4
+# Older versions of transformers saved these constants among the weights.
+_OLD_BUFFER = re.compile(r"(inv_freq|position_ids|masked_bias|\.(attn|attention)\.bias)$")
 
 
 def describe_loading(loaded: Loaded, announced: Collection[str] = ()) -> list[str]:
@@ -14,8 +16,7 @@ def describe_loading(loaded: Loaded, announced: Collection[str] = ()) -> list[st
     model = loaded.model
     body = f"{model.base_model_prefix}."
     names = set(model.state_dict())
-    # Files name the body's weights with or without its prefix.
-    ignored = _outermost(loaded.ignored_weights, names | {n.removeprefix(body) for n in names})
+    ignored = ignored_modules(loaded)
     kept = names - set(loaded.new_weights)
     new = [name for name in loaded.new_weights if name.rpartition(".")[0] not in announced]
     missing = [name for name in new if name not in loaded.stored_shapes]
@@ -30,7 +31,7 @@ def describe_loading(loaded: Loaded, announced: Collection[str] = ()) -> list[st
         unused = f", and the stored {listed(ignored)} will not be used" if ignored else ""
         notices.append(f"The head ({listed(head)}) starts from random weights{unused}.")
     elif ignored:
-        notices.append(f"The model's files hold {listed(ignored)}, which will not be used.")
+        notices.append(describe_ignored(ignored))
     if others := _outermost((name for name in missing if not in_head(name)), kept):
         notices.append(
             f"The model's files lack {listed(others)}, which will start from random weights. "
@@ -44,6 +45,17 @@ def describe_loading(loaded: Loaded, announced: Collection[str] = ()) -> list[st
             f"{tuple(model.state_dict()[name].shape)} in this run."
         )
     return notices
+
+
+def ignored_modules(loaded: Loaded) -> list[str]:
+    names, body = set(loaded.model.state_dict()), f"{loaded.model.base_model_prefix}."
+    ignored = (name for name in loaded.ignored_weights if not _OLD_BUFFER.search(name))
+    # Files name the body's weights with or without its prefix.
+    return _outermost(ignored, names | {name.removeprefix(body) for name in names})
+
+
+def describe_ignored(modules: list[str]) -> str:
+    return f"The model's files hold {listed(modules)}, which will not be used."
 
 
 def listed(names: list[str]) -> str:

@@ -14,7 +14,7 @@ from isotrain.config.recipe import ModelChoice
 from isotrain.config.resolved import WeightPlan
 from isotrain.errors import InputError, did_you_mean
 from isotrain.models.building import Loaded
-from isotrain.models.tokens import embedding_tables
+from isotrain.models.tokens import are_tied, embedding_tables
 
 # transformers fuses and renames the experts' weights, and users know the names in the files.
 _STORED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
@@ -116,6 +116,11 @@ def describe_targets(model: Any, targets: Targets, choice: ModelChoice) -> list[
             f"LoRA adapts the routed experts too ({', '.join(_shorts(targets.experts))}), which "
             "takes memory for a second copy of them. To save it, add --gradient-checkpointing, or "
             "give --lora-targets without them."
+        )
+    if are_tied(tables) and tables.keys() & set(targets.modules):
+        notices.append(
+            f"The model ties {' to '.join(tables)}, and LoRA updates them separately. The merged "
+            "model will have both tables. To merge the adapter yourself, untie them first."
         )
     for reason in dict.fromkeys(reason for reason, _ in sizes):
         parts = {part: size for (why, part), size in sizes.items() if why == reason}

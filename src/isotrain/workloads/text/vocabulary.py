@@ -73,10 +73,9 @@ class TokenSurvey:
 
 
 def survey_tokens(
-    model: Any, tokenizer: Any, choice: ModelChoice, new: set[int], used: set[int]
+    model: Any, tokenizer: Any, choice: ModelChoice, new: set[int], named: set[int], used: set[int]
 ) -> TokenSurvey:
     """Look at the stored embeddings of the tokens that are `used` by the training data."""
-    named = set(tokenizer.convert_tokens_to_ids(choice.add_tokens or []))
     tables, fresh_rows, untrained = embedding_tables(model), {}, set[int]()
     for name in list(tables)[:1] if are_tied(tables) else tables:
         blank = set[int]()

@@ -33,7 +33,9 @@ class WeightPlanner:
         self._added = find_added_tokens(task.tokenizer, model, options)
         self._config = task.config.get_text_config()
         self._stored_size: int = getattr(self._config, "vocab_size", None) or 0
-        if self._added.fits and 0 < self._stored_size < len(task.tokenizer):
+        self._named = set(task.tokenizer.convert_tokens_to_ids(options.add_tokens or []))
+        beyond = range(self._stored_size, len(task.tokenizer))
+        if self._stored_size and beyond and (self._added.fits or self._named.issuperset(beyond)):
             self._config.vocab_size = len(task.tokenizer)  # `finish` undoes this if it is needless.
 
     def try_options(self) -> nn.Module | None:
@@ -61,8 +63,7 @@ class WeightPlanner:
         if not stored or self._config.vocab_size == stored:
             return new
         highest = [cache.summary.highest_token for cache in caches]
-        needed = {*highest, self._task.tokenizer.pad_token_id, *new}
-        needed.update(self._task.tokenizer.convert_tokens_to_ids(self._options.add_tokens or []))
+        needed = {*highest, self._task.tokenizer.pad_token_id, *new, *self._named}
         if self._previous is None and max(needed) >= stored:
             self.plan = self.plan.model_copy(update={"stored_vocab_size": stored})
             return new | set(range(stored, self._config.vocab_size))
@@ -72,14 +73,14 @@ class WeightPlanner:
 
     def _survey(self, new: set[int], train: TokenCache) -> list[str]:
         options, name = self._options, self._model.name
+        # Only a local folder is known to have no weights. Any other may not be fetched yet.
+        if name == str(self._model.folder) and not self._model.weight_files():
+            return [] if options.from_scratch else [f"{name} has no weights. Add --from-scratch."]
         if options.from_scratch:
-            # A folder with only a config has none. Other kinds of model weren't fetched whole.
-            if self._model.weight_files() or name != str(self._model.folder):
-                return [
-                    f"--from-scratch ignores the trained weights of {name}. To start from them, "
-                    "give --no-from-scratch."
-                ]
-            return []
+            return [
+                f"--from-scratch ignores the trained weights of {name}. To start from them, give "
+                "--no-from-scratch."
+            ]
         if not self._model.has_all_weights():
             return ["A dry run fetches no weights, so it can't tell if any are missing or blank."]
         architecture = self._task.architecture.with_vocabulary(self.plan.stored_vocab_size)
@@ -95,7 +96,8 @@ class WeightPlanner:
             return notices
 
         tokenizer, tables = self._task.tokenizer, list(embedding_tables(loaded.model))
-        tokens = survey_tokens(loaded.model, tokenizer, options, new, train.used_tokens())
+        used = train.used_tokens()
+        tokens = survey_tokens(loaded.model, tokenizer, options, new, self._named, used)
         learnt = tokens.to_learn if options.lora_rank else []
         changes = {"fresh_rows": tokens.fresh_rows, "learnt_tokens": learnt}
         self.plan = self.plan.model_copy(update=changes)
