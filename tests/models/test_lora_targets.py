@@ -43,7 +43,9 @@ def report(tiny):
     )
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "jamba"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "qwen2_moe", pytest.param("jamba", marks=pytest.mark.slow)]
+)
 def test_routed_experts_are_adapted_and_routers_are_not(lora, report, models, family):
     run = lora(models(family))
     before = load_file(models(family) / "model.safetensors")
@@ -74,6 +76,7 @@ def test_experts_can_be_named_or_left_out(lora, models, targets):
     assert {"experts" in name for name in names} == {targets == "experts"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fsdp", "zero2", "zero3"])
 def test_experts_train_the_same_when_sharded(lora, models, strategy):
     model = models("mixtral")

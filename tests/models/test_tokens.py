@@ -89,7 +89,7 @@ def test_only_untrained_tokens_that_the_data_has_are_announced(tiny, tmp_path):
         {},
         {"lora_rank": 2},
         {"lora_rank": 2, "lora_targets": "q_proj,lm_head"},
-        {"freeze": "layers.0"},
+        pytest.param({"freeze": "layers.0"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -153,6 +153,7 @@ def test_tokens_that_the_data_lacks_and_a_tokenizer_that_does_not_fit_are_named(
     assert "--tokenizer numbers tokens differently" in isotrain.dry_run(**options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_tokens_train_the_same_under_every_strategy(train, blank, tagged, strategy, tied):
@@ -161,6 +162,7 @@ def test_tokens_train_the_same_under_every_strategy(train, blank, tagged, strate
     assert_same_run(train("sft", workers=2, strategy=strategy, **options), train("sft", **options))
 
 
+@pytest.mark.slow
 def test_tokens_train_to_the_same_bytes_with_exact(train, blank, tagged):
     options = {"model": blank[True], "train_data": tagged, "add_tokens": "<a>,<b>", "exact": True}
     options |= {"lora_rank": 2, "max_steps": 3, "precision": "bf16"}

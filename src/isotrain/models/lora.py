@@ -49,7 +49,7 @@ def add_adapters(loaded: Loaded, choice: ModelChoice, plan: WeightPlan = NO_PLAN
         ) from None
     if any("Experts" in type(module).__name__ for module in model.modules()):
         # peft shortens the names, and on loading would take a short one to mean the experts too.
-        config.target_modules = set(targets.modules)
+        config.target_modules = set(targets.modules)  # type: ignore[assignment]
     return adapted
 
 

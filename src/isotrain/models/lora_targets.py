@@ -135,7 +135,7 @@ def describe_targets(model: Any, targets: Targets, choice: ModelChoice) -> list[
 
 def _unsuitable(model: Any) -> dict[str, str]:
     """The modules that get no adapter by default, each with the reason."""
-    found = {}
+    found: dict[str, str] = {}
     if model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder:
         towers = [c for c in model.base_model.children() if any(True for _ in c.parameters())]
         reads_text = [c for c in towers if model.get_input_embeddings() in c.modules()]
@@ -143,7 +143,6 @@ def _unsuitable(model: Any) -> dict[str, str]:
         if reads_text and hasattr(reads_text[0], "config"):
             unused = [tower for tower in towers if tower is not reads_text[0]]
             found |= {name: _TOWER for name, module in model.named_modules() if module in unused}
-            found.pop("lm_head", None)
     for parent_name, parent in model.named_modules():
         children = dict(parent.named_children())
         if "experts" in children or "router" in children:

@@ -45,9 +45,9 @@ class Objective(nn.Module):
         self.model, self.loss, self.autocast = model, loss, autocast
         self.packed = packed
         """Whether the model skips padding, and draws dropout from the seeds in `PassInfo`."""
-        for module in model.modules() if autocast else ():
+        for module in model.modules():
             # transformers sets this on every stack of experts that can use a grouped product.
-            if hasattr(module, "has_gate") and "forward" not in vars(module):
+            if autocast and hasattr(module, "has_gate") and "forward" not in vars(module):
                 module.forward = partial(_with_cast_experts, module, autocast)
 
     def forward(self, batch: Any, info: PassInfo) -> LossOutput:

@@ -16,7 +16,7 @@ import isotrain
 from isotrain import InputError
 from isotrain.runs.storage import Folder
 from tests.support import reference
-from tests.support.runs import Run, Trainer, invoke, largest_difference, rewind
+from tests.support.runs import Run, Trainer, flags, invoke, largest_difference, rewind
 from tests.support.variants import save_model
 
 PARTS = ["", "model", "checkpoints/step-2", "adapter"]
@@ -220,3 +220,10 @@ def test_the_advice_for_training_a_from_scratch_run_further_works(train, tmp_pat
     assert f"--from-scratch ignores the trained weights of {run.model}" in said
     assert "ignores" not in invoke(*words, tmp_path / "further", "--no-from-scratch").stderr
     assert largest_difference(Run(tmp_path / "further").weights, run.weights) == 0
+
+
+@pytest.mark.slow
+def test_verify_takes_a_checkpoint(first, tiny, pooled_workers):
+    options = tiny.recipe("classification") | {"model": first.checkpoint(1), "steps": 4}
+    done = invoke("verify", *flags(options))
+    assert done.exit_code == 0, done.output
