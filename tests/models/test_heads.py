@@ -83,6 +83,12 @@ def test_a_retired_label_has_no_part_in_an_added_one(stored):
     torch.testing.assert_close(rows, torch.stack([(old[0] + old[2]) / 2, old[2], old[0]]))
 
 
+def test_each_added_label_starts_halfway_between_its_own_two_labels(stored):
+    model, load = stored()
+    rows, old = load("abcde", [0, 1, 2]).model.classifier.weight, model.classifier.weight
+    torch.testing.assert_close(rows[3:], torch.stack([old[0] + old[1], old[1] + old[2]]) / 2)
+
+
 def test_a_lone_known_label_still_wins_where_it_won(stored):
     model, load = stored("gpt2")
     winners = model(TOKENS).logits.argmax(-1)

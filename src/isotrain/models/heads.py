@@ -93,7 +93,10 @@ def relabel(model: Any, layers: list[str], head_ids: HeadIds, config: Any) -> li
 
 def _move_rows(stored: Tensor, rows: Tensor, head_ids: HeadIds) -> None:
     kept = [row for row, number in enumerate(head_ids) if number is not None]
-    # A new label's score starts as the mean of the known scores, so it never beats the highest.
-    # The mean of one row would tie with that row, so the dropped rows then count too.
-    rows[:] = (stored[kept] if len(kept) > 1 else stored).mean(0, dtype=torch.float32)
     rows[[number for number in head_ids if number is not None]] = stored[kept]
+    for count, added in enumerate(n for n in range(len(rows)) if n not in head_ids):
+        # Halfway between two rows, a score never beats both. The mean of many rows would be as
+        # safe, but it is near zero and takes hundreds of steps to catch up.
+        pair = [kept[(count + offset) % len(kept)] for offset in (0, len(kept) // 2)]
+        # A lone row would tie with its own mean, so the dropped rows then count too.
+        rows[added] = (stored[pair] if len(kept) > 1 else stored).mean(0, dtype=torch.float32)
