@@ -56,6 +56,9 @@ def session(device: torch.device) -> Iterator[None]:
         replace("accelerator.real_accelerator", "ds_accelerator", accelerator)
         # This would compile a shared-memory all-reduce under the user's home folder.
         replace("comm.torch", "build_shm_op", lambda: None)
+        # In a gloo group, DeepSpeed would reduce CPU copies of CUDA tensors and copy the input back
+        # over ZeRO-3's result, which is a part of that input. gloo takes the tensors as they are.
+        replace("comm.torch", "_needs_cpu_staging", lambda *_: False)
         # With a backend in place, DeepSpeed neither looks for MPI nor starts a group.
         backend = import_module("deepspeed.comm.torch").TorchBackend(None, None, None)
         if hasattr(dist, "all_gather_single"):  # The older functions that it calls then warn.
