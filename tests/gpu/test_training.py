@@ -113,6 +113,22 @@ def test_the_devices_own_backend_sums_what_a_step_shares_and_stays_on_loopback(t
     assert DEVICE in reduced_on
 
 
+def test_attention_avoids_cudnn_while_isotrain_runs_a_model_and_only_then(train, tiny):
+    allowed = []
+
+    def attention(*arguments, real=torch.nn.functional.scaled_dot_product_attention, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return real(*arguments, **options)
+
+    model, data = tiny.model("llama"), tiny.data("sft", 3)
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", attention):
+        train("sft", max_steps=1, gradient_checkpointing=True)
+        isotrain.evaluate(model, data, device=DEVICE)
+        isotrain.predict(model, ["w1"], max_new_tokens=2, device=DEVICE)
+    assert set(allowed) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_run_leaves_the_callers_generator_alone(train):
     generator = torch.cuda if ON_GPU else torch
     before = generator.get_rng_state()

@@ -13,6 +13,7 @@ from isotrain.models.fast import speed_up
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
 from isotrain.workers.base import SharedFolder, Supervision, Worker
+from isotrain.workers.process import attention_for_varying_shapes
 from isotrain.workloads.text.inputs import tokenize
 from isotrain.workloads.text.workload import TextExamples, scores, task_loss
 
@@ -46,7 +47,7 @@ class _EvaluationJob:
         task, device = self.model.task, worker.device
         examples = TextExamples(task, TokenCache(self.cache.local_path()), "eval_data")
         feed = Feed(examples, in_windows(examples), 0, self.model.budget, device)
-        with out_of_memory_explained(INFERENCE_ADVICE):
+        with out_of_memory_explained(INFERENCE_ADVICE), attention_for_varying_shapes():
             model = self.model.load(device)
             speed_up(model, device.type)
             forward = partial(task_loss, task, model)

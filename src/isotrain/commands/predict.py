@@ -22,6 +22,7 @@ from isotrain.models.fast import speed_up
 from isotrain.runs.storage import Folder
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
+from isotrain.workers.process import attention_for_varying_shapes
 from isotrain.workloads.text.tasks.predicting import Answers, Chunk, PredictingTask, Predictor
 
 _CHUNK_ROWS = 512
@@ -94,7 +95,7 @@ class _Loader:
         if not self.task.generated_columns:
             speed_up(loaded, device.type)
         predictor = Predictor(self.task, loaded, self.generation, self.model.budget)
-        return out_of_memory_explained(INFERENCE_ADVICE)(predictor)
+        return out_of_memory_explained(INFERENCE_ADVICE)(attention_for_varying_shapes()(predictor))
 
 
 def _predicted_batches(

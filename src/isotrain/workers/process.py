@@ -1,4 +1,4 @@
-"""Process-wide settings that a strategy needs while it runs.
+"""Process-wide settings that a job needs while it runs.
 
 A single worker runs in the user's own process, so the settings must be undone afterwards.
 """
@@ -56,6 +56,21 @@ def prompt_release(device: torch.device) -> Iterator[None]:
         # The old values can't be read. glibc's automatic tuning converges on these.
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
+@contextmanager
+def attention_for_varying_shapes() -> Iterator[None]:
+    """Keep torch from choosing cuDNN's attention, which it prefers on recent GPUs.
+
+    cuDNN builds a plan for each new shape, which takes longer than a whole step, and rows that
+    are sorted by length give a new shape in almost every pass.
+    """
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 def free_memory(device: torch.device) -> None:

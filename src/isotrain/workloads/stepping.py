@@ -18,6 +18,7 @@ from isotrain.strategies import strategy_class
 from isotrain.strategies.base import Setup
 from isotrain.strategies.objective import Objective
 from isotrain.workers import group
+from isotrain.workers.process import attention_for_varying_shapes
 from isotrain.workloads.base import Workload
 
 _STEPS_SAMPLED_FOR_IDLING = 8
@@ -46,6 +47,7 @@ def open_stepper(
     with (
         generators_restored(),
         torch.enable_grad(),
+        attention_for_varying_shapes(),
         closing(strategy_class(strategy_name, exact=recipe.exact)(setup)) as strategy,
     ):
         packed = strategy.objective.packed
