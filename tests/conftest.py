@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +26,11 @@ def undrawn_reports(request, monkeypatch):
         monkeypatch.setattr("isotrain.runs.report.charts.draw", lambda *_, **__: "")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # The other tests expect CPU workers, so a GPU is used only when tests/gpu runs by itself.
+    gpu_tests = config.rootpath / "tests" / "gpu"
+    if not all(Path(word).resolve().is_relative_to(gpu_tests) for word in config.args):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Read once, when the libraries are imported.
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -1,4 +1,7 @@
-"""These tests run on a CUDA GPU if there is one, and otherwise on the CPU at smaller sizes."""
+"""These tests run on a CUDA GPU if there is one, and otherwise on the CPU at smaller sizes.
+
+Run them with `make test-gpu`. Together with any other tests, they use the CPU.
+"""
 
 import random
 from functools import partial

@@ -1,6 +1,7 @@
 """The adapters for Accelerate, Trainer and Lightning on the device."""
 
 import pytest
+import torch
 
 import isotrain
 from tests.gpu.devices import DEVICE, ON_GPU
@@ -40,8 +41,15 @@ def with_lightning_fsdp(job, resume):
 
 def launch(fit, job, *, resume=False, workers=1):
     def work():
-        outcome = fit(job, resume)
-        assert outcome["weights"].device.type == DEVICE
+        ran_on = set()  # The weights can't tell, as Lightning moves them to the CPU at the end.
+
+        def note(module, inputs):
+            if isinstance(module, torch.nn.LayerNorm):
+                ran_on.add(inputs[0].device.type)
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+            outcome = fit(job, resume)
+        assert ran_on == {DEVICE}
         return {name: outcome[name] for name in ("losses", "eval_loss")} | {
             "weights": outcome["weights"].cpu()
         }
