@@ -53,6 +53,7 @@ class Bench:
             config = transformers.AutoConfig.from_pretrained(work.model)
             with torch.device(self.device):
                 getattr(transformers, kind).from_config(config).save_pretrained(folder)
+            torch.cuda.empty_cache()
             transformers.AutoTokenizer.from_pretrained(work.model).save_pretrained(folder)
         return str(folder)
 
@@ -136,7 +137,8 @@ def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
     measure(1, [base | {"sampling": s, "passes": n} for s in samplers for n in work.micro_batches])
     if bench.device == "cuda":
         best = rates[0][2]
-        loaders = {"arguments": best["arguments"] | {"dataloader_num_workers": 2}}
+        reading = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
+        loaders = {"arguments": best["arguments"] | reading}
         measure(1, [best | {"cudnn_attention": True}, best | loaders])
     if 2 in bench.process_counts:
         measure(2, [trial for _, _, trial in rates if trial["passes"] > 1][:2])

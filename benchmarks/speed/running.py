@@ -68,7 +68,9 @@ def run(
         files = {"output_dir": str(folder / "run"), "result": str(folder / "result.json")}
         content = {**request, **files, "trials": trials, "saves": saves and not steps_only}
         (folder / "request.json").write_text(json.dumps(content))
-        variables = {"ISOTRAIN_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
+        variables = {"ISOTRAIN_CACHE": str(folder / "cache")}
+        if request["device"] == "cpu":  # On a GPU, the peers fetch kernels from the Hub.
+            variables["HF_HUB_OFFLINE"] = "1"
         launcher = [sys.executable]
         if processes > 1:
             launcher += _torchrun(processes, folder)
@@ -130,8 +132,8 @@ def _fork(command: list[str], variables: dict[str, str], log: Path) -> Started:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_LIBRARIES)
     process = context.Process(target=_run_script, args=(command[1:], variables, log))
-    # With the second variable, looking for a GPU doesn't start CUDA, which can't survive a fork.
-    with environment({"HF_HUB_OFFLINE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+    # With this variable, looking for a GPU doesn't start CUDA, which can't survive a fork.
+    with environment(variables | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
         process.start()
     return process.pid, lambda: process.exitcode
 

@@ -112,7 +112,7 @@ _ON_A_CPU = {
 }
 _ON_A_GPU = {
     "banking": replace(
-        _ON_A_CPU["banking"], steps=100, sweep_steps=40, micro_batches=(1,), warm_up=10
+        _ON_A_CPU["banking"], steps=60, sweep_steps=30, micro_batches=(1,), warm_up=10
     ),
     "mixed": replace(
         _ON_A_CPU["mixed"],
@@ -129,7 +129,6 @@ _ON_A_GPU = {
         _ON_A_CPU["sft"],
         title="SmolLM2-1.7B, GSM8K",
         model="HuggingFaceTB/SmolLM2-1.7B",
-        batch=32,
         steps=12,
         sweep_steps=5,
         micro_batches=(1, 2),
