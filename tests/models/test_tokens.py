@@ -9,7 +9,7 @@ import isotrain
 from isotrain.config.registry import STRATEGIES
 from isotrain.models.tokens import untrained_rows
 from tests.support.runs import as_first_release, assert_same_run, rewind
-from tests.support.tiny import make_rows, text_tokenizer, write_rows
+from tests.support.tiny import byte_tokenizer, make_rows, text_tokenizer, write_rows
 from tests.support.variants import (
     END,
     TURN,
@@ -187,3 +187,31 @@ def test_a_resume_refuses_other_added_tokens(train, before, after):
     train("sft", add_tokens=before, **options)
     with pytest.raises(isotrain.InputError, match="--add-tokens was"):
         train("sft", add_tokens=after, **options)
+
+
+@pytest.fixture
+def with_bytes(tmp_path):
+    """A model whose byte-level tokenizer has the token "ab", but splits "abc" after the "a"."""
+    tokenizer = byte_tokenizer(merges=[("b", "c"), ("a", "b")])
+    size = {"n_embd": 4, "n_layer": 1, "n_head": 1, "vocab_size": len(tokenizer)}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**size)).save_pretrained(tmp_path / "m")
+    tokenizer.save_pretrained(tmp_path / "m")
+    return {"model": tmp_path / "m", "train_data": [{"prompt": "ab", "completion": "abc"}]}
+
+
+@pytest.mark.parametrize("token", ["<città>", "ü", ""])
+def test_a_token_that_the_tokenizer_would_garble_is_refused(with_bytes, token):
+    with pytest.raises(isotrain.InputError, match=f"--add-tokens can't add {token!r}"):
+        isotrain.dry_run(**with_bytes, add_tokens=[token])
+
+
+def test_naming_a_known_token_does_not_change_how_other_words_split(with_bytes, tmp_path):
+    isotrain.train(**with_bytes, add_tokens=["ab"], max_steps=1, output_dir=tmp_path / "run")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "run" / "model")
+    assert tokenizer.tokenize("abc") == ["a", "bc"]
+
+
+def test_a_token_that_an_earlier_run_added_and_never_saw_is_learnt(train, blank, tagged):
+    first = train("sft", model=blank[False], add_tokens="<a>,<b>", max_steps=1)
+    second = train("sft", model=first.model, train_data=tagged, lora_rank=2, max_steps=2)
+    assert {ROWS, ROWS + 1} <= set(changed_rows(first.model, second, EMBEDDINGS))

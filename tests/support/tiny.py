@@ -45,10 +45,10 @@ def text_tokenizer(start_token=False):
     )
 
 
-def byte_tokenizer():
-    """A token for each byte, so any text survives. Two newlines make one token."""
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
-    backend = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, [("Ċ", "Ċ")]))
+def byte_tokenizer(merges=(("Ċ", "Ċ"),)):
+    """A token for each byte, so any text survives. By default, two newlines make one token."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, list(merges)))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(

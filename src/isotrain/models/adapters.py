@@ -44,6 +44,11 @@ def read_adapter_config(adapter: Source) -> dict[str, Any]:
             f"{adapter.name} is a {settings.get('peft_type')} adapter, which can't be merged into "
             "a model's weights. Use a LoRA adapter, or the base model."
         )
+    if settings.get("layer_replication"):
+        raise InputError(
+            f"{adapter.name} repeats layers of its base model, so it can't be merged into that "
+            "model's weights. Use an adapter without layer_replication, or the base model."
+        )
     return settings
 
 
@@ -60,8 +65,6 @@ def merged_config(adapter: Source, base: Source) -> Any:
 
 def write_merged(adapter: Source, base: Source, folder: Path, scratch: Path) -> None:
     """Write the config and the merged weights, in fp32."""
-    from peft import PeftModel
-
     from isotrain.models.lora import merge_adapters
 
     config, stored = merged_config(adapter, base), load_config(base)
@@ -77,10 +80,7 @@ def write_merged(adapter: Source, base: Source, folder: Path, scratch: Path) -> 
     for parameter in model.parameters():
         parameter.data = allocate(parameter.shape, spill_to).copy_(parameter)
     try:
-        adapted = PeftModel.from_pretrained(
-            model, adapter.folder, torch_device="cpu", strict_adapter_check="error"
-        )
-        model = merge_adapters(adapted)
+        model = merge_adapters(_with_adapter(model, adapter.folder))
     except MemoryError:
         raise
     except Exception as error:  # Each of peft's methods has errors of its own.
@@ -92,6 +92,20 @@ def write_merged(adapter: Source, base: Source, folder: Path, scratch: Path) -> 
     # A weight that neither of them holds is random. It is left out, so that it is seen as missing.
     random = {name for name in loaded.new_weights if _PREFIX + name not in shapes}
     save_pretrained(model, folder, without=random)
+
+
+def _with_adapter(model: Any, folder: Path) -> Any:
+    from peft import PeftModel
+
+    tables = tuple(f"{_PREFIX}{name}." for name in embedding_tables(model))
+    settings: dict[str, Any] = {"torch_device": "cpu", "strict_adapter_check": "ignore"}
+    adapted = PeftModel.from_pretrained(model, folder, **settings)
+    report = adapted.load_adapter(folder, "default", **settings)  # Only this call gives a report.
+    # peft saves a resized table under several names, and loads it from one of them.
+    unused = [name for name in report.unexpected_keys if not name.startswith(tables)]
+    if unmatched := [*report.missing_keys, *unused]:
+        raise ValueError(f"their layers differ, as {unmatched[0]} shows")
+    return adapted
 
 
 def _auto_class(settings: dict[str, Any], base_config: Any) -> str:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 HeadIds = list[int | None]
 
+_WITHOUT_CLASSES = ("Model", "LM", "Generation", "PreTraining", "QuestionAnswering")
+
 
 @dataclass(frozen=True)
 class HeadChange:
@@ -29,7 +31,7 @@ def has_head(config: Any, kind: str) -> bool:
     if any(name.endswith(kind) for name in names):
         return True
     # People's own classes have any name, but a config with class names comes from a classifier.
-    is_bare = any(name.endswith("Model") for name in names)
+    is_bare = any(name.endswith(_WITHOUT_CLASSES) for name in names)
     return names_its_labels(config) and not is_bare and not has_other_head(config, kind)
 
 

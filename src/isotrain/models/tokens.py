@@ -33,7 +33,7 @@ def are_tied(tables: dict[str, Any]) -> bool:
 def untrained_rows(
     weight: Tensor, used: Collection[int], special: Collection[int]
 ) -> tuple[set[int], set[int]]:
-    """Return the `used` rows that are blank, and those that are copies of another row.
+    """Return the `used` rows that are blank, and those that copy another row or the mean.
 
     Tokens that pretraining never saw all get the same gradients, so they end up almost equal.
     Searching for near copies is slow, so it is done only for the `special` tokens.
@@ -46,7 +46,11 @@ def untrained_rows(
     as_bytes = values.view(f"V{values[0].nbytes}")[:, 0]
     _, kinds, counts = np.unique(as_bytes, return_inverse=True, return_counts=True)
     copied = counts[kinds] > 1
+    # A token that was added and never seen is still where it started, at the mean of the others.
+    from_mean = (rows - rows.mean(0)).norm(dim=1)
+    near_mean = (from_mean <= 2 * _NOISE * from_mean.median()).numpy()
     for batch in torch.tensor(sorted({*used} & {*special}), dtype=torch.int64).split(256):
+        copied[batch.numpy()] |= near_mean[batch.numpy()]
         # Each row is near to itself.
         copied[batch.numpy()] |= ((torch.cdist(rows[batch], rows) <= negligible).sum(1) > 1).numpy()
     return {row for row in used if blank[row]}, {row for row in used if copied[row]}

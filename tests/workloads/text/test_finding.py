@@ -119,16 +119,40 @@ def test_an_adapter_from_elsewhere_gives_pefts_logits(tiny, tmp_path, settings):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_an_adapter_from_elsewhere_may_have_more_tokens(tmp_path):
-    base, tokenizer = reference.load("sft", save_model(tmp_path / "base"))
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [3]}],
+    ids=["frozen tables", "whole tables", "rows"],
+)
+def test_an_adapter_from_elsewhere_may_have_more_tokens(tmp_path, settings, tied):
+    base, tokenizer = reference.load("sft", save_model(tmp_path / "base", tie_word_embeddings=tied))
     tokenizer.add_tokens(["<a>"])
     base.resize_token_embeddings(len(tokenizer))
-    adapted = foreign_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
+    adapted = foreign_adapter(base, tmp_path / "adapter", target_modules=["q_proj"], **settings)
+    for parameter in (p for p in adapted.parameters() if p.requires_grad):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    adapted.save_pretrained(tmp_path / "adapter")
     tokenizer.save_pretrained(tmp_path / "adapter")
     merged, again = reference.load("sft", isotrain.export(tmp_path / "adapter", tmp_path / "out"))
     tokens = again("w1<a>", return_tensors="pt")["input_ids"]
     assert tokens[0, -1] == len(tokenizer) - 1
     torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_whose_layers_the_base_lacks_is_refused(tiny, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny.model("llama"))
+    foreign_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "v_proj"])
+    path = tmp_path / "adapter" / "adapter_config.json"
+    settings = json.loads(path.read_text())
+    for change, cause in [
+        ({"target_modules": ["q_proj"]}, "their layers differ, as .*v_proj"),
+        ({"target_modules": ["q_proj", "v_proj", "k_proj"]}, "their layers differ, as .*k_proj"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "repeats layers"),
+    ]:
+        path.write_text(json.dumps(settings | change))
+        with pytest.raises(InputError, match=cause):
+            isotrain.export(tmp_path / "adapter", tmp_path / "merged")
 
 
 def test_a_classifiers_adapter_brings_its_head_or_is_refused(tiny, tmp_path):

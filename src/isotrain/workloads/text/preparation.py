@@ -62,6 +62,9 @@ class TextPreparation:
         task.head_change = _head_change(task, options, previous)
         if task.head_change.notice:
             emit(Notice(task.head_change.notice))
+        if options.lora_rank and task.head_change.head_ids is not None:
+            emit(Notice("The adapter's labels differ from its base model's. To load it with peft, "
+                        "give the base model the adapter's config.json."))  # fmt: skip
         self._planner = WeightPlanner(task, model, options, previous)
         trial, adds_labels = self._planner.try_options(), task.head_change.adds_labels
         if trial and adds_labels and not trains_any(trial, task.architecture.output_layers()):

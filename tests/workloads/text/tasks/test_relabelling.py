@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
@@ -75,6 +76,8 @@ def origins(run, base):
         (UNNAMED, {"1": None, "2": None, "3": None}, "starts from random weights"),
         (UNNAMED, {"bad": None, "fair": None, "good": None}, "the data has none of them"),
         (NLI, {"a": None, "b": None, "c": None}, "the data has none of them"),
+        (UNNAMED[:2], {"False": "LABEL_0", "True": "LABEL_1"}, "'LABEL_1' to 'True'"),
+        (["1", "1.0", "2"], {"1": "1", "2": "2"}, "Retired, for having no training row: '1.0'."),
         (["value"], {"a": None, "b": None}, "head gives one number"),
     ],
 )
@@ -223,3 +226,29 @@ def test_evaluation_matches_labels_as_training_does(base, capsys):
     assert isotrain.evaluate(model, rows_with([name.title() for name in NLI])) == expected
     assert "6 rows with a label that is matched" in capsys.readouterr().err
     assert isotrain.evaluate(model, rows_with(["0.0", "1.0", "2.0"])) == expected
+
+
+def test_one_new_label_alone_asks_for_rows_of_the_old_ones(base):
+    with pytest.raises(isotrain.InputError, match="add rows of the model's labels, which are 'a'"):
+        isotrain.dry_run(model=base("ab"), train_data=rows_with("c"), task="classification")
+
+
+def test_label_names_in_a_language_models_config_are_not_a_head(base):
+    model = base("ab")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"architectures": ["BertForMaskedLM"]}))
+    assert "keeps its weights" not in isotrain.dry_run(model=model, train_data=rows_with("abc"))
+
+
+@pytest.mark.parametrize("labels", ["abc", "abcd"])
+def test_peft_loads_an_adapter_with_other_labels_as_the_manual_says(train, base, capsys, labels):
+    model = base("bcd")
+    run = train("classification", model=model, train_data=rows_with(labels), lora_rank=2)
+    assert "give the base model the adapter's config.json" in capsys.readouterr().err
+    auto_class = transformers.AutoModelForSequenceClassification
+    config = transformers.AutoConfig.from_pretrained(run.folder / "adapter")
+    loaded = auto_class.from_pretrained(model, config=config, ignore_mismatched_sizes=True)
+    loaded = peft.PeftModel.from_pretrained(loaded, run.folder / "adapter")
+    merged, tokens = auto_class.from_pretrained(run.model), torch.arange(2, 20)[None]
+    assert loaded.config.id2label == dict(enumerate(labels))
+    torch.testing.assert_close(loaded(tokens).logits, merged(tokens).logits, atol=1e-5, rtol=0)

@@ -145,9 +145,20 @@ def _add_tokens(tokenizer: Any, tokens: list[str]) -> None:
     """Add ordinary tokens, which decoding keeps. Each matches text exactly as it is written."""
     from transformers import AddedToken
 
-    known = tokenizer.get_added_vocab() if tokens else {}
-    if new := [AddedToken(token, normalized=False) for token in tokens if token not in known]:
-        tokenizer.add_tokens(new)
+    def encoded(token: str) -> list[int]:
+        return list(tokenizer.encode(token, add_special_tokens=False))
+
+    # Adding a word that is a token already would split every longer word that contains it.
+    known = tokenizer.get_vocab() if tokens else {}
+    if new := [token for token in tokens if encoded(token) != [known.get(token)]]:
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
+    for token in new:
+        if not token or (decoded := tokenizer.decode(encoded(token))).strip() != token.strip():
+            problem = f"would read it back as {decoded!r}" if token else "can't hold an empty one"
+            raise InputError(
+                f"--add-tokens can't add {token!r}: this tokenizer {problem}. Leave it out, or "
+                "spell it in ASCII."
+            )
 
 
 def _fit_to_tokenizer(config: Any, tokenizer: Any) -> None:

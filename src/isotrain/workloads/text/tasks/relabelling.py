@@ -24,10 +24,15 @@ def set_labels(
     """
     stored, kind = dict(config.id2label), auto_class.removeprefix("AutoModelFor")
     known = set(stored.values())
-    is_subset = len(known) > 1 and counts.keys() <= known
+    # A head with both 1 and 1.0 must lose one, or evaluation could match the untrained row.
+    twins = set(map(value_key, known - counts.keys())) & set(map(value_key, counts))
+    is_subset = len(known) > 1 and counts.keys() <= known and not twins
     if not is_subset and len(counts) < 2:
         found = f"only the label {next(iter(counts))!r}" if counts else "no labels"
-        raise InputError(f"{source} has {found}. A classifier needs two; check --label-column.")
+        remedy = "check --label-column"
+        if counts and heads.has_head(config, kind):
+            remedy = f"add rows of the model's labels, which are {listed(stored.values())}"
+        raise InputError(f"{source} has {found}. A classifier needs two; {remedy}.")
     names = stored if is_subset else dict(enumerate(in_order(counts)))
 
     if not heads.has_head(config, kind):
@@ -64,9 +69,12 @@ def set_one_output(config: Any, auto_class: str) -> HeadChange:
 def _match(config: Any, counts: Counter[str], by_number: bool) -> dict[int, str]:
     """Map stored ids to the data's labels."""
     numbers = LabelNumbers(config.id2label, by_number=by_number)
+    unnamed = not heads.names_its_labels(config)
     values = {value_key(name): name for name in counts}
+    if values.keys() == {"false", "true"} and len(numbers.ids) == 2 and unnamed:
+        return {0: values["false"], 1: values["true"]}
     # Labels from 1 to 5 are not the ids of five classes. A head without names may gain ids, though.
-    extends = "0" in values and not heads.names_its_labels(config)
+    extends = "0" in values and unnamed
     if values.keys() <= numbers.ids.keys() or (extends and all(map(str.isdecimal, values))):
         return {number: values[text] for text, number in numbers.ids.items() if text in values}
     matches: dict[int, str] = {}
