@@ -67,6 +67,7 @@ def test_a_continuation_is_a_pipelines_whatever_its_neighbours(tiny, small_chunk
     model = tiny.model(family)
     generator = transformers.pipeline("text-generation", str(model))
     settings = {"max_new_tokens": 8, "do_sample": False, "return_full_text": False}
+    settings["skip_special_tokens"] = False
     expected = [generator(prompt, **settings)[0]["generated_text"] for prompt in PROMPTS]
     assert len(set(expected)) > 2
     for workers, tokens in [(1, 1), (1, 1000), (2, 1000)]:

@@ -19,6 +19,8 @@ class Roles(Table):
     def __init__(self, source: Table, columns: dict[str, str]) -> None:
         self.source, self.sources = source, columns
         self.name, self.columns, self.notes = source.name, list(columns), source.notes
+        types = source.arrow_types
+        self.arrow_types = {role: types[name] for role, name in columns.items() if name in types}
 
     def of(self, rows: Rows) -> Rows:
         return Rows({role: rows.columns[name] for role, name in self.sources.items()}, rows.places)

@@ -66,7 +66,11 @@ def refuse_meaningful(
                 f"The column {name!r} of {table.name} says which tokens to learn, and isotrain "
                 f"can't follow it. To train without that mask, give {ignore}."
             )
-        if key in MEDIA_FIELDS and any(guesser.samples[name]) and _asks_about_it(guesser, columns):
+        if (
+            key in MEDIA_FIELDS
+            and _asks_about_it(guesser, columns)
+            and any(guesser.first_values(name))
+        ):
             raise InputError(
                 f"The column {name!r} of {table.name} goes with the prompts, but isotrain reads "
                 f"only text. To train on the text alone, give {ignore}."

@@ -40,6 +40,9 @@ def test_naming_a_task_does_not_say_which_answer_to_learn(prepare, form, task):
 
 def test_pairs_of_whole_texts_can_be_learnt_as_text(prepare):
     data = [{"chosen": "Human: 2+2? Assistant: 4", "rejected": "Human: 2+2? Assistant: 5"}]
+    data = [data[0] | {"source": "tests"}]
+    with pytest.raises(InputError, match=r"which column .* is the prompt"):
+        prepare(data, None, completion_column="chosen")
     with pytest.raises(InputError, match="is preference data") as error:
         prepare(data, None)
     assert prepare(data, None, **advice(error)).shown == ["H⟦uman: 2+2? Assistant: 4<end>⟧"]
@@ -50,7 +53,9 @@ def test_pairs_are_refused_as_evaluation_data_too(prepare):
         prepare(rows(QUESTION, RIGHT), eval_data=[PAIRS["sharegpt"]])
 
 
-@pytest.mark.parametrize(("good", "bad"), [(True, False), ("TRUE", "FALSE"), (1, 0)])
+@pytest.mark.parametrize(
+    ("good", "bad"), [(True, False), ("TRUE", "FALSE"), (1, 0), (1, -1), ("Good", "Bad")]
+)
 @pytest.mark.parametrize("chats", [True, False])
 def test_answers_labelled_as_bad_are_never_learnt(prepare, chats, good, bad):
     def row(answer, label):
@@ -69,3 +74,10 @@ def test_answers_labelled_as_bad_are_never_learnt(prepare, chats, good, bad):
 def test_columns_of_flags_are_not_preferences(prepare):
     row = {"prompt": "2+2?", "completion": "4", "accepted": "yes", "rejected": "no", "label": "sum"}
     assert prepare([row]).shown == GOOD
+
+
+def test_a_bad_answer_after_many_rows_without_a_label_is_found(prepare):
+    data = rows(QUESTION, RIGHT) * 1001 + rows(QUESTION, WRONG, label=False)
+    with pytest.raises(InputError, match=r"row 1,?002: .* preference data"):
+        prepare(data)
+    assert prepare(data, task="sft").shown == GOOD * 1001

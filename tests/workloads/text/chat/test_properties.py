@@ -7,6 +7,7 @@ from itertools import count, groupby
 
 import pytest
 
+from isotrain.data.sources import open_table
 from isotrain.data.table import Rows
 from tests.workloads.text.chat import templates
 from tests.workloads.text.chat.turns import assistant, rows, user
@@ -112,10 +113,11 @@ def test_answers_follow_their_prompts_and_every_piece_is_used_or_named(prepare, 
     template = getattr(templates, name)
     task = prepare(rows(user("a"), assistant("b")), template, max_length=2048).task
     tokenizer, generator = task.tokenizer, random.Random(name)
+    table = open_table(rows())
     for _ in range(60):
         chat = RandomChat(generator)
         turns, tools = chat.as_saved()
-        encode = task.encoder(None, training=True, decimal=None)
+        encode = task.encoder(table, training=True, decimal=None)
         encoded = encode(Rows({"prompt": [turns], "tools": [tools]}, ["here"]))
         said = " ".join(encoded.tally.sentences())
         spans = [span for example in encoded.examples for span in learnt_spans(example)]

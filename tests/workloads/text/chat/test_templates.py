@@ -129,13 +129,19 @@ def test_a_chat_may_begin_with_the_assistant(prepare):
 
 
 @pytest.mark.parametrize("template", [templates.EVERYTHING, templates.NO_STOP_TOKEN])
+@pytest.mark.parametrize("role", ["user", "tool"])
 def test_a_very_long_chat_is_rendered_only_as_far_as_it_can_be_learnt(
-    prepare, monkeypatch, template
+    prepare, monkeypatch, template, role
 ):
     calls, render = [], ChatTemplate.render
     monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: calls.append(1) or render(*a, **k))
-    turns = [user("a b c d"), assistant("e")]
+    turns = [{"role": role, "content": "a b c d"}, assistant("e")]
     long = prepare(rows(*turns * 500), template, max_length=64)
-    assert len(calls) < 400
+    assert len(calls) < 60
     assert "1 row cut to 64 tokens" in long.said
     assert long.shown == prepare(rows(*turns * 5), template, max_length=64).shown
+
+
+def test_a_setting_that_the_template_lacks_is_named(prepare):
+    data = rows(user("a"), FIELD, chat_template_kwargs={"enable_thinkin": True})
+    assert "the setting 'enable_thinkin'" in prepare(data, templates.REASONING_IS_OFF).said

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import isotrain
 from isotrain import InputError
 from tests.workloads.text.chat import templates
 from tests.workloads.text.chat.turns import (
@@ -49,6 +50,14 @@ FORMS = {
         {"role": "function", "name": "weather", "content": "3"},
         functions=[WEATHER],
     ),
+    **{
+        key: with_call(assistant("", tool_calls=[{"name": "weather", key: {"city": "Oslo"}}]))
+        for key in ("args", "input", "params")
+    },
+    "input_schema": rows(
+        *OPENAI, tools=[{k.replace("parameters", "input_schema"): v for k, v in WEATHER.items()}]
+    ),
+    "pandas": [{"messages": str(OPENAI), "tools": str(TOOLS)}],
     "sharegpt": sharegpt(json.dumps(ASKED)),
     "sharegpt list": sharegpt(json.dumps([ASKED])),
     "sharegpt tags": sharegpt(f"<tool_call>\n{json.dumps(ASKED)}\n</tool_call>"),
@@ -170,6 +179,8 @@ def test_a_model_without_a_template_learns_calls_too(prepare):
     [
         (sharegpt("weather(Oslo)"), "message 2: .* is not a tool call"),
         (sharegpt('{"name": "weather", "arguments": "Oslo"}'), "message 2: .*not a JSON object"),
+        (sharegpt('{"name": "weather", "with": {"city": "Oslo"}}'), "'with' but no arguments"),
+        ([{"messages": str(OPENAI).replace("}, {", "}\n {")}], "row 1: .* not valid JSON"),
         (rows(*OPENAI, tools="weather"), "row 1: 'weather' is not a tool definition"),
     ],
 )
@@ -181,3 +192,26 @@ def test_a_broken_call_or_definition_is_placed(prepare, data, error):
 def test_a_column_of_other_tools_is_only_named(prepare):
     done = prepare([{"prompt": "Hang a shelf", "completion": "Drill.", "tools": "drill, level"}])
     assert "'tools' is not used" in done.said
+
+
+def test_parquets_nulls_are_not_learnt_in_a_completion_either(prepare, tmp_path):
+    calls = [ASKED, {"name": "clock", "arguments": {"zone": "CET"}}]
+    data = [{"prompt": [user("a")], "completion": [assistant("", tool_calls=[c])]} for c in calls]
+    pq.write_table(pa.Table.from_pylist(data), tmp_path / "chats.parquet")
+    assert prepare(tmp_path / "chats.parquet").shown == prepare(data).shown
+
+
+def test_a_calls_other_fields_are_named(prepare):
+    done = prepare(with_call(assistant("", tool_calls=[ASKED | {"mood": "calm"}])))
+    assert done.shown == [EXPECTED]
+    assert "with the field 'mood', which the chat template doesn't use" in done.said
+
+
+def test_tools_that_only_a_late_row_has_are_used(prepare):
+    row = {"prompt": "a", "completion": "b"}
+    assert prepare([row] * 1001 + [row | {"tools": TOOLS}]).shown[-1].startswith(DEFINITIONS)
+
+
+def test_a_prompt_whose_call_the_template_drops_is_refused(byte_model):
+    with pytest.raises(InputError, match="leaves out a tool call"):
+        isotrain.predict(byte_model, rows(*OPENAI[:3]), chat_template=templates.TEXT_ONLY)

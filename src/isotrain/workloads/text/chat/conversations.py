@@ -1,5 +1,6 @@
 """Convert a prompt-completion, chat, ShareGPT or Alpaca row to a `Chat`."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,10 @@ from isotrain.workloads.text.chat.messages import (
     role_of,
 )
 from isotrain.workloads.text.chat.tools import Json, from_cell, read_tools, without_nulls
+
+_LOOKS_LIKE_TURNS = re.compile(
+    r"""\s*\[\s*\{.*?['"](role|from)['"]:\s*['"](user|human|system)['"]"""
+)
 
 
 @dataclass(frozen=True)
@@ -32,20 +37,31 @@ class Chat:
         return replace(self, messages=[*self.messages[:stop], *more])
 
 
-def read_chat(row: dict[str, Any], place: str, *, whole_chats: bool = False) -> Chat:
-    """`row` is keyed by role. With `whole_chats`, a prompt that ends in an answer is complete."""
+def read_chat(
+    row: dict[str, Any], place: str, *, whole_chats: bool = False, padded: bool = False
+) -> Chat:
+    """Read a row that is keyed by role.
+
+    With `whole_chats`, a prompt that ends in an answer needs no completion. `padded` says that the
+    row's nulls stand for missing keys, as in Parquet.
+    """
     left_out = []
     if _is_request(row["prompt"]):
         row = row | {"prompt": row["prompt"]["messages"], "tools": row["prompt"].get("tools")}
     cells = [_listed(row.get(role)) for role in ("prompt", "completion")]
-    # Only a format with fixed fields, such as Parquet, gives a user's turn a place for calls.
-    padded = any(
+    # A user's turn with a place for calls shows that the row once went through such a format.
+    padded |= any(
         isinstance(item, dict) and item.get("role") == "user" and "tool_calls" in item
         for item in cells[0] or []
     )
     turns, completion = (_turns(cell, place, padded=padded) for cell in cells)
     if cells[0] is None:
         request = as_text(row["prompt"], place, "prompt")
+        if _LOOKS_LIKE_TURNS.match(request) and from_cell(request) is request:
+            raise InputError(
+                f"{place}: the prompt looks like a list of messages, but it is not valid JSON. "
+                "Write such a cell with json.dumps, or save the data as JSON Lines."
+            )
         if not is_blank(row.get("input")):
             request += "\n\n" + as_text(row["input"], place, "input")
         turns = [*_history(row.get("history"), place), _turn("user", request)]

@@ -20,6 +20,7 @@ _MARK = re.compile(r"7319(\d{8})8246")  # Digits survive escaping and changes of
 _TEXT_BETWEEN_TAGS = re.compile(r"(<[^<>\s]*>)|(?:(?!<[^<>\s]*>).)+", re.DOTALL)
 _READ_FIELDS = {"role", "content", "tool_calls", *REASONING_FIELDS}
 _LINKS = {"name", "tool_call_id"}
+_CALL_FIELDS = {"id", "index", "type", "function", "name", "arguments"}
 _CONTENT = {
     "system": "a system message",
     "developer": "a developer message",
@@ -50,19 +51,19 @@ def left_out(template: ChatTemplate, chat: Chat, last_turns: Sequence[int]) -> l
         if any(marks.pieces[n].turn not in (last, -1) for n in marks.found(rendered.answer)):
             raise answer_not_found(chat)
         found = marks.found(rendered.prompt + rendered.answer)
-        phrases += marks.missing(found, range(first or -1, last + 1), template)
+        phrases += marks.missing(found, range(first or -1, last + 1), template, _ESSENTIAL)
         first = last + 1
-    return phrases + _unused_fields(template, chat, last_turns)
+    return phrases + _unused_fields(template, chat, last_turns) + _unused_variables(template, chat)
 
 
 def left_out_of_prompt(template: ChatTemplate, chat: Chat) -> list[str]:
     marks = _Marks(chat)
     found = marks.found(template.render(marks.chat, prompt=True))
-    # A template may keep only the recent turns of a prompt, and never their reasoning.
-    answers = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    recent = range(max(answers, default=-1) + 1, len(chat.messages))
-    system = [n for n, m in enumerate(chat.messages) if m["role"] in ("system", "developer")]
-    return marks.missing(found, [-1, *system, *recent], template)
+    # Templates usually drop earlier reasoning, and some keep only the recent messages.
+    lost = marks.missing(found, range(-1, len(chat.messages)), template, {_CALL, _CONTENT["tool"]})
+    return [phrase for phrase in lost if "reasoning" not in phrase] + _unused_variables(
+        template, chat
+    )
 
 
 class _Marks:
@@ -79,14 +80,16 @@ class _Marks:
     def found(self, text: str) -> set[int]:
         return {n for n in map(int, _MARK.findall(text)) if n < len(self.pieces)}
 
-    def missing(self, found: set[int], turns: Sequence[int], template: ChatTemplate) -> list[str]:
+    def missing(
+        self, found: set[int], turns: range, template: ChatTemplate, essential: set[str]
+    ) -> list[str]:
         phrases = []
         for turn in turns:
             for what, numbers in self._numbers.get(turn, {}).items():
                 if numbers <= found:
                     continue
                 whole = what == _CALL or numbers.isdisjoint(found)
-                if whole and what in _ESSENTIAL:
+                if whole and what in essential:
                     raise InputError(
                         f"{self.chat.place}: the chat template leaves out {what}, which changes "
                         f"what the row means. Remove such messages, or {template.remedy}."
@@ -150,15 +153,11 @@ def _unused_fields(template: ChatTemplate, chat: Chat, last_turns: Sequence[int]
         (message["role"], name): last
         for last in reversed(last_turns)
         for message in chat.messages[: last + 1]
-        for name in message
-        if name not in _READ_FIELDS and not (message["role"] == "tool" and name in _LINKS)
+        for name in _other_fields(message)
     }
     phrases = []
     for (role, name), last in fields.items():
-        messages = [
-            {key: value for key, value in m.items() if (m["role"], key) != (role, name)}
-            for m in chat.messages
-        ]
+        messages = [_without(m, name) if m["role"] == role else m for m in chat.messages]
         try:
             bare = exchange(template, replace(chat, messages=messages), last)
         except InputError:
@@ -166,3 +165,25 @@ def _unused_fields(template: ChatTemplate, chat: Chat, last_turns: Sequence[int]
         if bare == exchange(template, chat, last):
             phrases.append(f"with the field {name!r}, which the chat template doesn't use")
     return phrases
+
+
+def _other_fields(message: Message) -> list[str]:
+    known = _READ_FIELDS | (_LINKS if message["role"] == "tool" else set())
+    in_calls = [k for call in message.get("tool_calls", []) for k in call | call["function"]]
+    return [k for k in message if k not in known] + [k for k in in_calls if k not in _CALL_FIELDS]
+
+
+def _without(message: Message, name: str) -> Message:
+    def bare(fields: Message) -> Message:
+        return {key: value for key, value in fields.items() if key != name}
+
+    if name in _CALL_FIELDS or "tool_calls" not in message:
+        return bare(message)
+    calls = [bare(call) | {"function": bare(call["function"])} for call in message["tool_calls"]]
+    return bare(message) | {"tool_calls": calls}
+
+
+def _unused_variables(template: ChatTemplate, chat: Chat) -> list[str]:
+    source = str(template.tokenizer.chat_template)
+    unused = (name for name in chat.variables if not re.search(rf"\b{re.escape(name)}\b", source))
+    return [f"with the setting {name!r}, which the chat template doesn't have" for name in unused]

@@ -6,13 +6,13 @@ Where the template rewrites earlier turns, such as by dropping their reasoning, 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 from isotrain.workloads.text.chat import coverage
 from isotrain.workloads.text.chat.answers import exchange
 from isotrain.workloads.text.chat.conversations import Chat
-from isotrain.workloads.text.chat.messages import END_THINK, THINK
+from isotrain.workloads.text.chat.messages import END_THINK, REASONING_FIELDS, THINK
 from isotrain.workloads.text.chat.template import ChatTemplate
 
 
@@ -47,7 +47,7 @@ def make_examples(
 
 def _texts(template: ChatTemplate, chat: Chat, limit: int) -> tuple[list[_Text], list[str]]:
     texts: list[_Text] = []
-    so_far, notes, full = "", [], False
+    so_far, notes, full, measured = "", [], False, limit
     for turn in chat.answers:
         # Rendering takes time for each answer, so skip those that the limit is sure to cut off.
         if full and turn != chat.answers[-1]:
@@ -59,8 +59,11 @@ def _texts(template: ChatTemplate, chat: Chat, limit: int) -> tuple[list[_Text],
         texts[-1].turns.append(turn)
         texts[-1].pieces += [step.prompt[len(so_far) :], step.answer]
         so_far = step.prompt + step.answer
-        after_user = chat.messages[turn - 1]["role"] == "user"
-        full = after_user and len(step.prompt.split(maxsplit=4 * limit)) > 4 * limit
+        # Later prompts may lack the reasoning in this one, but they have the rest.
+        lasting = step.prompt[: max(0, len(step.prompt) - _open_reasoning(chat, turn))]
+        if len(lasting) > 2 * measured:
+            measured = len(lasting)
+            full = len(template.tokenizer.encode(lasting, verbose=False)) > 2 * limit
         if step.restores_reasoning:
             notes.append(
                 "with reasoning that the chat template drops, but that is learnt because the "
@@ -75,6 +78,13 @@ def _texts(template: ChatTemplate, chat: Chat, limit: int) -> tuple[list[_Text],
         if template.stop_token in content:
             notes.append(f"with {template.stop_token} in an answer, where the model will stop")
     return texts, notes
+
+
+def _open_reasoning(chat: Chat, turn: int) -> int:
+    """The characters that the assistant wrote between the last user's message and `turn`."""
+    recent = takewhile(lambda message: message["role"] != "user", reversed(chat.messages[:turn]))
+    own = (message for message in recent if message["role"] == "assistant")
+    return sum(len(m.get(name, "")) for m in own for name in ("content", *REASONING_FIELDS))
 
 
 def _tokenized(template: ChatTemplate, chat: Chat, text: _Text) -> Iterator[ChatExample]:

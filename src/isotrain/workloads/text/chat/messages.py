@@ -21,7 +21,7 @@ _ROLES = {
     "developer": "developer",
     "tool": "tool",
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
     **dict.fromkeys((_CALL, "tool_call"), _CALL),
     **dict.fromkeys(("observation", "function", "tool_response", "ipython"), "tool"),
 }

@@ -1,5 +1,6 @@
 """Convert tool definitions and tool calls to the form that chat templates take."""
 
+import ast
 import json
 from contextlib import suppress
 from typing import Any
@@ -9,12 +10,18 @@ from isotrain.errors import InputError
 
 Json = dict[str, Any]
 
+_ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
+_SCHEMAS = ("parameters", "input_schema", "inputSchema", "args_schema")
+
 
 def from_cell(value: Any) -> Any:
-    """Parse a list or an object that is written as JSON, as in a CSV cell. Leave other values."""
+    """Parse a list or an object in a CSV cell, as JSON or as pandas writes it. Leave the rest."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+        if value.lstrip().startswith(("[{'", "{'", "[['")):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(value.strip())
     return value
 
 
@@ -36,7 +43,8 @@ def read_tools(value: Any, place: str, *, padded: bool) -> list[Json]:
                 f"{place}: {excerpt(tool)} is not a tool definition. Write each tool as an object "
                 'with a "name", a "description" and "parameters".'
             )
-        if "parameters" in function:
+        if key := next((key for key in _SCHEMAS if key in function), None):
+            function = {"parameters" if k == key else k: part for k, part in function.items()}
             function["parameters"] = from_cell(function["parameters"])
         tools.append(_wrapped(tool, function))
     return tools
@@ -52,9 +60,14 @@ def read_calls(value: Any, place: str) -> list[Json]:
                 f"{place}: {excerpt(call)} is not a tool call. Write each call as a JSON object "
                 'with a "name" and "arguments".'
             )
-        if function.get("arguments") is None:
-            function["arguments"] = function.pop("parameters", None)
-        given = function["arguments"]
+        key = next((key for key in _ARGUMENTS if function.get(key) is not None), "arguments")
+        given = function.pop(key, None)
+        others = [k for k, part in function.items() if part and isinstance(from_cell(part), dict)]
+        if given is None and others:
+            raise InputError(
+                f"{place}: the call to {function['name']} has {others[0]!r} but no arguments. "
+                'Put its arguments under "arguments".'
+            )
         function["arguments"] = {} if is_blank(given) else from_cell(given)
         if not isinstance(function["arguments"], dict):
             raise InputError(

@@ -6,7 +6,7 @@ from isotrain.data.columns import find_column
 from isotrain.workloads.text.chat.conversations import is_chat, is_whole_chat
 from isotrain.workloads.text.chat.tools import from_cell
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
-from isotrain.workloads.text.tasks.preferences import refuse_pairs, verdict_column
+from isotrain.workloads.text.tasks.preferences import find_pair, refuse_pairs, verdict_column
 
 _CHAT_NAMES = ("messages", "conversations", "conversation")
 _REQUEST_NAMES = ("prompt", "instruction", "question", "query", "problem", "input")
@@ -33,6 +33,7 @@ def choose(guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
     taken, whole = [completion] if completion else [], _whole_chat_columns(guesser)
     if "completion" in guesser.named and guesser.by_name("prompt", _REQUEST_NAMES):
         taken += whole  # They have their answers already.
+    taken += filter(None, find_pair(guesser))  # A rejected answer is never the prompt.
     if labelled:
         refuse_pairs(guesser, "sft")
     prompt = (
@@ -49,7 +50,7 @@ def choose(guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
         found = next(filter(None, (find_column(guesser.table, name) for name in names)), None)
         if not found or found in (prompt, completion) or (chats and role in _ALPACA_ONLY):
             continue
-        if role != "tools" or chats or _holds_objects(guesser.samples[found]):
+        if role != "tools" or chats or _holds_objects(guesser.first_values(found)):
             columns[role] = found
     return columns
 

@@ -38,6 +38,12 @@ class ColumnGuesser:
         }
         self.kinds = {name: _kind(name, values) for name, values in self.samples.items()}
 
+    def first_values(self, column: str) -> list[Any]:
+        """Like `samples`, but it reads on if the column is blank in the first rows."""
+        batches = (rows.columns[column] for rows in self.table.batches(_SAMPLE_ROWS))
+        filled = ([value for value in values if not is_blank(value)] for values in batches)
+        return self.samples[column] or next(filter(None, filled), [])
+
     def by_name(self, role: str, usual: Sequence[str], taken: Iterable[str] = ()) -> str | None:
         if role in self.named:
             return self.named[role]

@@ -8,7 +8,7 @@ from isotrain.config.reading import Reading
 from isotrain.data.columns import name_key
 from isotrain.data.selection import ignoring
 from isotrain.data.table import Table
-from isotrain.data.values import excerpt
+from isotrain.data.values import excerpt, is_blank
 from isotrain.data.views import BATCH_ROWS
 from isotrain.errors import InputError
 from isotrain.workloads.text.chat.conversations import is_whole_chat
@@ -19,12 +19,17 @@ _ANSWER = "(?:response|answer|output|completion|messages?|conversations?|text|su
 _CHOSEN, _REJECTED = "chosen|accepted|preferred", "rejected|(?:non-?|dis|un)preferred"
 _BETTER, _WORSE = "good|better|winner|winning", "bad|worse|loser|losing"
 _VERDICT_NAMES = ("label", "kto_tag", "desirable", "is_good")
+_VERDICTS = {
+    **dict.fromkeys(("good", "desirable", "chosen", "accepted", "correct", "thumbsup", "+1"), True),
+    **dict.fromkeys(("bad", "undesirable", "rejected", "incorrect", "thumbsdown", "-1"), False),
+}
+_PROMPT = re.compile("^(prompt|instruction|question|query|problem|input|messages|conversations?)$")
 _ROLES = ("text", "label", "completion")
 
 
 def refuse_pairs(guesser: ColumnGuesser, task: str | None) -> None:
     """Refuse a table of better and worse answers, unless the user said what to take from it."""
-    good, bad = _pair(guesser)
+    good, bad = find_pair(guesser)
     if bad is None:
         return
     asked = guesser.remembered | guesser.named
@@ -40,7 +45,9 @@ def refuse_pairs(guesser: ColumnGuesser, task: str | None) -> None:
         advice = "--task sft"
     elif _holds_whole_chats(guesser, good):
         advice = f"--task sft --prompt-column {shlex.quote(good)}"
-    elif others:
+    elif any(
+        _PROMPT.search(name_key(name)) or guesser.kinds[name] == "messages" for name in others
+    ):
         advice = f"--task sft --completion-column {shlex.quote(good)}"
     else:
         advice = f"--task causal-lm --text-column {shlex.quote(good)}"
@@ -54,15 +61,21 @@ def refuse_pairs(guesser: ColumnGuesser, task: str | None) -> None:
 def verdict_column(guesser: ColumnGuesser) -> str | None:
     """Find a column that marks each row's answer as good or bad, as data for KTO has."""
     name = guesser.by_name("label", _VERDICT_NAMES)
-    values = guesser.samples[name] if name else []
-    return name if values and None not in map(read_switch, values) else None
+    values = {str(value) for value in guesser.first_values(name)} if name else set()
+    three_classes = {"-1", "0"} <= values
+    return name if values and None not in map(_verdict, values) and not three_classes else None
+
+
+def _verdict(value: Any) -> bool | None:
+    return _VERDICTS.get(name_key(str(value)), read_switch(value))
 
 
 def read_verdict(value: Any, place: str) -> bool:
-    if (verdict := read_switch(value)) is None:
+    """A row without a label is an ordinary row, and is learnt."""
+    if (verdict := is_blank(value) or _verdict(value)) is None:
         raise InputError(
-            f"{place}: the label is {excerpt(value)}, where other rows have true for a good answer "
-            "and false for a bad one. Correct it."
+            f"{place}: the label is {excerpt(value)}, where other rows mark their answer as good "
+            "or bad. Correct it."
         )
     return verdict
 
@@ -79,7 +92,9 @@ def refuse_bad_answers(table: Table, column: str, reading: Reading) -> None:
                 )
 
 
-def _pair(guesser: ColumnGuesser) -> tuple[str | None, str | None]:
+def find_pair(guesser: ColumnGuesser) -> tuple[str | None, str | None]:
+    """Return the columns of the better and the worse answers, if the table has them."""
+
     def find(words: str, answer: str) -> str | None:
         pattern = rf"(?:{words})-?{answer}|{_ANSWER}-?(?:{words})"
         named = (name for name in guesser.table.columns if re.fullmatch(pattern, name_key(name)))
@@ -95,7 +110,7 @@ def _pair(guesser: ColumnGuesser) -> tuple[str | None, str | None]:
 
 def _holds_answers(guesser: ColumnGuesser, column: str) -> bool:
     """False for a column of flags, such as whether an application was rejected."""
-    values = guesser.samples[column]
+    values = guesser.first_values(column)
     return not all(read_switch(v) is not None or str(v).lower() in ("yes", "no") for v in values)
 
 

@@ -1,6 +1,7 @@
 """Supervised fine-tuning: the loss is on the answers and their stop tokens only."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from isotrain.config.recipe import Recipe
@@ -76,16 +77,17 @@ class SupervisedFineTuning(GenerativeTask):
         return [*super().encoding_key(training=training), self._whole_chats]
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
-        return self._encode
+        padded = any(kind.num_fields for kind in table.arrow_types.values())
+        return partial(self._encode, padded=padded)
 
     @property
     def _whole_chats(self) -> bool:
         return chat_columns.has_chat_name(self.settings.columns.get("prompt", ""))
 
-    def _encode(self, rows: Rows) -> Encoded:
+    def _encode(self, rows: Rows, *, padded: bool) -> Encoded:
         encoded = Encoded()
         for row, place in zip(by_row(rows.columns), rows.places, strict=True):
-            chat = read_chat(row, place, whole_chats=self._whole_chats)
+            chat = read_chat(row, place, whole_chats=self._whole_chats, padded=padded)
             if "verdict" in row and not read_verdict(row["verdict"], place):
                 encoded.tally.add("skipped for being labelled as a bad answer", place)
             elif not any(says_something(chat.messages[turn]) for turn in chat.answers):
