@@ -16,8 +16,6 @@ from isotrain.data.values import is_blank
 from isotrain.data.views import BATCH_ROWS, Mask
 
 _KINDS = {word: kind for kind, words in SPLIT_WORDS.items() for word in words}
-_KINDS |= {"validate": "validation", "development": "validation"}
-_KINDS |= {f"{word}{gap}out": "test" for word in ("hold", "held") for gap in ("", " ", "-", "_")}
 # Matches "dev", "train set", "val2017", "test_matched" and "PublicTest" in lower case.
 _SPLIT_NAME = re.compile(
     rf"(?:[a-z]+[_-]|public ?|private ?)??({'|'.join(_KINDS)})(?:[ ]?(?:set|data|\d+)|[_-]\w+)?"

@@ -135,6 +135,12 @@ CASES = {
         CLASSIFIER,
     ),
     "unusual names": Case({"d/a.py": "x = 1\n"}, "--data-format", ["x = 1"], "text"),
+    "books and their index": Case(
+        {f"d/{n}.txt": f"{day}\n" * 9 for n, day in enumerate(DAYS)}
+        | {"d/index.csv": "file,title\n0.txt,The first day\n"},
+        "--data-format text",
+        [day for day in DAYS for _ in range(9)],
+    ),
     "two formats": Case(
         tables("d/a.csv") | {"d/a.jsonl": '{"text": "a"}'}, "--data-format csv", ["d/a.csv"]
     ),
@@ -240,3 +246,22 @@ def test_a_classifier_is_not_advised_to_read_a_broken_table_as_text(tmp_path):
     message = message_of(path, {}, CLASSIFIER)
     assert "line 3" in message
     assert "--data-format" not in message
+
+
+def test_a_delimiter_that_cannot_help_is_not_suggested(tmp_path):
+    content = "1 a fine film it is\n0 a bad film\n1 good\n0 no good at all\n"
+    path = write_files(tmp_path, {"a.txt": content}) / "a.txt"
+    assert "other than a space" in message_of(path, {}, CLASSIFIER)
+    message = message_of(path, {"delimiter": " "}, CLASSIFIER)
+    assert "' ' does not split" in message
+    assert "--delimiter" not in message
+
+
+@pytest.mark.parametrize("options", [{}, {"data_format": "text"}])
+def test_a_file_for_each_class_is_read_once_it_is_in_a_folder_of_its_own(tmp_path, options):
+    files = {"films.neg": "so dull\n", "films.pos": "fine\ngood\n"}
+    message = message_of(write_files(tmp_path / "a", files), options, CLASSIFIER)
+    assert re.search("one folder for each class.*--text-unit line", message)
+    write_files(tmp_path / "b", {f"{name[-3:]}/a.txt": text for name, text in files.items()})
+    table = open_table(tmp_path / "b", Reading(text_unit="line"), purpose=CLASSIFIER)
+    assert [row["label"] for row in rows_of(table)] == ["neg", "pos", "pos"]

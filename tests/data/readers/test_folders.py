@@ -70,6 +70,8 @@ def test_other_files_change_no_split_and_are_all_named(tmp_path, clutter, purpos
         ("corpus.txt", "held-out.txt"),
         ("train.txt", "test.csv"),
         ("train.csv", "development.csv"),
+        ("train.csv", "validate.csv"),
+        ("train.csv", "held_out.csv"),
         ("data/train-00000-of-00001.csv", "data/validation-00000-of-00001.csv"),
     ],
 )
@@ -238,3 +240,67 @@ def test_own_code_gets_the_split_that_its_data_is_named_for_and_is_told(tmp_path
         assert [row["text"] for row in indexed.rows_of(tmp_path, name, said.append)] == [file]
         assert f"({file!r}), and not" in said[0]
         assert "--" not in said[0]
+
+
+@pytest.mark.parametrize("extension", ["md", "txt"])
+@pytest.mark.parametrize(
+    "topics",
+    [
+        "api faq install intro testing training",
+        "api config evaluation install intro notes",
+        "api dev/setup development install intro",
+        "config install intro training",
+    ],
+)
+def test_the_topics_of_documents_mark_no_splits_or_companions(tmp_path, topics, extension):
+    names = [f"{topic}.{extension}" for topic in topics.split()]
+    for split in (None, "all", HELD_OUT):
+        assert texts(open_table(named_rows(tmp_path, names), split=split)) == names
+
+
+def test_a_document_that_may_be_a_test_file_is_pointed_out(tmp_path):
+    (note,) = open_table(named_rows(tmp_path, ["a.txt", "b.txt", "test.txt"])).notes
+    assert "'test.txt' is trained on" in note
+
+
+def test_train_and_test_texts_stay_splits_among_many_notes(tmp_path):
+    named_rows(tmp_path, ["train.txt", "valid.txt", "test.txt", *(f"{n}.txt" for n in "abcde")])
+    assert texts(open_table(tmp_path)) == ["train.txt"]
+    assert texts(open_table(tmp_path, split=HELD_OUT)) == ["valid.txt"]
+
+
+@each_purpose
+def test_a_note_on_training_does_not_replace_the_table(tmp_path, purpose):
+    named_rows(tmp_path, ["rows.csv", "training.md"])
+    assert texts(open_table(tmp_path, purpose=purpose)) == ["rows.csv"]
+
+
+@pytest.mark.parametrize("prefixes", [["train_", "val_", "test_"], ["train_"], [""]])
+def test_a_list_of_classes_beside_plain_texts_is_not_the_data(tmp_path, prefixes):
+    files = {"mapping.txt": "0\tsad\n1\tglad\n"}
+    for prefix in prefixes:
+        files[f"{prefix}text.txt"] = "It rained all day.\nWe won.\n" * 2
+        files[f"{prefix}labels.txt"] = "0\n1\n" * 2
+    with pytest.raises(InputError, match=r"can't tell whether.*columns of one table"):
+        open_table(write_files(tmp_path, files), purpose=CLASSIFIER)
+
+
+@pytest.mark.parametrize("data_format", [None, "class-folders"])
+@pytest.mark.parametrize(
+    "classes",
+    ["invalid valid", "design dev support test", "billing sales testing training", "bus train"],
+)
+def test_class_folders_named_like_splits_are_all_classes(tmp_path, classes, data_format):
+    named_rows(tmp_path, [f"{label}/1.txt" for label in classes.split()])
+    for split in (None, HELD_OUT):
+        table = open_table(
+            tmp_path, Reading(data_format=data_format), split=split, purpose=CLASSIFIER
+        )
+        assert [row["label"] for row in rows_of(table)] == classes.split()
+
+
+@pytest.mark.parametrize("tops", [["data", "test"], ["train", "test", "extra"]])
+def test_folders_of_splits_beside_another_folder_are_no_classes(tmp_path, tops):
+    named_rows(tmp_path, [f"{top}/{label}/1.txt" for top in tops for label in ("neg", "pos")])
+    rows = [{"text": f"{tops[0]}/{label}/1.txt", "label": label} for label in ("neg", "pos")]
+    assert rows_of(open_table(tmp_path, purpose=CLASSIFIER)) == rows

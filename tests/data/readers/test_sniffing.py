@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -160,3 +161,9 @@ def test_utf8_is_read_without_loading_chardet(tmp_path):
         "print('chardet' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path]).strip() == b"False"
+
+
+def test_lines_of_two_words_are_texts_to_a_model_that_tags_no_words(tmp_path):
+    content = "lost card\nnew card\n\nstolen card\nbroken card\n"
+    table = open_content(tmp_path / "a.txt", content, purpose=replace(PREDICTION, may_tag=False))
+    assert rows_of(table) == [{"text": line} for line in content.split("\n") if line]

@@ -24,7 +24,7 @@ def find_classes(paths: Sequence[str]) -> dict[str, str]:
         return {}
     depth = max(depths, key=lambda depth: (depths[depth], depth))
     levels = [{own[i] for own in folders.values() if len(own) >= depth} for i in range(depth)]
-    usable = [i for i, names in enumerate(levels) if not all(map(splits_in, names))]
+    usable = [i for i, names in enumerate(levels) if not _are_splits(names, i == depth - 1)]
     if not usable:
         return {}
     # A set for evaluation may have only one class.
@@ -36,6 +36,14 @@ def find_classes(paths: Sequence[str]) -> dict[str, str]:
         and all(own[i] in levels[i] for i in range(level))
         and not _NO_CLASS.fullmatch(own[level])
     }
+
+
+def _are_splits(folders: set[str], innermost: bool) -> bool:
+    """True for train/ and test/, or for data/ and test/ above the classes. valid/ may be a class."""
+    splits = [own[-1] for own in map(splits_in, folders) if own]
+    if not innermost:
+        return len(splits) * 2 >= len(folders)
+    return len(splits) == len(folders) or ("train" in splits and len(splits) * 2 > len(folders))
 
 
 class ClassFileTable(TextTable):

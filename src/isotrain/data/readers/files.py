@@ -15,6 +15,10 @@ from isotrain.data.readers.text import TextTable, describe_unit
 from isotrain.data.table import Table
 from isotrain.errors import InputError, counted
 
+HOW_TO_LABEL = (
+    "Save texts and their labels as the columns of one table with a header, or sort .txt files "
+    "into one folder for each class and, if each line is a row, give --text-unit line."
+)
 _SIGNATURES = {b"PAR1\x15": "parquet", b"PK\x03\x04": "xlsx"}
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as plain .xlsx",
@@ -151,7 +155,8 @@ def _structured(
         prose = reading.text_unit or file.path.lower().endswith((".md", ".rst"))
         if prose and not purpose.needs_labels():
             return {}
-        if guess := Sample(file, reading).guess(expected, purpose.needs_labels):
+        guess = Sample(file, reading).guess(expected, purpose.needs_labels)
+        if guess and (guess.certain or guess.format != "conll" or purpose.may_tag):
             guesses[file.name] = guess
         elif not purpose.needs_labels():
             return {}  # In a corpus, the odd file that looks like a table is text too.
@@ -211,13 +216,15 @@ def _open_file(
 
 def _no_labels(name: str, reading: Reading, files: int) -> InputError:
     if reading.data_format:
-        advice = "Remove --data-format text if it has columns."
+        advice = " Remove --data-format text if the file is a table already."
+    elif reading.delimiter:
+        advice = f" {reading.delimiter!r} does not split its lines into the same number of cells."
     else:
         advice = (
-            "If it is a table, name the character between its cells with --delimiter. Otherwise "
-            "save it as a table with a header, or sort text files into one folder for each class."
+            " If it is a table already, with one character other than a space between its cells, "
+            "name that character with --delimiter."
         )
     return InputError(
         f"{name} {'is' if files == 1 else 'holds'} plain text, which gives only the column "
-        f"'text', and this run needs labels or answers too. {advice}"
+        f"'text', and this run needs labels or answers too. {HOW_TO_LABEL}{advice}"
     )

@@ -10,11 +10,16 @@ from isotrain.data.columns import list_names, name_key
 from isotrain.data.readers import compression
 from isotrain.data.readers.base import DataFile
 from isotrain.data.readers.class_folders import find_classes
-from isotrain.data.readers.files import open_files
+from isotrain.data.readers.files import HOW_TO_LABEL, open_files
 from isotrain.data.readers.formats import format_of, is_table_name
 from isotrain.data.readers.purpose import Purpose
 from isotrain.data.readers.sniffing import Sample
-from isotrain.data.readers.split_names import find_marks, split_of_word
+from isotrain.data.readers.split_names import (
+    find_marks,
+    is_companion,
+    marked_by_chance,
+    split_of_word,
+)
 from isotrain.data.readers.splits import files_of_split
 from isotrain.errors import InputError, counted
 
@@ -22,14 +27,10 @@ _DOCUMENTATION = re.compile(
     r"(readme|licen[sc]e|changelog|notice)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE
 )
 _SUBMISSION = re.compile(r"(sample|example|gender)[-_ ]?submission.*", re.IGNORECASE)
-_COMPANION = re.compile(
-    r"((train|test|dev|val)[a-z]*[-_.])?(notes?\d*|labels?|classes|categories|tags|vocab|ids|stats"
-    r"|label[-_]?(names|map|list)|label2id|id2label|meta(data)?|config|submission|readme)\.\w+",
-    re.IGNORECASE,
-)
 _VAGUE_EXTENSION = re.compile(r"data?|eml|\d*|[0-9a-f]{8,}")
 _MOST_SNIFFED = 25
 _MOST_NOTES = 10
+_WEIGHED_BYTES = 1 << 20
 
 
 def in_natural_order(paths: Iterable[str]) -> list[str]:
@@ -80,13 +81,15 @@ class FileChoice:
         candidates = self._candidates(_without_archives(listed))
         if not candidates:
             advice = " If it has some with unusual names, give --data-format." * bool(listed)
+            if listed and purpose.needs_labels():
+                advice = f" If it has tables with unusual names, give --data-format. {HOW_TO_LABEL}"
             raise InputError(f"{name} holds no data files.{advice}")
 
         classes = self._classes(candidates)
         candidates = list(classes) or self._without_notes(candidates)
         alone = len(candidates) == len(_without_archives(listed))
         paths, split, self.notes = files_of_split(
-            candidates, split, name, purpose, pattern=pattern, alone=alone
+            candidates, split, name, purpose, classes=classes, pattern=pattern, alone=alone
         )
         self.files = [found[path] for path in paths]
         self.labels = {found[path].name: classes[path] for path in paths if path in classes}
@@ -143,21 +146,47 @@ class FileChoice:
         tables = [path for path in paths if is_table_name(path)]
         if self._reading.data_format or len(paths) == 1 or len(tables) == len(paths):
             return paths
+        texts = [path for path in paths if not is_table_name(path)]
+        marks = _clear_marks(paths)
         if self._purpose.needs_labels():
-            return [
-                path
-                for path in paths
-                if is_table_name(path) or self._is_structured(path, needs_labels=True)
-            ] or paths
-        marks = {path for path, mark in find_marks(paths).items() if mark.clear}
-        texts_split = _has_train([p for p in paths if not is_table_name(p)])
+            plain = [path for path in texts if not self._is_structured(path, needs_labels=True)]
+            kept = in_natural_order(set(paths) - set(plain))
+            if kept and not _has_train(kept):
+                divided = _has_train(plain) and len(marks.intersection(plain)) > 1
+                if divided or (not tables and self._outweigh(plain, kept)):
+                    raise self._which_is_data(plain, kept)
+            return kept or paths
+        texts_split = _has_train(texts) and not marked_by_chance(find_marks(paths), paths)
         if texts_split and not _has_train(tables):
             return [path for path in paths if path in marks or not is_table_name(path)]
         outnumber = not self._pattern and len(tables) * 2 >= len(paths)
         if outnumber or marks.intersection(tables):
             return tables
-        few = tables and len(paths) - len(tables) <= _MOST_NOTES
-        return tables if few and not self._holds_only_text(tables[0]) else paths
+        if not tables or len(texts) > _MOST_NOTES or self._holds_only_text(tables[0]):
+            return paths
+        if self._outweigh(texts, tables):
+            raise self._which_is_data(texts, tables)
+        return tables
+
+    def _outweigh(self, texts: list[str], tables: list[str]) -> bool:
+        """Whether the texts are too long to be notes on the tables, which may be their index."""
+        text_bytes, table_bytes = (
+            sum(len(self._found[path].head(_WEIGHED_BYTES)) for path in paths)
+            for paths in (texts, tables)
+        )
+        return table_bytes < _WEIGHED_BYTES and text_bytes > 2 * table_bytes
+
+    def _which_is_data(self, texts: list[str], tables: list[str]) -> InputError:
+        if self._purpose.needs_labels():
+            advice = f"Plain text has no labels. {HOW_TO_LABEL}"
+        elif self._pattern or not self._purpose.has_options:
+            advice = "If the text is, give a pattern that matches only its files."
+        else:
+            advice = "If the text is, give --data-format text."
+        return InputError(
+            f"{self._name}: can't tell whether the data is the text in {list_names(texts)} or the "
+            f"table in {list_names(tables)}. If a table is the data, give its path. {advice}"
+        )
 
     def _holds_only_text(self, path: str) -> bool:
         """Whether plain text can join this table: it has a text column, and no labels."""
@@ -196,14 +225,14 @@ def _with_vague(paths: list[str], purpose: Purpose) -> list[str]:
 def _without_companions(paths: list[str]) -> list[str]:
     """Leave out a sample submission and, beside files of a split, notes and lists of labels."""
     rest = [path for path in paths if not _is(_SUBMISSION, path)] or paths
-    data = [path for path in rest if not _is(_COMPANION, path)]
+    data = [path for path in rest if not is_companion(path)]
     if len(data) == len(rest) or not data:
         return rest
-    if any(mark.clear for mark in find_marks(data).values()):
+    if any(mark.clear for mark in find_marks(data).values()) and _clear_marks(rest):
         return data
     # labels.csv may be one more table among tables, and notes.txt one more text in a corpus.
     tables = any(map(is_table_name, data))
-    return [p for p in rest if not (_is(_COMPANION, p) and is_table_name(p) != tables)]
+    return [p for p in rest if not (is_companion(p) and is_table_name(p) != tables)]
 
 
 def _without_archives(paths: list[str]) -> list[str]:
@@ -212,6 +241,12 @@ def _without_archives(paths: list[str]) -> list[str]:
     for path in paths:
         first.setdefault(compression.EXTENSION.sub("", path), path)
     return list(first.values())
+
+
+def _clear_marks(paths: list[str]) -> set[str]:
+    """Return the paths whose names plainly mark a split."""
+    marks = find_marks(paths)
+    return set() if marked_by_chance(marks, paths) else {p for p in marks if marks[p].clear}
 
 
 def _has_train(paths: Collection[str]) -> bool:

@@ -13,6 +13,8 @@ class Purpose:
     predicting: bool = False
     classes: Collection[str] = ()
     """The labels of the model that predicts."""
+    may_tag: bool = True
+    """False if the model gives no tag to each word, so that lines of two words are no CoNLL."""
     split_option: str = "--train-split"
     """The option that selects another split, for messages."""
     has_options: bool = True

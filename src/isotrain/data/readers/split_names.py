@@ -2,27 +2,44 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from isotrain.data.readers import compression
-from isotrain.data.readers.formats import format_of
+from isotrain.data.readers.formats import format_of, is_table_name
 
 SPLIT_WORDS = {
     "train": ("train", "training", "trn"),
     # CoNLL-2003 calls its validation split testa.
-    "validation": ("validation", "valid", "val", "dev", "devel", "development", "testa"),
-    "test": ("test", "testing", "eval", "evaluation", "tst", "testb", "devtest", "holdout"),
+    "validation": (
+        "validation",
+        "valid",
+        "val",
+        "dev",
+        "devel",
+        "development",
+        "validate",
+        "testa",
+    ),
+    "test": (
+        *("test", "testing", "eval", "evaluation", "tst", "testb", "devtest"),
+        *(f"{word}{gap}out" for word in ("hold", "held") for gap in ("", " ", "-", "_")),
+    ),
 }
 _SPLIT_OF_WORD = {word: split for split, words in SPLIT_WORDS.items() for word in words}
 _FILLER = "data|dataset|set|sets|split|file|files"
 _SPLIT_WORD = re.compile(rf"({'|'.join(_SPLIT_OF_WORD)})(?:{_FILLER})?")
-_ANY_SPLIT_WORD = re.compile("|".join([*_SPLIT_OF_WORD, "h[eo]ld"]))
+_ANY_SPLIT_WORD = re.compile("|".join(_SPLIT_OF_WORD))
 _NO_TEST = re.compile(
     r"test(ament|if|imon|ost)\w*|(la|con|pro|at|de|fas|grea|shor|hot|cu|smar|swee|\w+gh)test"
 )
 _SAYS_NOTHING = re.compile(rf"{_FILLER}|part|shard|of|v|my|final|full|new|clean|small|dat")
+_COMPANION = re.compile(
+    r"((train|test|dev|val)[a-z]*[-_.])?(notes?\d*|labels?|classes|categories|tags|vocab|ids|stats"
+    r"|label[-_]?(names|map|list)|label2id|id2label|meta(data)?|config|submission|readme)\.\w+",
+    re.IGNORECASE,
+)
 
 
 class Mark(NamedTuple):
@@ -71,6 +88,25 @@ def find_marks(paths: Collection[str]) -> dict[str, Mark]:
                 marks[path] = mark
                 settled = mark.clear and divided[parts[:depth]]
     return marks
+
+
+def is_companion(path: str) -> bool:
+    """True for a name such as notes.txt or labels.csv, which may only describe the data."""
+    return bool(_COMPANION.fullmatch(path.rpartition("/")[2]))
+
+
+def marked_by_chance(marks: Mapping[str, Mark], paths: Collection[str]) -> bool:
+    """True if the marks are the topics of a few documents, as testing.md is in a manual."""
+    if len(marks) in (0, len(paths)) or any(map(is_table_name, marks)):
+        return False
+    divided = len({mark.split for mark in marks.values()}) > 1
+    if all(path.lower().endswith((".md", ".rst")) for path in marks):
+        return not divided or len(marks) * 2 <= len(paths)
+    # Unlike "training", "train" beside another split is seldom a topic.
+    if divided and any(m.clear and re.search("train(?!ing)", p.lower()) for p, m in marks.items()):
+        return False
+    others = [p for p in paths if not (p in marks or is_table_name(p) or is_companion(p))]
+    return len(others) > len(marks)
 
 
 def _mark_siblings(names: Collection[str]) -> dict[str, Mark]:

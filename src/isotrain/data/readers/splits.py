@@ -1,6 +1,6 @@
 """Select one split of a dataset, or of the files in a folder."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from isotrain.data.columns import list_names
 from isotrain.data.readers.formats import is_table_name
@@ -9,6 +9,7 @@ from isotrain.data.readers.split_names import (
     SPLIT_WORDS,
     Mark,
     find_marks,
+    marked_by_chance,
     split_of_word,
     splits_in,
 )
@@ -52,17 +53,32 @@ def choose_split(
 
 
 def files_of_split(
-    files: list[str], wanted: str | None, name: str, purpose: Purpose, *, pattern: bool, alone: bool
+    files: list[str],
+    wanted: str | None,
+    name: str,
+    purpose: Purpose,
+    *,
+    classes: Mapping[str, str],
+    pattern: bool,
+    alone: bool,
 ) -> tuple[list[str], str | None, list[str]]:
     """Return the files to read, the name of their split if others are left out, and notes.
 
     `pattern` says that a pattern matched the files, and `alone` that none was skipped beside them.
+    `classes` has the folder that names each file's class, which marks no split.
     """
     if wanted == ALL:
         return files, None, []
-    marks = find_marks(files)
+    names = {path: path for path in files}
+    for path, label in classes.items():
+        names[path] = "/".join(f"/{path}".rsplit(f"/{label}/", 1))[1:]
+    found = find_marks(names.values())
+    marks = {path: found[names[path]] for path in files if names[path] in found}
     notes: list[str] = []
     if wanted in (None, HELD_OUT):
+        if marked_by_chance(marks, files) and (classes or not purpose.needs_labels()):
+            held_out = [path for path, mark in marks.items() if mark.split != "train"]
+            return files, None, _trained_on(held_out, wanted, name, movable=True)
         marks, notes = _without_doubtful(marks, files, wanted, name, purpose)
     if not marks:
         refuse_split(wanted, name, purpose)
@@ -87,12 +103,12 @@ def files_of_split(
     split = choose_split(groups, wanted, name, purpose)
     asked = splits_in(name.rstrip("/").rpartition("/")[2]) or not purpose.has_options
     if wanted is None and split != "train" and not asked:
-        found = f"{name} has no training file, only the {split} split: {list_names(files)}."
+        problem = f"{name} has no training file, only the {split} split: {list_names(files)}."
         if not alone:
             raise InputError(
-                f"{found} Name the file to train on, or give --train-split {split} to use these."
+                f"{problem} Name the file to train on, or give --train-split {split} to use these."
             )
-        notes.append(f"{found} It is trained on.")
+        notes.append(f"{problem} It is trained on.")
     return groups[split], split, notes
 
 
@@ -123,11 +139,15 @@ def _without_doubtful(
             f"{name}: can't tell whether {list_names(likely)} is held out for evaluation. Give "
             "--train-split train to leave it out, or --train-split all to train on it too."
         )
-    note = f"{name}: {list_names(doubtful)} is trained on, though its name may mark a split."
-    if len(marks) < len(files):
-        note += " To leave it out, move it to another folder."
     kept = {path: mark for path, mark in marks.items() if mark.clear}
-    return kept, [note] if wanted is None else []
+    return kept, _trained_on(doubtful, wanted, name, movable=len(marks) < len(files))
+
+
+def _trained_on(paths: list[str], wanted: str | None, name: str, *, movable: bool) -> list[str]:
+    if wanted or not paths:
+        return []
+    advice = " To leave it out, move it to another folder." * movable
+    return [f"{name}: {list_names(paths)} is trained on, though its name may mark a split.{advice}"]
 
 
 def notes_on_list(paths: list[str], wanted: str | None) -> list[str]:

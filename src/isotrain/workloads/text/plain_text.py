@@ -28,7 +28,15 @@ def inference_purpose(options: InferenceOptions, model: Source, *, labelled: boo
     task = options.task or (saved.task if saved else None)
     plain = _takes_plain_text(task, options.named_columns(), lambda: config)
     classes = [] if plain else list((config.id2label or {}).values())
-    return Purpose(lambda: plain, predicting=not labelled, classes=classes, split_option="--split")
+    tagger = any(name.endswith("TokenClassification") for name in config.architectures or [])
+    may_tag = task == "token-classification" if task else tagger
+    return Purpose(
+        lambda: plain,
+        predicting=not labelled,
+        classes=classes,
+        may_tag=may_tag,
+        split_option="--split",
+    )
 
 
 def _takes_plain_text(task: str | None, named: dict[str, str], config: Callable[[], Any]) -> bool:
