@@ -93,6 +93,33 @@ def test_copies_are_split_with_a_warning_if_every_class_has_one_input():
     assert "copies are on both sides" in notices[0]
 
 
+@pytest.mark.parametrize("fraction", [0.1, 0.3])
+def test_a_whole_prompt_is_not_held_out_if_that_is_far_from_the_fraction(fraction):
+    rows = [{"prompt": f"q{n % 2}", "completion": f"a{n}"} for n in range(100)]
+    _, held_out, notices = halves(rows, fraction)
+    without_copies = halves([row | {"prompt": row["completion"]} for row in rows], fraction)[1]
+    assert [row["completion"] for row in held_out] == [row["prompt"] for row in without_copies]
+    assert len(held_out) == 100 * fraction
+    assert "copies are on both sides" in notices[0]
+
+
+def test_the_held_out_part_does_not_shrink_to_the_few_rows_without_copies():
+    rows = [{"prompt": "rare" if n < 2 else "usual", "completion": f"a{n}"} for n in range(100)]
+    assert len(halves(rows, 0.2)[1]) == 20
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_exact_copies_stay_together_when_inputs_cannot(as_chat):
+    rows = [{"prompt": f"q{n % 2}", "completion": f"a{n}"} for n in range(50)] * 2
+    if as_chat:
+        roles = {"prompt": "user", "completion": "assistant"}
+        rows = [{"prompt": [{"role": roles[k], "content": row[k]} for k in row]} for row in rows]
+    train, held_out, notices = halves(rows, 0.1)
+    assert len(held_out) == 10
+    assert not any(row in train for row in held_out)
+    assert "the same label or answer stay on one side" in notices[0]
+
+
 @pytest.mark.parametrize("separator", ["\n", " ", ""])
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_end_of_each_long_text_is_held_out(separator, count):

@@ -23,6 +23,11 @@ def input_hashes(rows: Rows) -> Hashes:
     return np.fromiter(map(_hash, by_row(inputs)), np.uint64)
 
 
+def row_hashes(rows: Rows) -> Hashes:
+    """Hash each whole row, with its label or answer."""
+    return np.fromiter((_hash({"row": repr(row)}) for row in by_row(rows.columns)), np.uint64)
+
+
 def copied(hashes: Hashes, others: Hashes) -> NDArray[np.bool_]:
     """Which of `hashes` are among `others`. Memory grows with `hashes` only."""
     distinct, positions = np.unique(hashes, return_inverse=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from isotrain.data.copies import BLANK, Hashes, copied, input_hashes
+from isotrain.data.copies import BLANK, Hashes, copied, input_hashes, row_hashes
 from isotrain.data.table import Rows, Table
 from isotrain.data.views import BATCH_ROWS, Mask, Subset
 from isotrain.errors import counted
@@ -49,11 +49,21 @@ def split(
     if copied(hashes[held_out], hashes[~held_out]).any():
         gathered = held_out.copy()
         copies = _gather_copies(gathered, hashes, stratum_of, quotas, seed)
-        if gathered.any():
+        if _is_near(gathered, sum(quotas)):
             held_out = gathered
             outcome = f"Copies stay on one side of the split, which holds out {held_out.sum():,}."
         else:
-            outcome = "No input can be spared from training, so copies are on both sides."
+            outcome = (
+                "Holding out whole inputs would be far from --eval-fraction, so copies are on "
+                "both sides."
+            )
+            whole = np.concatenate([row_hashes(rows) for rows in table.batches(BATCH_ROWS)])
+            if copied(whole[held_out], whole[~held_out]).any():
+                gathered = held_out.copy()
+                _gather_copies(gathered, whole, stratum_of, quotas, seed)
+                if _is_near(gathered, sum(quotas)):
+                    held_out = gathered
+                    outcome += " Those that also have the same label or answer stay on one side."
         notices.append(
             f"{table.name}: {counted(copies, 'row')} of {len(hashes):,} with the same input as an "
             f"earlier row. {outcome}"
@@ -95,6 +105,11 @@ def _draw(stratum_of: _Numbers, sizes: list[int], quotas: list[int], seed: int) 
         return chosen
 
     return np.fromiter(map(is_chosen, stratum_of.data), bool, len(stratum_of))
+
+
+def _is_near(held_out: Mask, wanted: int) -> bool:
+    """Whether half to twice the wanted rows are held out, and at most a sixth of all too many."""
+    return wanted / 2 <= int(held_out.sum()) <= wanted + min(wanted, len(held_out) / 6)
 
 
 def _gather_copies(

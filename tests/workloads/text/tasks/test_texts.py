@@ -8,6 +8,7 @@ from isotrain.workloads.text.tasks.texts import text_columns
 LONG = [f"a longer text that goes on for a good many words, number {n}" for n in range(30)]
 SHORT = [f"Little Town {n}" for n in range(30)]
 SENTENCES = [f"five words in row {n}" for n in range(30)]
+PHRASES = [f"Just a few {n}" for n in range(30)]
 DATES = [f"Mon Mar {n + 1} 10:00:00 +0000 2020" for n in range(30)]
 
 
@@ -22,7 +23,9 @@ def choose(columns, **named):
         {"Location": SHORT},
         {"UserName": range(30), "ScreenName": SHORT, "Location": SHORT, "TweetAt": DATES},
         {"author": SHORT},
-        {"product_name": SENTENCES},
+        {"author_name": SHORT},
+        {"full_name": SHORT},
+        {"address": [f"{n} Long Hill Road, Little Town" for n in range(30)]},
         {"user_description": LONG},
         {"wann": DATES},
     ],
@@ -40,6 +43,12 @@ def test_who_where_and_when_are_not_part_of_the_text(others):
         {"question": SENTENCES, "sentence": LONG},
         {"left_name": SHORT, "right_name": SHORT},
         {"anchor": SHORT, "phrase": SHORT},
+        {"query": PHRASES, "product_name": SENTENCES},
+        {"product_name": SHORT, "review_text": LONG},
+        {"context": LONG, "reply": PHRASES},
+        {"q1": SHORT, "q2": LONG},
+        {"job": PHRASES, "resume": LONG},
+        {"user": SENTENCES, "assistant": LONG},
     ],
 )
 def test_two_texts_that_belong_together_are_a_pair(columns):

@@ -21,16 +21,19 @@ _QUESTION_PAIRS = (("question", "sentence"), ("query", "document"))
 _COMPANIONS = {
     *("title", "headline", "heading", "subject", "summary", "question", "query", "claim"),
     *("answer", "prompt", "response", "aspect", "term", "target", "entity", "keyword", "word"),
+    *("product", "item", "reply"),
 }
 # The last word of the name of a column that says who wrote a text, where or when.
 _METADATA = {
-    *("author", "authors", "byline", "by", "user", "username", "name", "screenname", "handle"),
-    *("speaker", "reviewer", "sender", "publisher", "publication", "outlet", "company", "brand"),
+    *("author", "authors", "byline", "by", "user", "username", "screen", "screenname", "handle"),
+    *("speaker", "reviewer", "sender", "publisher", "publication", "outlet"),
     *("location", "place", "city", "state", "region", "country", "address", "venue", "geo"),
     *("date", "time", "datetime", "timestamp", "at", "created", "published", "timezone"),
-    *("url", "link", "path", "file", "filename", "device", "agent", "tags", "hashtags", "bio"),
+    *("url", "link", "path", "file", "filename", "device", "agent"),
 }
-_PROFILE = re.compile(r"(user|author|profile|account) (description|desc|bio)")
+_PROFILE = re.compile(
+    r"(user|author|profile|account) (description|desc|bio|name)|(first|last|full|display) name|bio"
+)
 _DATE = re.compile(r".{0,30}(\b\d\d?:\d\d|\b(19|20)\d\d\b).{0,20}")
 _SENTENCE_WORDS = 5
 
@@ -62,12 +65,20 @@ def text_columns(guesser: ColumnGuesser, taken: list[str]) -> dict[str, str]:
 
 
 def _are_a_pair(guesser: ColumnGuesser, names: list[str]) -> bool:
+    """Two texts are a pair, unless the shorter may be a place or a person."""
     if len(names) != 2:
         return False
-    if any(_words(name).rpartition(" ")[2] in _COMPANIONS for name in names):
+    if _stem(names[0]) == _stem(names[1]) or any(_last_word(n) in _COMPANIONS for n in names):
         return True
-    shorter, longer = sorted(_mean_words(guesser, name) for name in names)
-    return shorter >= _SENTENCE_WORDS or longer <= 1.5 * shorter
+    (shorter, first), (longer, second) = sorted((_mean_words(guesser, n), n) for n in names)
+    only_names = _is_capitalised(guesser, first) and not _is_capitalised(guesser, second)
+    return not (only_names and longer > 2 * shorter)
+
+
+def _is_capitalised(guesser: ColumnGuesser, name: str) -> bool:
+    """Whether most values are like "Leeds" or "New York, NY"."""
+    initials = ["".join(word[0] for word in str(value).split()) for value in guesser.samples[name]]
+    return sum(map(str.isupper, initials)) > len(initials) / 2
 
 
 def _is_metadata(guesser: ColumnGuesser, name: str, texts: list[str]) -> bool:
@@ -76,7 +87,9 @@ def _is_metadata(guesser: ColumnGuesser, name: str, texts: list[str]) -> bool:
         return True
     values, length = guesser.samples[name], _mean_words(guesser, name)
     dates = sum(bool(_DATE.fullmatch(str(value))) for value in values) > 0.9 * len(values)
-    by_name = _words(name).rpartition(" ")[2] in _METADATA
+    # Sentences under "user" or "agent" are what that person says.
+    short = length < _SENTENCE_WORDS or _is_capitalised(guesser, name)
+    by_name = _last_word(name) in _METADATA and short
     twin = any(other != name and _stem(other) == _stem(name) for other in texts)
     return (by_name or dates) and not twin and length < 2 * _SENTENCE_WORDS
 
@@ -88,6 +101,11 @@ def _mean_words(guesser: ColumnGuesser, name: str) -> float:
 def _words(name: str) -> str:
     """Turn "TweetAt" and "tweet_at" into "tweet at"."""
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def _last_word(name: str) -> str:
+    """What a column holds: "author" for both "post_author" and "author_name"."""
+    return _words(name).removesuffix(" name").rpartition(" ")[2]
 
 
 def _stem(name: str) -> str:
