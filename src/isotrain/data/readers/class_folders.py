@@ -24,7 +24,7 @@ def find_classes(paths: Sequence[str]) -> dict[str, str]:
         return {}
     depth = max(depths, key=lambda depth: (depths[depth], depth))
     levels = [{own[i] for own in folders.values() if len(own) >= depth} for i in range(depth)]
-    usable = [i for i, names in enumerate(levels) if not _are_splits(names, i == depth - 1)]
+    usable = _levels_without_splits(levels)
     if not usable:
         return {}
     # A set for evaluation may have only one class.
@@ -38,12 +38,14 @@ def find_classes(paths: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _are_splits(folders: set[str], innermost: bool) -> bool:
-    """True for train/ and test/, or for data/ and test/ above the classes. valid/ may be a class."""
-    splits = [own[-1] for own in map(splits_in, folders) if own]
-    if not innermost:
-        return len(splits) * 2 >= len(folders)
-    return len(splits) == len(folders) or ("train" in splits and len(splits) * 2 > len(folders))
+def _levels_without_splits(levels: list[set[str]]) -> list[int]:
+    """Leave out levels such as train/ and test/, but not the classes valid/ and invalid/."""
+    splits = [[own[-1] for own in map(splits_in, names) if own] for names in levels]
+    last = len(levels) - 1
+    usable = [i for i in range(last) if len(splits[i]) * 2 < len(levels[i])]
+    named, folders = splits[last], len(levels[last])
+    mostly = len(usable) == last and "train" in named and len(named) * 2 > folders
+    return usable if mostly or len(named) == folders else [*usable, last]
 
 
 class ClassFileTable(TextTable):
