@@ -67,7 +67,8 @@ def test_numbers_and_tags_are_a_pipelines(train):
 def test_generation_is_a_pipelines_and_sampling_is_the_cpus(tiny, family):
     model, length = tiny.model(family), {"max_new_tokens": 8}
     generator = pipeline("text-generation", model, do_sample=False, return_full_text=False)
-    expected = [generator(prompt, **length)[0]["generated_text"] for prompt in PROMPTS]
+    settings = length | {"skip_special_tokens": False}
+    expected = [generator(prompt, **settings)[0]["generated_text"] for prompt in PROMPTS]
     assert len(set(expected)) > 2
     assert predictions(model, PROMPTS, **length) == expected
 
