@@ -39,15 +39,20 @@ def peak_mib(status: str) -> float:
     return int(found[1]) / 1024 if found else 0.0
 
 
-def watch(command: list[str], log: Path, stop_when: Callable[[], bool]) -> float:
-    """Run `command`, and return the highest peak memory of its child processes, in MiB."""
+def watch(
+    command: list[str], log: Path, stop_when: Callable[[], bool], *, alone: bool = False
+) -> float:
+    """Run `command`, and return the highest peak memory of its workers, in MiB.
+
+    `alone` says that there is one worker, which runs in the command's own process.
+    """
     peak, stopping = 0.0, False
     with log.open("w") as output:
         driver = psutil.Popen(command, stdout=output, stderr=output)
     try:
         while driver.poll() is None:
             with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
-                for worker in driver.children():
+                for worker in [driver] if alone else driver.children(recursive=True):
                     peak = max(peak, peak_mib(Path(f"/proc/{worker.pid}/status").read_text()))
             if not stopping and stop_when():
                 driver.terminate()

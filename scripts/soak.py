@@ -66,7 +66,7 @@ def kill_once(options, moment, generator):
         if wait_for_moment(moment, run, driver, generator):
             with contextlib.suppress(psutil.NoSuchProcess):
                 family = [psutil.Process(driver.pid)]
-                family += family[0].children()
+                family += family[0].children(recursive=True)
                 victim = generator.choice(family)
                 victim.kill()
                 assert not psutil.wait_procs(family[1:], timeout=60)[1], "a worker is still running"

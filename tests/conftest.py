@@ -36,6 +36,10 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report its frozen objects as leaks.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Importing the libraries creates many objects and little garbage."""

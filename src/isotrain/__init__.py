@@ -13,15 +13,17 @@ if TYPE_CHECKING:
         evaluate,
         export,
         launch,
+        plan,
         predict,
         train,
     )
-    from isotrain.results import LaunchResult, TrainResult
+    from isotrain.results import LaunchResult, PlanResult, TrainResult
 
 __all__ = [
     "InputError",
     "IsotrainError",
     "LaunchResult",
+    "PlanResult",
     "RunError",
     "StoppedError",
     "TrainResult",
@@ -31,6 +33,7 @@ __all__ = [
     "evaluate",
     "export",
     "launch",
+    "plan",
     "predict",
     "train",
 ]

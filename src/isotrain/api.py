@@ -11,7 +11,8 @@ from isotrain.config.layout import Placement
 from isotrain.config.loading import load_options
 from isotrain.errors import InputError
 from isotrain.progress import watching
-from isotrain.results import LaunchResult, TrainResult
+from isotrain.results import LaunchResult, PlanResult, TrainResult
+from isotrain.system.imports import importing, imports_frozen
 
 if TYPE_CHECKING:
     from isotrain.user_loop.base import CurrentWorker
@@ -36,6 +37,16 @@ def dry_run(config: Location | None = None, **options: Any) -> str:
     if _is_own_model(options):
         raise InputError("dry_run is for Hugging Face models. Try your own with max_steps=1.")
     return str(_run("dry_run", commands.TrainOptions, config, options))
+
+
+def plan(config: Location | None = None, **options: Any) -> PlanResult:
+    """Estimate a worker's peak memory in `train` with the same arguments, and fetch no weights.
+
+    For a GPU that this machine lacks, add `device="cuda"` and `device_memory` in GiB.
+    """
+    if _is_own_model(options):
+        raise InputError("plan is for Hugging Face models. Try your own with max_steps=2.")
+    return cast(PlanResult, _run("plan", commands.PlanOptions, config, options))
 
 
 def evaluate(
@@ -67,9 +78,12 @@ def predict(
     return _run("predict", commands.PredictOptions, config, given)
 
 
-def export(checkpoint: Location, output: Location, *, quiet: bool = False) -> str:
-    """Write a run, a checkpoint or an adapter as a plain model folder. Returns its path."""
-    given = {"checkpoint": checkpoint, "output": output, "quiet": quiet}
+def export(checkpoint: Location, output: Location, **options: Any) -> str:
+    """Write a run, a checkpoint or an adapter as a plain model folder. Returns its path.
+
+    `dtype` is "bf16", "fp16" or "fp32". With `adapter_only=True`, the folder is a peft adapter.
+    """
+    given = {"checkpoint": checkpoint, "output": output} | options
     return str(_run("export", commands.ExportOptions, None, given))
 
 
@@ -135,8 +149,10 @@ def _run(
 ) -> Any:
     """Check the options first, since importing a command's module takes seconds."""
     settings = load_options(kind, config, given)
-    with watching(quiet=settings.quiet) as emit:
-        return resolve_name(f"isotrain.commands.{command}:{command}")(settings, emit)
+    with watching(quiet=settings.quiet) as emit, imports_frozen():
+        with importing():
+            function = resolve_name(f"isotrain.commands.{command}:{command}")
+        return function(settings, emit)
 
 
 def _is_own_model(options: Mapping[str, Any]) -> bool:

@@ -28,6 +28,20 @@ class WorkerLostError(RunError):
     """A worker vanished without raising: it was killed, or its machine went away."""
 
 
+class PassTooLargeError(RunError):
+    """A worker ran out of memory, and all workers must start again with smaller passes."""
+
+    def __init__(self, problem: str, smaller_tokens: int) -> None:
+        super().__init__(problem, smaller_tokens)
+        self.problem, self.smaller_tokens = problem, smaller_tokens
+
+    def __str__(self) -> str:
+        return (
+            f"{self.problem} To resume with smaller passes, which give the same model, run the "
+            f"same command with --micro-batch-tokens {self.smaller_tokens}."
+        )
+
+
 class DivergedError(RunError):
     """The loss or the gradient stopped being finite."""
 
@@ -44,3 +58,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:,.{1 if size >= 10 * 2**30 else 2}f} GiB"

@@ -28,6 +28,9 @@ class TrainingStarted:
     threads_per_worker: int
     hardware: str = ""
     """The kinds of processor that the workers are on, separated by semicolons."""
+    micro_batch_tokens: int | None = None
+    fixed_cut: str | None = None
+    """Why the cut into micro-batches is part of the recipe, if it is."""
 
 
 @dataclass(frozen=True)

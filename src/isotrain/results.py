@@ -30,3 +30,36 @@ class LaunchResult:
     """The path or URL of the latest checkpoint that was saved or resumed from."""
     value: Any
     """What the function returned on rank 0."""
+
+
+@dataclass(frozen=True)
+class Alternative:
+    options: dict[str, Any]
+    """The options to change. One that is None is to be left out."""
+    peak_bytes: int
+    pass_tokens: int
+    """Passes grow to fill the memory, so a smaller model need not have a lower peak."""
+    changes_model: bool
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    fits: bool
+    peak_bytes: int
+    """The estimated peak memory of one worker."""
+    parts: dict[str, int]
+    """What `peak_bytes` is made of."""
+    available_bytes: int
+    """The memory that one worker has."""
+    device: str
+    workers: int
+    strategy: str
+    precision: str
+    pass_tokens: int
+    """The tokens in a worker's largest pass."""
+    parameters: int
+    trained_parameters: int
+    alternatives: list[Alternative]
+    """If the run doesn't fit, ways to make it fit. Those that keep the model come first."""
+    notes: list[str]
+    """What was assumed, and what the estimate leaves out."""

@@ -13,7 +13,7 @@ def test_a_recipe_is_tried_on_other_layouts_and_through_an_interruption(train, t
     table = done.stdout.splitlines()[3:6]
     assert [line.split("  ")[0] for line in table] == [
         "2 workers, ddp",
-        "2 workers, fsdp",
+        "2 workers, fsdp, passes of 31 tokens",
         "interrupted, then 2 workers, ddp",
     ]
     assert all(line.endswith("equal within rounding") for line in table)

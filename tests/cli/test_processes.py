@@ -72,7 +72,7 @@ def test_a_signal_saves_and_stops_a_run_that_stays_on_loopback(train, tmp_path, 
 def test_a_signal_during_start_up_leaves_no_process(train, number):
     options = train.options("classification", workers=2, max_steps=3)
     with start("train", *flags(options)) as driver:
-        wait_until(lambda: len(process_tree(driver.pid)) == 3, driver)
+        wait_until(lambda: len(process_tree(driver.pid)) >= 2, driver)
         processes = process_tree(driver.pid)
         driver.send_signal(number)
         assert "Traceback" not in driver.communicate(timeout=15)[1]

@@ -208,7 +208,7 @@ def test_workers_without_rows_change_nothing_and_are_announced(train, tiny, caps
     expected = train("classification", **options)
     assert "idle" not in capsys.readouterr().err
     assert_same_run(train("classification", workers=3, strategy=strategy, **options), expected)
-    assert "1 of 3 workers will idle. Raise --global-batch-size and" in capsys.readouterr().err
+    assert "1 of 3 workers will idle. Raise --global-batch-size to 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -247,18 +247,20 @@ def test_recomputing_activations_changes_nothing(train, alone):
     assert run.model_bytes == expected.model_bytes
 
 
-def test_a_step_reduces_once(train, monkeypatch, tmp_path):
+def test_a_step_sums_its_gradients_once_however_many_passes_it_has(train, monkeypatch, tmp_path):
     def count_reductions(worker):
-        def counting(tensor, real=torch.distributed.all_reduce):
+        def counting(tensor, real=torch.distributed.all_reduce, **options):
             with (tmp_path / f"reductions-{worker.rank}").open("a") as file:
-                file.write("x")
-            return real(tensor)
+                file.write(f"{tensor.numel()}\n")
+            return real(tensor, **options)
 
         return mock.patch("torch.distributed.all_reduce", counting)
 
     before_the_job(monkeypatch, count_reductions)
-    train("causal-lm", max_steps=5, micro_batch_tokens=1, workers=2)
-    assert (tmp_path / "reductions-1").read_text() == "x" * 5
+    run = train("causal-lm", max_steps=5, micro_batch_tokens=1, workers=2)
+    summed = sum(map(int, (tmp_path / "reductions-1").read_text().split()))
+    weights = sum(each.numel() for each in run.weights.values())
+    assert summed / weights == pytest.approx(5, rel=0.1)
 
 
 def test_training_in_this_process_leaves_its_generators_and_threads_alone(train):

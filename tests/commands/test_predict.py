@@ -9,7 +9,7 @@ import transformers
 
 import isotrain
 from isotrain import InputError, RunError
-from isotrain.commands import predict as predict_job
+from isotrain.commands.batch_sizes import CHUNK_ROWS
 from isotrain.workloads.text.tasks.predicting import Predictor
 from tests.support.runs import Run
 from tests.support.tiny import make_rows, sentence, write_rows
@@ -27,8 +27,7 @@ def classifier(tiny, tmp_path_factory):
 
 @pytest.fixture
 def small_chunks(monkeypatch, pooled_workers):
-    monkeypatch.setattr(predict_job, "_CHUNK_ROWS", 4)
-    monkeypatch.setattr(predict_job, "_GENERATION_CHUNK_ROWS", 4)
+    monkeypatch.setitem(CHUNK_ROWS, "cpu", {False: 4, True: 4})
 
 
 def texts_of(rows):
@@ -149,7 +148,7 @@ def test_a_failed_prediction_leaves_no_file_and_goes_on_where_it_was(
     with pytest.raises(RunError, match="the power went"):
         isotrain.predict(**options)
     assert not list(options["output"].parent.iterdir())
-    isotrain.predict(**options)
+    isotrain.predict(**options, micro_batch_tokens=30)
     assert answered == [0, 4, 8, 8, 12, 16]
     assert [json.loads(line) for line in options["output"].read_text().splitlines()] == expected
 

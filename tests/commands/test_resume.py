@@ -166,13 +166,6 @@ def test_changed_data_or_weights_are_refused_but_moved_ones_are_not(options, tin
     assert run_with(options, train_data=moved, model=model).model_bytes == expected
 
 
-def test_another_micro_batch_budget_resumes_with_a_notice(options, capsys):
-    run = rewind(run_with(options), 4)
-    run_with(options, micro_batch_tokens=500)
-    assert "--micro-batch-tokens was 64, now 500. The rows are the same" in capsys.readouterr().err
-    assert run.steps == list(range(1, 10))
-
-
 def test_a_resumed_run_keeps_the_defaults_that_it_started_with(options, monkeypatch):
     options |= {"learning_rate": None}
     run = run_with(options)
@@ -342,13 +335,6 @@ def test_any_checkpoint_can_be_exported_evaluated_and_used_to_predict(options, t
         isotrain.predict(rewind(run, 6), ["w1"])
 
 
-def test_an_export_that_would_not_fit_in_memory_is_the_same(options, tmp_path, monkeypatch):
-    run = run_with(options)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 0}))
-    isotrain.export(run, tmp_path / "spilled")
-    assert (tmp_path / "spilled" / "model.safetensors").read_bytes() == run.model_bytes
-
-
 @pytest.mark.slow
 def test_a_run_folder_holds_no_pickle(options):
     run = run_with(options, workers=2, strategy="zero2")
@@ -378,10 +364,13 @@ def test_a_worker_that_sees_other_storage_is_named_before_step_1(options, tmp_pa
 
 
 @pytest.mark.parametrize("layout", [{}, {"workers": 3, "strategy": "fsdp"}])
-def test_a_checkpoint_of_format_1_still_resumes(tmp_path, monkeypatch, pooled_workers, layout):
+def test_a_checkpoint_of_format_1_still_resumes(
+    tmp_path, monkeypatch, pooled_workers, capsys, layout
+):
     """Never regenerate the fixture. If this fails, a stored run no longer opens."""
     monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
     isotrain.train("recipe.yaml", threads_per_worker=1, device="cpu", **layout)
+    assert capsys.readouterr().err.count("dropout draws other masks") == 1
     run, finished = Run("run"), Run("finished")
     assert [use["first_step"] for use in run.record["layouts"]] == [1, 4]
     assert_same_run(run, finished, weights_within=None)

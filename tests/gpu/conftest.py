@@ -5,24 +5,29 @@ Run them with `make test-gpu`. Together with any other tests, they use the CPU.
 
 import random
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from isotrain.workers.launchers import LAUNCHERS
 from isotrain.workers.machine import claim_device, describe_device
-from tests.gpu.devices import DEVICE, ON_GPU, SharingLauncher
+from tests.gpu.devices import DEVICE, GPUS, ON_GPU, SharingLauncher
 from tests.support import tiny as tiny_models
 
 
 def pytest_report_header():
-    return f"device: {describe_device(torch.device(DEVICE))}, torch {torch.__version__}"
+    device = describe_device(torch.device(DEVICE))
+    return f"device: {device}, GPUs: {GPUS}, torch {torch.__version__}"
 
 
 @pytest.fixture(autouse=True)
-def on_the_device(pooled_workers, monkeypatch):
+def on_the_device(request, pooled_workers, monkeypatch):
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if parameters.get("strategy", "").startswith("zero") and not find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
     claim_device(DEVICE, 0)
-    if torch.cuda.device_count() == 1:
+    if ON_GPU:
         monkeypatch.setitem(LAUNCHERS, "local", f"{SharingLauncher.__module__}:SharingLauncher")
 
 
@@ -42,11 +47,11 @@ def large(tmp_path_factory):
     width, longest = (128, 500) if ON_GPU else (16, 24)
     folder = tmp_path_factory.mktemp("large")
 
-    def options(task):
-        model, data = folder / task, folder / f"{task}.jsonl"
+    def options(task, family=None):
+        family = family or {"causal-lm": "gpt2", "sft": "llama"}.get(task, "bert")
+        model, data = folder / f"{task}-{family}", folder / f"{task}.jsonl"
         if not model.exists():
             torch.manual_seed(0)
-            family = {"causal-lm": "gpt2", "sft": "llama"}.get(task, "bert")
             size = {"hidden_size": width, "max_position_embeddings": 2 * longest}
             for part in tiny_models.build(family, 0.3, **size, initializer_range=0.05):
                 part.save_pretrained(model)

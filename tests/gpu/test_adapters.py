@@ -1,5 +1,7 @@
 """The adapters for Accelerate, Trainer and Lightning on the device."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -58,11 +60,12 @@ def launch(fit, job, *, resume=False, workers=1):
     return isotrain.launch(work, **layout, quiet=True).value
 
 
+NEEDS_LIGHTNING = pytest.mark.skipif(not find_spec("lightning"), reason="it is not installed")
 ADAPTERS = [
     with_accelerate,
     with_trainer,
-    with_lightning,
-    with_lightning_fsdp,
+    pytest.param(with_lightning, marks=NEEDS_LIGHTNING),
+    pytest.param(with_lightning_fsdp, marks=NEEDS_LIGHTNING),
 ]
 
 
@@ -78,7 +81,7 @@ def test_a_resume_draws_the_same_dropout(fit):
     assert_same(launch(fit, job, resume=True), unbroken, cases.STEPS - 4)
 
 
-@pytest.mark.parametrize("fit", [with_accelerate, with_trainer, with_lightning])
+@pytest.mark.parametrize("fit", ADAPTERS[:3])
 def test_two_workers_draw_the_same_dropout_as_one(fit):
     job = Job(noisy=True)
     assert_same(launch(fit, job, workers=2), launch(fit, job))

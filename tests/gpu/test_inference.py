@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import isotrain
-from tests.gpu.devices import DEVICE
+from tests.gpu.devices import AMPERE, DEVICE
 from tests.support import reference
 from tests.support.tiny import make_rows
 
@@ -14,7 +14,7 @@ PROMPTS = ["w1", "w1 w2 w3 w4 w5", " ".join(["w7 w9"] * 10), "w3 w1", "w20 w21 w
 
 
 def predictions(*arguments, **options):
-    rows = isotrain.predict(*arguments, **{"device": DEVICE} | options)
+    rows = isotrain.predict(*arguments, **{"device": DEVICE, "precision": "fp32"} | options)
     return [row["prediction"] for row in rows]
 
 
@@ -35,7 +35,8 @@ def test_evaluation_gives_the_stock_models_loss(train, tiny, tmp_path, task):
 
     assert run.column("eval_loss") == [pytest.approx(expected, abs=1e-5)]
     on_cpu = isotrain.evaluate(run, data, device="cpu")
-    assert isotrain.evaluate(run, data, device=DEVICE) == pytest.approx(on_cpu, abs=1e-4)
+    in_fp32 = isotrain.evaluate(run, data, device=DEVICE, precision="fp32")
+    assert in_fp32 == pytest.approx(on_cpu, abs=1e-4)
     assert on_cpu["loss"] == pytest.approx(expected, abs=1e-5)
     in_bf16 = isotrain.evaluate(run, data, device=DEVICE, precision="bf16")
     assert in_bf16["loss"] == pytest.approx(expected, rel=3e-2)
@@ -46,11 +47,13 @@ def test_classes_and_scores_are_a_pipelines(train):
     texts = [row["text"] for row in make_rows("classification", 12, seed=4)]
     expected = pipeline("text-classification", run.model)(texts)
     scores = [answer["score"] for answer in expected]
-    rows = isotrain.predict(run, texts, device=DEVICE)
+    rows = in_fp32 = isotrain.predict(run, texts, device=DEVICE, precision="fp32")
     assert [row["prediction"] for row in rows] == [answer["label"] for answer in expected]
     assert [row["score"] for row in rows] == pytest.approx(scores, abs=1e-5)
     rows = isotrain.predict(run, texts, device=DEVICE, precision="bf16")
     assert [row["score"] for row in rows] == pytest.approx(scores, abs=3e-2)
+    assert rows != in_fp32
+    assert isotrain.predict(run, texts, device=DEVICE) == (rows if AMPERE else in_fp32)
 
 
 def test_numbers_and_tags_are_a_pipelines(train):

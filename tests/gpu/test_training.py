@@ -10,7 +10,7 @@ import torch.distributed as dist
 import isotrain
 from isotrain import RunError
 from isotrain.workers import group, process
-from tests.gpu.devices import DEVICE, ON_GPU
+from tests.gpu.devices import AMPERE, DEVICE, GPUS, ON_GPU
 from tests.support import reference
 from tests.support.network import beyond_loopback, listening_sockets
 from tests.support.runs import assert_same_run, before_the_job, interrupted_at, largest_difference
@@ -53,9 +53,8 @@ def test_adamw_with_clipping_follows_a_plain_loop(train):
 
 def test_the_defaults_choose_a_gpu_and_bf16_where_there_are_any(train):
     run = train("classification", device="auto", precision=None, max_steps=1)
-    bf16 = ON_GPU and torch.cuda.get_device_capability() >= (8, 0)
     recipe = run.record["recipe"]
-    assert (recipe["device_type"], recipe["precision"]) == (DEVICE, "bf16" if bf16 else "fp32")
+    assert (recipe["device_type"], recipe["precision"]) == (DEVICE, "bf16" if AMPERE else "fp32")
 
 
 @pytest.mark.parametrize("task", ["classification", "sft"])
@@ -85,6 +84,7 @@ def test_gradient_checkpointing_repeats_the_same_dropout(train, large, task):
         ("causal-lm", 2, "zero2"),
         ("sft", 1, "zero3"),
         ("sft", 2, "zero3"),
+        *[("sft", GPUS, strategy) for strategy in ("ddp", "fsdp") if GPUS > 2],
     ],
 )
 def test_the_layout_does_not_change_a_model_with_dropout(train, large, task, workers, strategy):

@@ -5,9 +5,12 @@ import psutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
+import isotrain
 from isotrain import InputError
-from isotrain.models.building import Architecture, ready_for_inference, save_pretrained
+from isotrain.models.building import Architecture, ready_for_inference
+from isotrain.models.saving import save_model
 
 
 def architecture_of(folder):
@@ -32,6 +35,29 @@ def test_stored_weights_stay_in_their_mapped_file(tiny, dtype):
     assert all(any(p.data_ptr() in mapped for mapped in ranges) for p in model.parameters())
 
 
+def test_prediction_keeps_in_fp32_what_transformers_does(tiny, monkeypatch):
+    folder, strict = tiny.model("llama"), "_keep_in_fp32_modules_strict"
+    monkeypatch.setattr(transformers.LlamaForCausalLM, strict, ["input_layernorm"])
+    model = ready_for_inference(
+        architecture_of(folder), folder, torch.device("cpu"), torch.bfloat16
+    )
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    types = [[weight.dtype for weight in each.parameters()] for each in (model, stock)]
+    assert types[0] == types[1]
+    assert set(types[0]) == {torch.float32, torch.bfloat16}
+
+
+def test_a_converted_bin_file_stores_a_tied_weight_once(tiny, tmp_path):
+    folder = shutil.copytree(tiny.model("gpt2"), tmp_path / "model")
+    weights = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    torch.save(weights, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    isotrain.export(folder, tmp_path / "half", dtype="bf16")
+    assert weights.keys() - load_file(tmp_path / "half/model.safetensors").keys() == {
+        "lm_head.weight"
+    }
+
+
 def test_damaged_weights_are_named(tiny, tmp_path):
     folder = shutil.copytree(tiny.model("gpt2"), tmp_path / "model")
     for content in (b"version https://git-lfs", (folder / "model.safetensors").read_bytes()[:-50]):
@@ -41,15 +67,9 @@ def test_damaged_weights_are_named(tiny, tmp_path):
 
 
 def test_saving_does_not_import_deepspeed(tiny, tmp_path, monkeypatch):
+    folder = tiny.model("gpt2")
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     monkeypatch.setattr("accelerate.utils.other.is_deepspeed_available", lambda: True)
-    save_pretrained(architecture_of(tiny.model("gpt2")).fresh(), tmp_path)
+    model = architecture_of(folder).pretrained(folder).model
+    save_model(model, lambda parameter: parameter, tmp_path)
     assert (tmp_path / "model.safetensors").is_file()
-
-
-def test_saving_leaves_transformers_as_it_was(tiny, tmp_path):
-    from transformers import modeling_utils
-
-    unwrap = modeling_utils.unwrap_model
-    save_pretrained(architecture_of(tiny.model("gpt2")).fresh(), tmp_path)
-    assert modeling_utils.unwrap_model is unwrap

@@ -138,8 +138,8 @@ def test_experts_compute_in_bf16_under_bf16(train, models, changes):
     real = torch.nn.functional.grouped_mm
     with mock.patch.object(torch.nn.functional, "grouped_mm", wraps=real) as product:
         run = train("sft", model=models("mixtral"), precision="bf16", max_steps=1, **changes)
-    assert {values.dtype for call in product.call_args_list for values in call.args} == {
-        torch.bfloat16
-    }
+    # The trial before step 1 runs in fp32, without gradients.
+    trained = [call.args for call in product.call_args_list if call.args[0].requires_grad]
+    assert {values.dtype for inputs in trained for values in inputs} == {torch.bfloat16}
     exact = train("sft", model=models("mixtral"), max_steps=1, **changes)
     assert run.column("grad_norm") == pytest.approx(exact.column("grad_norm"), rel=0.1)

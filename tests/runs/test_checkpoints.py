@@ -36,7 +36,7 @@ def test_any_range_is_read_back_however_it_was_written(checkpoints, monkeypatch,
 
 
 def test_safetensors_reads_a_file_of_mixed_types_and_names(checkpoints):
-    tensors = {f"größe.{t}": torch.arange(3).to(t) for t in slices._DTYPES.values()}
+    tensors = {f"größe.{t}": torch.arange(3).to(t) for t in slices.DTYPES.values()}
     pieces = [Slice(name, "weight", (3,), 0, values) for name, values in reversed(tensors.items())]
     checkpoint = save(checkpoints, 1, pieces)
     (file,) = checkpoint.files

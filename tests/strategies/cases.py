@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 VOCABULARY = 37
 
@@ -23,6 +24,7 @@ class Case:
     bf16: bool = False
     frozen_dtype: torch.dtype = torch.float32
     checkpointing: bool = False
+    known_family: bool = False
     micro_batches: tuple[int, ...] = (5, 3, 4, 1)
     """How many each step has. One is fewer than the workers."""
     heads: tuple[int, ...] = (0,)
@@ -31,12 +33,15 @@ class Case:
     @property
     def bucket_elements(self):
         """Fewer than the largest parameter has, and more than several small ones."""
-        return 64 if self.model == "odd" else 512
+        return {"odd": 64, "reentrant": 8}.get(self.model, 512)
 
     def build(self):
         with torch.random.fork_rng():
             torch.manual_seed(0)
             model = MODELS[self.model]()
+            for name, parameter in model.named_parameters() if self.known_family else ():
+                if "norm" in name.lower():  # They start at values that bf16 holds exactly.
+                    parameter.data += torch.rand(parameter.shape)
         if self.checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
         return model.train()
@@ -94,6 +99,16 @@ class Odd(nn.Module):
         for index in (0, 1, 1, 2):
             hidden = functional.dropout(self.layers[index](hidden).tanh_(), 0.2, self.training)
         return self.head(hidden * self.gain * self.scale)
+
+
+class Reentrant(Odd):
+    """Its middle layer gets one gradient from the backward pass, and two from nested ones."""
+
+    def forward(self, tokens, head):
+        hidden = self.layers[0](self.embedding(tokens))
+        for _ in range(2):
+            hidden = checkpoint(self.layers[1], hidden, use_reentrant=True)
+        return self.head(self.layers[2](self.layers[1](hidden)))
 
 
 class Forked(nn.Module):
@@ -182,6 +197,7 @@ ARCHITECTURES = {
 MODELS = {
     **{name: partial(language_model, name) for name in ARCHITECTURES},
     "odd": Odd,
+    "reentrant": Reentrant,
     "gpt2": gpt2,
     "lora": lora,
     "forked": lambda: Forked(as_blocks=False),

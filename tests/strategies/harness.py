@@ -10,7 +10,7 @@ import torch
 
 from isotrain.config.recipe import Optimization
 from isotrain.config.registry import STRATEGIES
-from isotrain.strategies import strategy_class
+from isotrain.strategies import buckets, strategy_class
 from isotrain.strategies.base import Setup
 from isotrain.strategies.deepspeed_adapter import BUCKET_ELEMENTS
 from isotrain.strategies.objective import LossOutput, Objective, PassInfo
@@ -44,7 +44,8 @@ def summed_loss(model, batch, info):
 
 def open_strategy(name, case):
     def build():
-        return Objective(case.build(), summed_loss, torch.bfloat16 if case.bf16 else None)
+        autocast = torch.bfloat16 if case.bf16 else None
+        return Objective(case.build(), summed_loss, autocast, packed=case.known_family)
 
     rule = UpdateRule(
         Optimization(
@@ -58,8 +59,11 @@ def open_strategy(name, case):
 
 
 def open_with_buckets(name, setup, elements):
-    """Tiny models need tiny buckets to take the paths through DeepSpeed that large ones do."""
-    with patch.dict(BUCKET_ELEMENTS, cpu=elements):
+    """Tiny models need tiny buckets to take the paths that large ones do."""
+    with (
+        patch.dict(BUCKET_ELEMENTS, cpu=elements),
+        patch.dict(buckets.BUCKET_ELEMENTS, cpu=elements),
+    ):
         return closing(strategy_class(name)(setup))
 
 
@@ -101,6 +105,8 @@ def take_step(strategy, case, step, scale=1.0):
         loss = strategy.forward(batch, ON_CPU)[0] * weight
         strategy.backward(loss, last=position == len(rounds))
         total += loss.detach()
+    strategy.finish_passes()
+    assert group.gather(step) == [step] * group.world_size()  # As the engine gathers its counts.
     norm, total = strategy.update(case.rate(step), total)
     return total.item(), norm.item()
 

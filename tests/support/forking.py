@@ -55,7 +55,7 @@ class ForkServer:
         try:
             with theirs:
                 socket.send_fds(self._requests, [b"."], [theirs.fileno(), *descriptors.values()])
-            channel.send((command[1:], dict(env), cwd, list(descriptors), os.getpid()))
+            channel.send((command[1:], dict(env), cwd, list(descriptors)))
             return _Forked(command, channel)
         except (EOFError, ConnectionError):
             self._log.seek(0)
@@ -138,10 +138,9 @@ def _become_new_process(channel, received):
     import numpy as np
     import torch
 
-    server = os.getppid()
     os.setsid()
     with channel:
-        arguments, environment, cwd, numbers, requester = channel.recv()
+        arguments, environment, cwd, numbers = channel.recv()
         channel.send({"pid": os.getpid()})
 
     # Move every descriptor out of the way first, in case one has another's wanted number.
@@ -160,10 +159,6 @@ def _become_new_process(channel, received):
     # Python reseeds its own generator after a fork, but these two don't.
     np.random.seed()
     torch.default_generator.seed()
-    # A worker ends when its parent is no longer the driver. The server ends with the driver, so
-    # it can stand in for it.
-    real_parent = os.getppid
-    os.getppid = lambda: requester if real_parent() == server else real_parent()
     return arguments
 
 

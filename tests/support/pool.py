@@ -2,25 +2,25 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import tempfile
 from pathlib import Path
 
 from isotrain.workers.base import Supervision
+from isotrain.workers.fork_server import ForkServer
 from isotrain.workers.launchers import LAUNCHERS
 from isotrain.workers.local import LocalLauncher
 from isotrain.workers.machine import usable_cores
 from isotrain.workers.worker_group import WorkerGroup
-from tests.support.forking import ForkServer, forked_from
 from tests.support.heap import freeze_new_imports
 
 # DeepSpeed is left out, because it must first be imported with the settings that isotrain gives it.
-_IMPORTS = """
-import torch._dynamo, torch.distributed.fsdp
-import accelerate, peft, sklearn.metrics
-from transformers import BertModel, GPT2Model, LlamaModel
-import isotrain.api, isotrain.commands.train
-"""
+_IMPORTS = [
+    *("torch._dynamo", "torch.distributed.fsdp", "accelerate", "peft", "sklearn.metrics"),
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")),
+    *("isotrain.api", "isotrain.commands.supervising", "isotrain.workloads.text.preparation"),
+]
 
 
 class WorkerPool:
@@ -29,7 +29,7 @@ class WorkerPool:
     def __init__(self):
         self._groups = {}
         self._servers = []
-        self._environment = dict(os.environ)  # Before any test changes it.
+        self._environment = os.environ | {"OMP_NUM_THREADS": "1"}  # Before any test changes it.
         self._logs = tempfile.TemporaryDirectory(prefix="pool-logs-")
 
     def run(self, workers, job, *, threads=None):
@@ -44,15 +44,9 @@ class WorkerPool:
         return self._groups[key]
 
     def _start(self, workers, device_type):
-        group = _PooledGroup(workers, device_type)
-        if device_type == "cpu":
-            # Forks of one server hash strings alike. With two servers, workers still disagree on
-            # the order of a set, as fresh processes do.
-            while len(self._servers) < min(workers, 2):
-                self._servers.append(ForkServer(_IMPORTS, self._environment))
-            with forked_from(*self._servers):
-                group.warm_up([], threads=1)
-        return group
+        while len(self._servers) < min(workers, 2):
+            self._servers.append(ForkServer(_IMPORTS, self._environment))
+        return _PooledGroup(workers, device_type, _InTurn(self._servers))
 
     def install(self, monkeypatch):
         """Make the local launcher that `open_launcher` returns use this pool's groups."""
@@ -67,6 +61,17 @@ class WorkerPool:
         self._logs.cleanup()
 
 
+class _InTurn:
+    """Forks of one server hash strings alike. With two servers, workers disagree on the order of a
+    set, as they do on Ray and under torchrun."""
+
+    def __init__(self, servers):
+        self.scratch, self._turns = servers[0].scratch, itertools.cycle(servers)
+
+    def fork(self, connection):
+        return next(self._turns).fork(connection)
+
+
 class _PooledGroup(WorkerGroup):
     def run(self, job, *arguments):
         return super().run(functools.partial(_with_frozen_imports, job), *arguments)
@@ -79,6 +84,10 @@ def _with_frozen_imports(job, worker):
 
 class PooledLauncher(LocalLauncher):
     pool = None
+
+    def warming_up(self, modules):
+        self.hardware()
+        return contextlib.nullcontext()
 
     def worker_group(self, size, device_type):
         return contextlib.nullcontext(self.pool.group(size, device_type))

@@ -194,13 +194,13 @@ def test_workers_stay_on_loopback_and_die_with_a_killed_driver(tmp_path, moment)
         stdout=subprocess.PIPE,
     ) as driver:
         try:
-            jobs.wait_until(lambda: len(process_tree(driver.pid)) >= 3)
+            jobs.wait_until(lambda: len(process_tree(driver.pid)) >= 2)
             if moment == "in a collective":
                 assert driver.stdout.readline() == b"running\n"
                 sockets = listening_sockets(driver.pid)
                 assert sockets
                 assert beyond_loopback(sockets) == []
-                for worker in psutil.Process(driver.pid).children():
+                for worker in psutil.Process(driver.pid).children(recursive=True):
                     assert os.getpgid(worker.pid) != os.getpgid(driver.pid)
             processes = process_tree(driver.pid)
         finally:

@@ -72,7 +72,7 @@ def compare(first: Folder, second: Folder) -> Comparison:
         settings=runs[0].record.differences(runs[1].record, "{} is {} in A and {} in B")
     )
     found.steps = min(len(run.lines) for run in runs)
-    bounds = BOUNDS["bf16" if all(r.record.recipe.precision == "bf16" for r in runs) else "fp32"]
+    bounds = BOUNDS["fp32" if any(r.record.recipe.precision == "fp32" for r in runs) else "bf16"]
     differences = [
         _compare_step(one, other, bounds.at(one["step"]), found)
         for one, other in zip(runs[0].lines, runs[1].lines, strict=False)

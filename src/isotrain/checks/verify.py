@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 from isotrain.checks.compare import Comparison, compare
@@ -12,6 +12,7 @@ from isotrain.config.commands import VerifyOptions
 from isotrain.errors import InputError, IsotrainError, RunError, StoppedError, counted
 from isotrain.events import Activity, Event, Listener, Notice, StepFinished, TrainingStarted
 from isotrain.runs.checkpoints import MANIFEST
+from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import require_record
 from isotrain.runs.storage import Folder
 from isotrain.system.scratch import scratch_folder
@@ -26,9 +27,11 @@ _UNSET_OPTIONS += ["early_stopping", "epochs", "warmup_steps", "report_to"]
 class _Layout:
     workers: int
     strategy: str
+    smaller_passes: int | None = None
 
     def __str__(self) -> str:
-        return f"{counted(self.workers, 'worker')}, {self.strategy}"
+        passes = f", passes of {self.smaller_passes:,} tokens" if self.smaller_passes else ""
+        return f"{counted(self.workers, 'worker')}, {self.strategy}{passes}"
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ def verify(options: VerifyOptions, emit: Listener) -> Verification:
     with ExitStack() as cleanup:
         trainer = _Trainer(options, _workspace(options, cleanup), emit)
         reference = trainer.run("reference", given, notices=True)
+        if not require_record(reference).fixed_cut:
+            others[1] = replace(others[1], smaller_passes=_smaller_passes(reference, others[1]))
         trials = []
         for layout in [*others, None]:
             name = str(layout or f"interrupted, then {others[0]}")
@@ -95,6 +100,13 @@ def _other_layouts(given: _Layout, *, exact: bool) -> Iterator[_Layout]:
         yield _Layout(max(given.workers, 2), "fsdp")
 
 
+def _smaller_passes(reference: Folder, layout: _Layout) -> int:
+    """A size that gives each worker several passes in a step."""
+    tokens = max(line.get("tokens", 0) for line in read_metrics(reference)) // layout.workers
+    used = require_record(reference).layouts[-1].micro_batch_tokens or tokens
+    return max(1, int(min(tokens, used)) // 2)
+
+
 def _workspace(options: VerifyOptions, cleanup: ExitStack) -> Folder:
     """A folder for the trials. It is next to --output-dir, if given, where every node can write."""
     if options.output_dir is None:
@@ -117,7 +129,9 @@ class _Trainer:
         from isotrain.commands.train import train
 
         folder, halfway = self.workspace / name, self.options.steps // 2
-        changes = dict.fromkeys(_UNSET_OPTIONS) | asdict(layout) | {"output_dir": str(folder)}
+        changes: dict[str, object] = dict.fromkeys(_UNSET_OPTIONS) | {"output_dir": str(folder)}
+        changes |= {"workers": layout.workers, "strategy": layout.strategy}
+        changes["micro_batch_tokens"] = layout.smaller_passes or self.options.micro_batch_tokens
         changes |= {"max_steps": self.options.steps, "save_steps": halfway if stop else None}
         changes |= {"keep_checkpoints": 3, "max_failures": 0}
 

@@ -65,7 +65,8 @@ def predict(**options: Any) -> None:
 @click.argument("checkpoint", metavar="CHECKPOINT_OR_RUN")
 def export(**options: Any) -> None:
     """Write a run, a checkpoint or an adapter as a plain Hugging Face model folder."""
-    _print(f"The model is in {api.export(**options)}")
+    kind = "adapter" if options["adapter_only"] else "model"
+    _print(f"The {kind} is in {api.export(**options)}")
 
 
 def _last_message(result: TrainResult) -> str:

@@ -1,5 +1,7 @@
 """The `isotrain` program: its list of commands, and how an error becomes an exit status."""
 
+import atexit
+import gc
 import os
 import sys
 from pkgutil import resolve_name
@@ -11,6 +13,7 @@ from isotrain.errors import IsotrainError
 # A command is imported only when it is used, which keeps `--help` quick.
 COMMANDS = {
     "train": ("isotrain.cli.commands:train", "Train a model, or resume its training."),
+    "plan": ("isotrain.cli.plan:plan", "Say whether a run fits in memory, and what would."),
     "evaluate": ("isotrain.cli.commands:evaluate", "Score a model on labelled rows."),
     "predict": ("isotrain.cli.commands:predict", "Add a model's prediction to every row."),
     "export": ("isotrain.cli.commands:export", "Write a checkpoint as a Hugging Face model."),
@@ -52,4 +55,6 @@ def program() -> None:
 
 
 def main() -> None:
+    gc.freeze()  # `importing` then freezes the libraries' objects too.
+    atexit.register(gc.unfreeze)  # Or Triton would report its frozen objects as leaks.
     program(prog_name="isotrain", max_content_width=100)

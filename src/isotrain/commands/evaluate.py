@@ -9,11 +9,10 @@ from isotrain.data.cache import TokenCache
 from isotrain.engine import evaluation
 from isotrain.engine.feed import Feed, in_windows
 from isotrain.events import Activity, Listener
-from isotrain.models.fast import speed_up
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
 from isotrain.workers.base import SharedFolder, Supervision, Worker
-from isotrain.workers.process import attention_for_varying_shapes
+from isotrain.workers.process import kernels_for
 from isotrain.workloads.text.inputs import tokenize
 from isotrain.workloads.text.workload import TextExamples, scores, task_loss
 
@@ -47,10 +46,9 @@ class _EvaluationJob:
         task, device = self.model.task, worker.device
         examples = TextExamples(task, TokenCache(self.cache.local_path()), "eval_data")
         feed = Feed(examples, in_windows(examples), 0, self.model.budget, device)
-        with out_of_memory_explained(INFERENCE_ADVICE), attention_for_varying_shapes():
-            model = self.model.load(device)
-            speed_up(model, device.type)
+        with out_of_memory_explained(INFERENCE_ADVICE), kernels_for(self.model.precision):
+            model = self.model.load(device, fast=True)
             forward = partial(task_loss, task, model)
-            result = evaluation.evaluate(forward, feed, on_progress=show_progress)
+            result = evaluation.evaluate(forward, feed, on_progress=show_progress, splits=True)
         assert result is not None
         return scores(task, result)

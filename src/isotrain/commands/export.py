@@ -1,18 +1,20 @@
 """`isotrain export`: write a run, a checkpoint or an adapter as a Hugging Face model folder."""
 
-import shutil
 from contextlib import ExitStack
-from pathlib import Path
+
+import torch
 
 from isotrain.config.commands import ExportOptions
+from isotrain.config.resolved import TextRecipe
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
+from isotrain.models.saving import copy_model
 from isotrain.runs.checkpoints import DamagedCheckpointError
 from isotrain.runs.publishing import publish
-from isotrain.runs.record import MODEL, read_record
+from isotrain.runs.record import ADAPTER, MODEL, read_record
 from isotrain.runs.storage import Folder
 from isotrain.system import library_logs
-from isotrain.workloads.text.export import export_checkpoint
+from isotrain.workloads.text.export import Outputs, export_checkpoint
 from isotrain.workloads.text.finding import (
     ModelFinder,
     location,
@@ -21,43 +23,59 @@ from isotrain.workloads.text.finding import (
 )
 from isotrain.workloads.text.saved import SavedStep, chosen_step, named_step
 
+_DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
 
 def export(options: ExportOptions, emit: Listener) -> str:
     if folder := location(options.checkpoint):
         refuse_own_model(folder)
-    destination = Folder.at(options.output)
+    destination, dtype = Folder.at(options.output), _DTYPES[options.dtype]
     if destination.names() or destination.parent.has(destination.name):
         raise InputError(f"{destination} is not empty. Give --output a new folder.")
+    if folder and options.adapter_only:
+        _require_lora(folder)
     with library_logs.captured(), ExitStack() as cleanup:
         find = ModelFinder(cleanup, emit)
-        if saved := folder and _checkpoint_at(folder, emit):
+        if saved := folder and _checkpoint_at(folder, options, emit):
             emit(Activity(f"Exporting step {saved.checkpoint.step}"))
-            export_checkpoint(saved, find.base_of(saved), destination, with_adapter=True)
+            model = None if options.adapter_only else destination
+            adapter = destination if options.adapter_only else destination / ADAPTER
+            to = Outputs(model, adapter, dtype or torch.float32)
+            export_checkpoint(saved, find.base_of(saved), to)
         else:
-            source = find(options.checkpoint, weights=True, option="The model")
-            publish(destination, lambda to: _copy_files(source.folder, to))
+            if options.adapter_only:
+                source = find.adapter(options.checkpoint)
+            else:
+                source = find(options.checkpoint, weights=True, option="The model")
+            publish(destination, lambda to: copy_model(source, to, dtype))
     return str(destination)
 
 
-def _checkpoint_at(folder: Folder, emit: Listener) -> SavedStep | None:
+def _require_lora(folder: Folder) -> None:
+    run = folder.parent.parent if names_a_checkpoint(folder) else folder
+    record = read_record(run)
+    if record and isinstance(record.recipe, TextRecipe) and not record.recipe.lora_rank:
+        raise InputError(
+            f"{run} was trained without --lora-rank, so it has no adapter. Drop --adapter-only to "
+            "export the whole model."
+        )
+
+
+def _checkpoint_at(folder: Folder, options: ExportOptions, emit: Listener) -> SavedStep | None:
     record = read_record(folder)
     if record is None:
         return named_step(folder) if names_a_checkpoint(folder) else None
     try:
         saved = chosen_step(folder, record, emit)
     except DamagedCheckpointError:
-        if not (folder / MODEL).names():
+        kept = folder / (ADAPTER if options.adapter_only else MODEL)
+        if not kept.names():
             raise
         step = record.exported_step
-        emit(Notice(f"Step {step} has no intact checkpoint, so {folder / MODEL} is copied."))
+        emit(Notice(f"Step {step} has no intact checkpoint, so {kept} is copied."))
         return None
     step, state = saved.checkpoint.step, saved.checkpoint.evaluation_state
     which = f"the best by {record.recipe.best_metric}" if state.best_step == step else "the newest"
     unfinished = "" if record.status == "finished" else " The run has not finished."
     emit(Notice(f"Using the checkpoint of step {step}, {which}.{unfinished}"))
     return saved
-
-
-def _copy_files(source: Path, destination: Path) -> None:
-    for file in filter(Path.is_file, source.iterdir()):
-        shutil.copyfile(file, destination / file.name)

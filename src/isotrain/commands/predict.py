@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from isotrain.commands.batch_sizes import CHUNK_ROWS
 from isotrain.commands.saved_answers import SavedAnswers, saved_answers
 from isotrain.commands.trained import Inference, TrainedModel, open_inference
 from isotrain.config.commands import Generation, PredictOptions
@@ -18,15 +19,11 @@ from isotrain.data.table import Rows
 from isotrain.data.writers import check_destination, open_writer
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
-from isotrain.models.fast import speed_up
 from isotrain.runs.storage import Folder
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
-from isotrain.workers.process import attention_for_varying_shapes
+from isotrain.workers.process import kernels_for
 from isotrain.workloads.text.tasks.predicting import Answers, Chunk, PredictingTask, Predictor
-
-_CHUNK_ROWS = 512
-_GENERATION_CHUNK_ROWS = 32
 
 
 def predict(options: PredictOptions, emit: Listener) -> Any:
@@ -52,8 +49,9 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
         generation = task.resolve_generation(options.only(Generation))
         names = _unused_names(list(task.output_types), table.columns, emit)
         launcher = stack.enter_context(inference.launcher)
-        model = inference.model_for_workers()
-        load = _Loader(task, model, generation)
+        generates = bool(task.generated_columns)
+        size = CHUNK_ROWS[launcher.hardware().device_type][generates]
+        load = _Loader(task, inference.model_for_workers(generates=generates), generation)
         if not launcher.leads:
             deque(launcher.map(load, (), inference.logs), maxlen=0)
             return None
@@ -61,7 +59,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
         types = {names[name]: kind for name, kind in task.output_types.items()}
         saved = None
         if resumes:
-            saved = stack.enter_context(_open_saved_answers(inference, model, generation, options))
+            saved = stack.enter_context(_open_saved_answers(inference, load, size, options))
         sink: Any = Collector(data, table, types) if options.output is None else None
         if options.output is not None:
             generated = [names[name] for name in task.generated_columns]
@@ -69,7 +67,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
 
         tally, done = Tally(), 0
         emit(Activity("Predicting", done))
-        for rows, answers in _predicted_batches(inference, load, saved, emit):
+        for rows, answers in _predicted_batches(inference, load, size, saved, emit):
             sink.write(rows.columns | {names[name]: v for name, v in answers.columns.items()})
             tally.merge(answers.tally)
             done += len(rows)
@@ -91,18 +89,16 @@ class _Loader:
 
     def __call__(self, device: torch.device) -> Callable[[Chunk], Answers]:
         with out_of_memory_explained(INFERENCE_ADVICE):
-            loaded = self.model.load(device)
-        if not self.task.generated_columns:
-            speed_up(loaded, device.type)
+            loaded = self.model.load(device, fast=not self.task.generated_columns)
         predictor = Predictor(self.task, loaded, self.generation, self.model.budget)
-        return out_of_memory_explained(INFERENCE_ADVICE)(attention_for_varying_shapes()(predictor))
+        with_kernels = kernels_for(self.model.precision)(predictor)
+        return out_of_memory_explained(INFERENCE_ADVICE)(with_kernels)
 
 
 def _predicted_batches(
-    inference: Inference, load: _Loader, saved: SavedAnswers | None, emit: Listener
+    inference: Inference, load: _Loader, size: int, saved: SavedAnswers | None, emit: Listener
 ) -> Iterator[tuple[Rows, Answers]]:
     """Yield each batch of rows with its predictions: saved ones first, then the workers'."""
-    size = _GENERATION_CHUNK_ROWS if load.task.generated_columns else _CHUNK_ROWS
     batches = inference.table.batches(size)
     replayed = saved.chunks if saved else 0
     if saved and replayed:
@@ -122,14 +118,15 @@ def _predicted_batches(
 
 
 def _open_saved_answers(
-    inference: Inference, model: TrainedModel, generation: Generation, options: PredictOptions
+    inference: Inference, load: _Loader, size: int, options: PredictOptions
 ) -> Any:
+    # The token budget is left out, so that a run that met too little memory can go on with less.
     identity = [
         inference.source.fingerprint(weights=True),
         inference.roles.fingerprint(),
         inference.task.encoding_key(training=False),
-        generation.model_dump(),
-        [model.precision, model.budget.tokens, _CHUNK_ROWS, _GENERATION_CHUNK_ROWS],
+        load.generation.model_dump(),
+        [load.model.precision, size],
     ]
     return saved_answers(Folder.at(options.output or "").url, identity)
 

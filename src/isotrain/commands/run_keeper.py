@@ -10,7 +10,7 @@ from isotrain.events import Listener, Notice, TrainingStarted
 from isotrain.runs import lock
 from isotrain.runs.older_reading import refuse_other_examples
 from isotrain.runs.record import MODEL, LayoutUse, RunRecord, library_versions, read_output_folder
-from isotrain.runs.resume import changed_settings, check_resume
+from isotrain.runs.resume import OTHER_MASKS, changed_settings, check_resume
 from isotrain.runs.storage import PARTIAL, Folder
 
 _LIBRARIES = ("isotrain", "torch", "transformers", "peft", "numpy")
@@ -59,13 +59,18 @@ class RunKeeper:
             device=self.record.recipe.device_type,
             threads_per_worker=started.threads_per_worker,
             hardware=started.hardware,
+            micro_batch_tokens=started.micro_batch_tokens,
             versions=library_versions(),
         )
-        if self.record.recipe.exact:
-            earlier = self.record.layouts[-1:] if started.completed_steps else []
-            if warning := _exactness_warning(earlier, use):
-                self._emit(Notice(warning))
-        self.update(layouts=[*self.record.layouts, use])
+        earlier = self.record.layouts[-1:] if started.completed_steps else []
+        if self.record.recipe.exact and (warning := _exactness_warning(earlier, use)):
+            self._emit(Notice(warning))
+        # Older runs record no size, and have had a notice about their numerics version.
+        knows_cut = any(each.micro_batch_tokens for each in earlier)
+        if knows_cut and bool(self.record.fixed_cut) != bool(started.fixed_cut):
+            now = "now" if started.fixed_cut else "no longer"
+            self._emit(Notice(f"The micro-batch sizes are {now} part of the recipe. {OTHER_MASKS}"))
+        self.update(layouts=[*self.record.layouts, use], fixed_cut=started.fixed_cut)
 
     def update(self, **changes: object) -> RunRecord:
         self.record = self.record.model_copy(update=changes)

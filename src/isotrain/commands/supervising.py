@@ -3,14 +3,14 @@
 import gc
 import threading
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from isotrain.commands.run_keeper import RunKeeper
 from isotrain.commands.train_worker import LastAndBest, TrainingJob
 from isotrain.config.commands import Bookkeeping, CustomOptions, TrainOptions
-from isotrain.errors import IsotrainError, WorkerLostError
+from isotrain.errors import IsotrainError, PassTooLargeError, WorkerLostError
 from isotrain.events import Activity, Event, Listener, Notice, Restarting, TrainingStarted
 from isotrain.results import TrainResult
 from isotrain.runs.checkpoints import DamagedCheckpointError
@@ -26,6 +26,7 @@ from isotrain.trackers import tracker_class
 from isotrain.workers.base import Launcher, Supervision
 from isotrain.workloads.base import Preparation
 from isotrain.workloads.recipe import describe_plan
+from isotrain.workloads.stepping import Execution
 
 
 class Interrupts:
@@ -99,13 +100,23 @@ class Supervisor:
         self.emit(Activity("Starting the workers"))
         self.emit(Notice(describe_plan(self.preparation.describe_data(), record)))
         workload, kept = self.preparation.workload(launcher), options.only(Bookkeeping)
-        job = TrainingJob(self.folder, record, workload, options.strategy, kept)
+        execution = Execution(options.strategy, options.compile, options.gradient_checkpointing)
         supervision = Supervision(logs, listen, self.interrupts.stop, options.max_failures)
         # Only the leading driver gets TrainingStarted, so the others assume that training is on.
         # When one is interrupted, its worker asks all workers to stop.
         self.interrupts.training = not launcher.leads
         try:
-            return launcher.run(job, supervision)
+            while True:
+                try:
+                    job = TrainingJob(self.folder, record, workload, execution, kept)
+                    return launcher.run(job, supervision)
+                except PassTooLargeError as error:
+                    if not launcher.starts_workers or self.interrupts.stop.is_set():
+                        raise
+                    execution = replace(execution, pass_tokens=error.smaller_tokens)
+                    smaller = f"Passes now have at most {error.smaller_tokens:,}."
+                    listen(Restarting(f"{error.problem} {smaller}"))
+                gc.collect()  # A worker in this process leaves its model in reference cycles.
         except WorkerLostError as error:
             raise WorkerLostError(
                 f"{error}\nRun the same command again to resume from the last checkpoint, or add "

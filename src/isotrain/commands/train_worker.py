@@ -27,7 +27,7 @@ from isotrain.workers.base import Worker
 from isotrain.workers.machine import describe_device
 from isotrain.workers.sharing import require_shared
 from isotrain.workloads.base import Workload
-from isotrain.workloads.stepping import open_stepper
+from isotrain.workloads.stepping import Execution, open_stepper
 
 LastAndBest = tuple[int, int | None]
 """The last step, which has a checkpoint, and the best step if the recipe has a `best_metric`."""
@@ -38,7 +38,7 @@ class TrainingJob:
     folder: Folder
     record: RunRecord
     workload: Workload
-    strategy: str
+    execution: Execution
     bookkeeping: Bookkeeping
 
     def __call__(self, worker: Worker) -> LastAndBest:
@@ -48,7 +48,7 @@ class TrainingJob:
             cleanup.enter_context(out_of_memory_explained(TRAINING_ADVICE))
             require_shared(self.folder, self._written_by_this_driver, "--output-dir")
             stepper = cleanup.enter_context(
-                open_stepper(workload, record, self.strategy, worker.device, emit)
+                open_stepper(workload, record, self.execution, worker.device, worker.emit)
             )
             strategy, feed = stepper.strategy, stepper.feed
 
@@ -83,7 +83,8 @@ class TrainingJob:
                 raise StoppedError("Stopped before training began. Nothing was lost.")
             threads = torch.get_num_threads()
             hardware = "; ".join(sorted(set(group.gather(describe_device(worker.device)))))
-            emit(TrainingStarted(step, record.total_steps, worker.world_size, threads, hardware))
+            layout = worker.world_size, threads, hardware, feed.budget.tokens, stepper.fixed_cut
+            emit(TrainingStarted(step, record.total_steps, *layout))
             step, state = loop.run(step, state)
             return step, state.best_step
 
@@ -95,7 +96,9 @@ class TrainingJob:
         self, strategy: Strategy, feed: Feed, worker: Worker, step: int
     ) -> dict[str, float] | None:
         strategy.objective.eval()
-        evaluation = evaluate(strategy.forward, feed, cancelled=worker.stop_requested)
+        evaluation = evaluate(
+            strategy.forward, feed, cancelled=worker.stop_requested, splits=feed.sharing.free_cut
+        )
         strategy.objective.train()
         if evaluation is None:
             return None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from isotrain.commands.batch_sizes import batch_tokens
 from isotrain.config.commands import InferenceOptions
 from isotrain.data.table import Table
 from isotrain.data.views import Roles
@@ -15,14 +16,15 @@ from isotrain.engine.plan import Budget
 from isotrain.engine.seeds import generators_restored
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models.building import ready_for_inference
+from isotrain.models.fast import speed_up
 from isotrain.models.loading_report import describe_ignored, ignored_modules
 from isotrain.models.source import Source
 from isotrain.system import library_logs
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers.base import Launcher, SharedFolder
 from isotrain.workers.launchers import open_launcher
-from isotrain.workloads.recipe import MICRO_BATCH_TOKENS
 from isotrain.workloads.text.accounting import name_unused
+from isotrain.workloads.text.examining import Examiner
 from isotrain.workloads.text.finding import ModelFinder
 from isotrain.workloads.text.inputs import with_roles
 from isotrain.workloads.text.plain_text import inference_purpose
@@ -41,9 +43,14 @@ class TrainedModel:
     precision: str
     budget: Budget
 
-    def load(self, device: torch.device) -> Any:
-        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
-        return ready_for_inference(self.task.architecture, self.weights.local_path(), device, dtype)
+    def load(self, device: torch.device, *, fast: bool) -> Any:
+        """With `fast`, the model takes its fast path, if that agrees with its own code."""
+        folder, dtype = self.weights.local_path(), _dtype(self.precision)
+        model = ready_for_inference(self.task.architecture, folder, device, dtype)
+        if fast:
+            speed_up(model)
+            Examiner(self.task, model, device, self.precision).check_fast_path()
+        return model
 
 
 @dataclass(frozen=True)
@@ -57,11 +64,14 @@ class Inference:
     """The caller must enter it before use."""
     logs: Path
 
-    def model_for_workers(self) -> TrainedModel:
-        device_type = self.launcher.hardware().device_type
-        tokens = self.options.micro_batch_tokens or MICRO_BATCH_TOKENS[device_type]
+    def model_for_workers(self, *, generates: bool = False) -> TrainedModel:
+        hardware = self.launcher.hardware()
+        precision = self.options.precision or ("bf16" if hardware.supports_bf16 else "fp32")
+        tokens = self.options.micro_batch_tokens or batch_tokens(
+            self.task.architecture, hardware, _dtype(precision).itemsize, generates=generates
+        )
         weights = self.launcher.share(self.source.folder)
-        return TrainedModel(self.task, weights, self.options.precision or "fp32", Budget(tokens, 1))
+        return TrainedModel(self.task, weights, precision, Budget(tokens))
 
 
 @contextmanager
@@ -89,6 +99,10 @@ def open_inference(
         if labelled:
             name_unused(selection, roles.sources, emit)
         yield Inference(options, source, task, selection.rows, roles, launcher, logs)
+
+
+def _dtype(precision: str) -> torch.dtype:
+    return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def _announce_ignored_weights(task: Task, source: Source, emit: Listener) -> None:

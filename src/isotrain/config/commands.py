@@ -1,7 +1,7 @@
 """The options of each command, put together from the groups."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -53,6 +53,21 @@ class Trials(Options):
 
 
 class VerifyOptions(Trials, TrainOptions):
+    pass
+
+
+class Planning(Options):
+    """Planning"""
+
+    device_memory: float | None = option(
+        None,
+        "GiB in each GPU, or in the machine that CPU workers share. Default: this machine's.",
+        gt=0,
+    )
+    train_data: Any = option(None, "The data to train on. Default: rows of --max-length tokens.")
+
+
+class PlanOptions(Planning, TrainOptions):
     pass
 
 
@@ -123,6 +138,10 @@ class ExportTarget(Options):
 
     checkpoint: PathText = option(..., "A run, a checkpoint, an adapter or a model.")
     output: PathText = option(..., "A new folder for the model.")
+    dtype: Literal["bf16", "fp16", "fp32"] | None = option(
+        None, "The type of the weights. Default: fp32; a plain model's files are copied unchanged."
+    )
+    adapter_only: bool = option(False, "Write only the LoRA adapter, as a peft folder.")
 
 
 class ExportOptions(Display, ExportTarget):

@@ -92,6 +92,7 @@ class Layout(Placement):
     gradient_checkpointing: bool = option(
         False, "Recompute activations in the backward pass: less memory, more time."
     )
+    compile: bool = option(False, "Compile the model's layers: a slower start, and faster steps.")
     max_failures: int = option(
         0, "Restart from the last checkpoint this many times when a worker is lost.", ge=0
     )
@@ -102,5 +103,10 @@ class Layout(Placement):
             raise ValueError(
                 f"--exact needs --strategy ddp, as {self.strategy} sums gradients in floats, in an "
                 "order that depends on the worker count; drop one of the two"
+            )
+        if getattr(self, "exact", False) and self.compile:
+            raise ValueError(
+                "--exact can't be used with --compile, whose kernels round differently from one "
+                "run to the next; drop one of the two"
             )
         return self

@@ -1,7 +1,7 @@
 """The base of all option groups."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, cast
 
@@ -54,3 +54,14 @@ def option(default: Any, description: str, *, tasks: Sequence[str] = (), **limit
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_flags(changes: Mapping[str, object]) -> str:
+    """Spell options as on the command line. One that is None is to be left out."""
+    given = [
+        flag(name) if value is True else f"{flag(name)} {value}"
+        for name, value in changes.items()
+        if value is not None
+    ]
+    dropped = [f"no {flag(name)}" for name, value in changes.items() if value is None]
+    return " and ".join(filter(None, [" ".join(given), *dropped]))

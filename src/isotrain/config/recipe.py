@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, model_validator
 from isotrain.config.options import Options, PathText, flag, option
 from isotrain.config.registry import TaskName
 
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "tf32", "bf16"]
 
 
 def _split_commas(value: object) -> object:
@@ -55,10 +55,10 @@ class Batching(Options):
     """Batching"""
 
     micro_batch_tokens: int | None = option(
-        None, "Most tokens, padding included, in one forward pass. Default: by device type.", ge=1
+        None, "Most tokens in one forward pass. Default: by the device's free memory.", ge=1
     )
     precision: Precision | None = option(
-        None, "Floating-point precision. Default: bf16 for training on CUDA, otherwise fp32."
+        None, "Floating-point precision. Default: bf16 on a GPU that has it, otherwise fp32."
     )
 
 
@@ -83,10 +83,15 @@ class ModelChoice(Options):
     lora_targets: Names | None = option(
         None, "Modules to adapt, separated by commas. Default: all linear layers but the head."
     )
+    quantize: Literal["nf4"] | None = option(
+        None,
+        "With LoRA, hold the frozen linear layers in 4 bits (QLoRA).",
+        exclude_if=lambda kind: kind is None,  # A run without it keeps its fingerprint.
+    )
 
     @model_validator(mode="after")
     def _check_lora(self) -> Self:
-        for name in ("lora_alpha", "lora_dropout", "lora_targets"):
+        for name in ("lora_alpha", "lora_dropout", "lora_targets", "quantize"):
             if self.lora_rank is None and getattr(self, name):
                 raise ValueError(f"{flag(name)} has no effect without LoRA; add --lora-rank")
         if self.lora_rank and self.from_scratch:
@@ -128,7 +133,7 @@ class Optimization(Options):
         None, "Rows in a step, over all workers together. Default: by task.", ge=1
     )
     min_micro_batches: int = option(
-        4, "Fewest micro-batches in a step. Any more workers than this may idle.", ge=1
+        4, "Fewest micro-batches in a step, for a run whose cut is fixed, as by --exact.", ge=1
     )
     epochs: int | None = option(None, "Passes over the data. Default: by task and size.", ge=1)
     max_steps: int | None = option(

@@ -12,6 +12,8 @@ from isotrain.config.recipe import Batching, CustomSettings, Optimization, Preci
 
 OWN_MODEL = "own-model"
 """The task of a run whose model, data and loss are the user's own code."""
+FIXED_CUT_TOKENS = {"cpu": 640, "cuda": 4096}
+"""Results depend on these, so they can't follow the free memory. See `NUMERICS_VERSION`."""
 
 
 class ResolvedRecipe(Optimization, Batching):
@@ -34,9 +36,8 @@ class ResolvedRecipe(Optimization, Batching):
 
     @property
     def micro_batch_limit(self) -> int:
-        """The limit on the total padded length of a micro-batch's rows."""
-        assert self.micro_batch_tokens is not None
-        return self.micro_batch_tokens
+        """Under a fixed cut, the limit on the total padded length of a micro-batch's rows."""
+        return self.micro_batch_tokens or FIXED_CUT_TOKENS[self.device_type]
 
 
 class TextRecipe(ResolvedRecipe, Recipe):
@@ -73,6 +74,9 @@ class WeightPlan(BaseModel):
     """The modules whose linear layers get no adapters. A * stands for a layer's number."""
     lora_experts: list[str] = []
     """The routed experts' weights that get adapters."""
+    seed_per_weight: bool = False
+    """Under --from-scratch, whether each weight has its own seed. Older runs drew all from one,
+    and their frozen weights, which no checkpoint holds, must be drawn that way again."""
 
 
 NO_PLAN = WeightPlan()

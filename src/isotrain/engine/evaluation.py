@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from isotrain.engine.feed import Feed
+from isotrain.engine.plan import pass_tokens
 from isotrain.engine.seeds import generators_restored, seed_everything
-from isotrain.engine.step import add_up, in_order
-from isotrain.errors import InputError
+from isotrain.engine.step import add_up, in_order, out_of_memory_in
+from isotrain.errors import InputError, PassTooLargeError
 from isotrain.strategies.objective import LossOutput, PassInfo
+from isotrain.system.memory import is_out_of_memory
 from isotrain.workers import group
 
 
@@ -32,21 +34,20 @@ def evaluate(
     *,
     cancelled: Callable[[], bool] = lambda: False,
     on_progress: Callable[[int], None] = lambda rows_done: None,
+    splits: bool = False,
 ) -> Evaluation | None:
-    """All workers must call this, and all get the same result. It is None if any cancelled."""
+    """All workers must call this, and all get the same result. It is None if any cancelled.
+
+    With `splits`, a worker that runs out of memory repeats its window in smaller passes. In
+    lockstep it can't, and raises PassTooLargeError.
+    """
     known_count = 0.0
     results: list[LossOutput] = []
     for window in range(1, feed.stream.steps_per_epoch + 1):
-        own = {}
+        own = None
         with torch.no_grad(), generators_restored():
-            for planned, batch in feed.passes(window):
-                # In lockstep, a worker that left early would keep the others waiting.
-                if cancelled() and not feed.sharing.lockstep:
-                    break
-                seed_everything(feed.seed, "evaluation", int(planned.draw.rows[0]))
-                output = forward(batch, PassInfo(feed.device))
-                if planned.index is not None:
-                    own[planned.index] = output
+            while own is None:
+                own = _own_outputs(forward, feed, window, cancelled, splits=splits)
         on_cpu = {index: _on_cpu(output) for index, output in own.items()}
         gave_up, shares = zip(*group.gather((cancelled(), on_cpu)), strict=True)
         if any(gave_up):
@@ -60,6 +61,37 @@ def evaluate(
     counted, terms = add_up([(result.target_count, result.terms) for result in results])
     count, loss_sum = known_count or counted, sum(float(result.loss_sum) for result in results)
     return Evaluation(loss_sum / count if count else math.nan, count, terms, _joined(results))
+
+
+def _own_outputs(
+    forward: Callable[[Any, PassInfo], LossOutput],
+    feed: Feed,
+    window: int,
+    cancelled: Callable[[], bool],
+    *,
+    splits: bool,
+) -> dict[int, LossOutput] | None:
+    """Run this worker's passes. Returns None if they must run again, in smaller sizes."""
+    own = {}
+    for planned, batch in feed.passes(window):
+        # In lockstep, a worker that left early would keep the others waiting.
+        if cancelled() and not feed.sharing.lockstep:
+            break
+        seed_everything(feed.seed, "evaluation", int(planned.draw.rows[0]))
+        try:
+            output = forward(batch, PassInfo(feed.device))
+        except (MemoryError, RuntimeError) as error:
+            if not (splits and is_out_of_memory(error)) or len(planned.places) == 1:
+                raise
+            lengths = feed.examples.lengths(planned.draw.rows)
+            tokens = pass_tokens(lengths, packed=feed.sharing.packed)
+            if feed.sharing.lockstep:
+                raise PassTooLargeError(out_of_memory_in(tokens), max(1, tokens // 2)) from None
+            feed.own_limit = tokens * 3 // 4
+            return None
+        if planned.index is not None:
+            own[planned.index] = output
+    return own
 
 
 def _on_cpu(output: LossOutput) -> LossOutput:

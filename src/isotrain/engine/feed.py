@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isotrain.engine.order import Draw, Indices, RowOrder, Stream
-from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step
+from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step, split_pass
 from isotrain.engine.prefetch import Prefetcher
 from isotrain.engine.seeds import seed_everything
 from isotrain.workers import group
@@ -67,6 +67,8 @@ class Feed:
     """The number of processes that read batches ahead. With 0, the worker reads them itself."""
     last_step: int | None = None
     """Where reading ahead ends. The default is the end of the first epoch."""
+    own_limit: int | None = None
+    """If this worker has run out of memory, the tokens to which it alone splits its passes."""
 
     def __post_init__(self) -> None:
         self._read = partial(read_batch, self.examples, self.seed)
@@ -77,7 +79,11 @@ class Feed:
         """This worker's passes in `step`."""
         draw = self.stream.draw(step)
         lengths = self.examples.lengths(draw.rows)
-        return plan_step(draw, lengths, self.budget, group.world_size(), self.sharing)[group.rank()]
+        own = plan_step(draw, lengths, self.budget, group.world_size(), self.sharing)[group.rank()]
+        if (limit := self.own_limit) is None:
+            return own
+        packed = self.sharing.packed
+        return [part for each in own for part in split_pass(each, lengths, limit, packed=packed)]
 
     def passes(self, step: int) -> Iterator[tuple[PlannedPass, Any]]:
         """Each of this worker's passes in `step`, with its batch on the device."""
@@ -91,8 +97,9 @@ class Feed:
         self._next_step = step + 1
 
     def for_evaluation(self, examples: Examples) -> Self:
-        """A feed that gives `examples` in their stored order, without joining micro-batches."""
-        windows, sharing = in_windows(examples), Sharing(lockstep=self.sharing.lockstep)
+        """A feed that gives `examples` in their stored order."""
+        # Its window's rows are so many that those of like length share a pass, with no padding.
+        windows, sharing = in_windows(examples), replace(self.sharing, packed=False)
         return replace(self, examples=examples, stream=windows, sharing=sharing, last_step=None)
 
     def close(self) -> None:

@@ -1,14 +1,14 @@
-"""Split a step's rows into micro-batches, and assign those to workers.
+"""Share a step's rows among the workers, and cut each worker's share into forward passes.
 
-The micro-batches never depend on the number of workers. Only the assignment does.
+For a model that treats each row by itself, any cut gives the same gradient, so the cut follows
+the workers and their memory. Other models get a fixed cut, which ignores the number of workers.
 """
 
 import heapq
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from operator import attrgetter
 
 import numpy as np
 
@@ -21,10 +21,9 @@ _PASS_OVERHEAD = 1 / 16
 @dataclass(frozen=True)
 class MicroBatch:
     index: int
-    """Its position among the step's micro-batches. It is part of the dropout seed."""
+    """Its position in the step. Under a fixed cut, it is part of the seed for random draws."""
     rows: Indices
     padded_tokens: int
-    tokens: int
 
 
 @dataclass(frozen=True)
@@ -36,12 +35,12 @@ class Budget:
 
 @dataclass(frozen=True)
 class Sharing:
-    """How the model and the strategy let a worker turn its micro-batches into forward passes."""
+    """What the model and the strategy allow."""
 
+    free_cut: bool = False
+    """The result doesn't depend on which rows share a pass."""
     packed: bool = False
-    """The model skips padding, so a micro-batch costs only its real tokens."""
-    joins: bool = False
-    """A worker may run several micro-batches in one pass, up to the token budget."""
+    """The model skips padding, so under a free cut a pass costs only its real tokens."""
     lockstep: bool = False
     """Every worker must run the same number of passes."""
 
@@ -51,9 +50,10 @@ class PlannedPass:
     """One forward pass on one worker, before its rows are read."""
 
     draw: Draw
-    micro_batches: Sequence[MicroBatch]
+    places: Indices
+    """Each row's position in the step."""
     index: int | None
-    """The index of its first micro-batch. None marks a filler: a dummy pass with a zeroed loss."""
+    """Unique in the step. None marks a filler: a dummy pass with a zeroed loss."""
     last: bool
 
 
@@ -61,21 +61,78 @@ def plan_step(
     draw: Draw, lengths: Indices, budget: Budget, workers: int, sharing: Sharing
 ) -> list[list[PlannedPass]]:
     """Plan each worker's passes. In lockstep, a worker with too few gets filler passes."""
-    micro_batches = make_micro_batches(np.arange(len(lengths)), lengths, budget)
-    shares = [
-        join(share, budget.tokens) if sharing.joins else [[each] for each in share]
-        for share in assign_to_workers(micro_batches, workers, packed=sharing.packed)
-    ]
+    if sharing.free_cut and sharing.packed:
+        shares = _share_rows(lengths, budget.tokens, workers, lockstep=sharing.lockstep)
+        filler = np.array([lengths.argmin()])
+    else:
+        budget = replace(budget, min_micro_batches=workers) if sharing.free_cut else budget
+        micro_batches = make_micro_batches(np.arange(len(lengths)), lengths, budget)
+        costs = [each.padded_tokens for each in micro_batches]
+        shares = [[(n, micro_batches[n].rows) for n in own] for own in deal(costs, workers)]
+        filler = micro_batches[-1].rows
     most = max(map(len, shares)) if sharing.lockstep else 0
 
-    def plan_pass(share: list[list[MicroBatch]], position: int) -> PlannedPass:
-        real = position < len(share)
-        members = share[position] if real else micro_batches[-1:]
-        rows = draw.take(np.concatenate([member.rows for member in members]))
-        last = position == max(len(share), most) - 1
-        return PlannedPass(rows, members, members[0].index if real else None, last)
+    def plan_share(share: list[tuple[int, Indices]]) -> list[PlannedPass]:
+        pieces = [*share, *[(None, filler)] * (most - len(share))]
+        return [
+            PlannedPass(draw.take(places), places, index, last=n == len(pieces) - 1)
+            for n, (index, places) in enumerate(pieces)
+        ]
 
-    return [[plan_pass(share, n) for n in range(max(len(share), most))] for share in shares]
+    return [plan_share(share) for share in shares]
+
+
+def pass_tokens(lengths: Indices, *, packed: bool) -> int:
+    """The tokens that a model computes for rows of these lengths."""
+    return int(lengths.sum() if packed else len(lengths) * lengths.max())
+
+
+def split_pass(
+    planned: PlannedPass, lengths: Indices, most_tokens: int, *, packed: bool
+) -> list[PlannedPass]:
+    """Halve a pass until each part has `most_tokens` or one row. `lengths` are the step's."""
+    rows = len(planned.places)
+    if rows == 1 or pass_tokens(lengths[planned.places], packed=packed) <= most_tokens:
+        return [planned]
+    parts = []
+    for half in np.array_split(np.arange(rows), 2):
+        # The step's indices are all less than its number of rows.
+        index = None if planned.index is None else planned.index + len(lengths) * int(half[0])
+        last = planned.last and bool(half[0])
+        part = PlannedPass(planned.draw.take(half), planned.places[half], index, last)
+        parts += split_pass(part, lengths, most_tokens, packed=packed)
+    return parts
+
+
+def _share_rows(
+    lengths: Indices, most_tokens: int, workers: int, *, lockstep: bool
+) -> list[list[tuple[int, Indices]]]:
+    """Give each worker an equal share of the tokens, in the fewest passes that hold it."""
+    shares = [np.array(own, np.int64) for own in deal(lengths.tolist(), workers)]
+    counts = [len(_fill_packed(lengths[own], most_tokens)) - 1 for own in shares]
+    passes = []
+    for own, count in zip(shares, counts, strict=True):
+        edges = _even_edges(lengths[own], max(counts) if lockstep else count, most_tokens)
+        passes.append([(int(own[start]), own[start:stop]) for start, stop in pairwise(edges)])
+    return passes
+
+
+def _fill_packed(lengths: Indices, cap: int) -> list[int]:
+    """The boundaries of the fewest pieces that each have at most `cap` tokens, or one row."""
+    before, edges = np.concatenate([[0], np.cumsum(lengths)]), [0]
+    while edges[-1] < len(lengths):
+        stop = int(np.searchsorted(before, before[edges[-1]] + cap, side="right")) - 1
+        edges.append(max(stop, edges[-1] + 1))
+    return edges
+
+
+def _even_edges(lengths: Indices, count: int, cap: int) -> list[int]:
+    """The boundaries of at most `count` pieces, chosen to minimise the largest."""
+    if count == 1 and len(lengths):
+        return [0, len(lengths)]
+    caps = range(min(cap, int(lengths.sum())))
+    lowest = bisect_left(caps, True, key=lambda c: len(_fill_packed(lengths, c)) - 1 <= count)
+    return _fill_packed(lengths, lowest)
 
 
 def make_micro_batches(rows: Indices, lengths: Indices, budget: Budget) -> list[MicroBatch]:
@@ -104,41 +161,20 @@ def make_micro_batches(rows: Indices, lengths: Indices, budget: Budget) -> list[
             break
         best = finer
     return [
-        MicroBatch(
-            index,
-            rows[start:stop],
-            (stop - start) * sorted_lengths[start],
-            sum(sorted_lengths[start:stop]),
-        )
+        MicroBatch(index, rows[start:stop], (stop - start) * sorted_lengths[start])
         for index, (start, stop) in enumerate(pairwise(best))
     ]
 
 
-def assign_to_workers(
-    micro_batches: Sequence[MicroBatch], workers: int, *, packed: bool = False
-) -> list[list[MicroBatch]]:
-    """Assign each micro-batch, costliest first, to the worker with the least work so far."""
-    cost = attrgetter("tokens" if packed else "padded_tokens")
-    shares: list[list[MicroBatch]] = [[] for _ in range(workers)]
+def deal(costs: Sequence[int], workers: int) -> list[list[int]]:
+    """Give each index, costliest first, to the worker with the least work so far."""
+    shares: list[list[int]] = [[] for _ in range(workers)]
     loads = [(0, worker) for worker in range(workers)]
-    for micro_batch in sorted(micro_batches, key=cost, reverse=True):
-        load, worker = heapq.heappop(loads)
-        shares[worker].append(micro_batch)
-        heapq.heappush(loads, (load + cost(micro_batch), worker))
+    for index in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+        load, worker = loads[0]
+        shares[worker].append(index)
+        heapq.heapreplace(loads, (load + costs[index], worker))
     return shares
-
-
-def join(micro_batches: Sequence[MicroBatch], most_tokens: int) -> list[list[MicroBatch]]:
-    """Group micro-batches into passes by first fit, counting tokens without padding."""
-    passes: list[list[MicroBatch]] = []
-    for micro_batch in micro_batches:
-        for members in passes:
-            if sum(member.tokens for member in members) + micro_batch.tokens <= most_tokens:
-                members.append(micro_batch)
-                break
-        else:
-            passes.append([micro_batch])
-    return passes
 
 
 def _fill(lengths: list[int], cap: int) -> list[int]:

@@ -5,9 +5,11 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import numpy.random  # Import it up front, because this import swallows a KeyboardInterrupt.
+from numpy.typing import ArrayLike, NDArray
 
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 """Increase it when micro-batching or any random draw changes. Older runs resume with a notice."""
 
 
@@ -15,6 +17,15 @@ def derive(*key: int | str) -> int:
     """A 64-bit seed. `key` is hashed, because torch's CPU generator uses only the low 32 bits."""
     digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")
+
+
+def scrambled(seeds: ArrayLike, counters: ArrayLike) -> NDArray[np.uint64]:
+    """For each seed, the random numbers at `counters` in its sequence, by SplitMix64."""
+    steps = np.asarray(counters, np.uint64) + np.uint64(1)
+    bits = np.asarray(seeds, np.uint64) + steps * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ bits >> np.uint64(31)
 
 
 def seed_everything(*key: int | str) -> None:
@@ -36,14 +47,16 @@ def seed_pass(seed: int, step: int, micro_batch: int | None, *purpose: str) -> N
 
 def draws_random_numbers(action: Callable[[], object]) -> bool:
     """Run `action`, and say whether it drew from a global generator on the CPU."""
+    return numbers_after(action) != numbers_after(lambda: None)
+
+
+def numbers_after(action: Callable[[], object]) -> tuple[float, ...]:
+    """Seed the generators and run `action`. The result tells how much it drew on the CPU."""
     import torch
 
-    def next_numbers(between: Callable[[], object]) -> tuple[float, ...]:
-        seed_everything("probe")
-        between()
-        return random.random(), numpy.random.random(), torch.rand(()).item()
-
-    return next_numbers(action) != next_numbers(lambda: None)
+    seed_everything("probe")
+    action()
+    return random.random(), numpy.random.random(), torch.rand(()).item()
 
 
 @contextmanager

@@ -7,15 +7,21 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from isotrain.engine.feed import Feed
-from isotrain.engine.plan import PlannedPass
+from isotrain.engine.feed import Feed, to_device
+from isotrain.engine.plan import PlannedPass, pass_tokens
 from isotrain.engine.schedule import Schedule
-from isotrain.engine.seeds import derive, seed_pass
+from isotrain.engine.seeds import derive, scrambled, seed_everything, seed_pass
+from isotrain.errors import PassTooLargeError
+from isotrain.events import Listener, Notice
 from isotrain.strategies.base import Strategy
 from isotrain.strategies.objective import PassInfo
+from isotrain.system.memory import is_out_of_memory
 from isotrain.workers import group
+from isotrain.workers.process import free_memory as release_cached_memory
 
 Value = TypeVar("Value")
+Counted = tuple[float | None, Mapping[str, float]]
+"""A pass's count of targets, and its terms."""
 
 
 class StopSaveRequest(NamedTuple):
@@ -66,42 +72,78 @@ class Stepper:
     strategy: Strategy
     feed: Feed
     schedule: Schedule
+    fixed_cut: str | None = None
+    """Why the cut into micro-batches is part of the recipe, if it is."""
+    keys_dropout: bool = False
+    """Whether dropout is drawn by row. Otherwise it is drawn by micro-batch."""
+    emit: Listener = lambda event: None
 
     def take(self, step: int, request: StopSaveRequest) -> PendingResult:
-        feed, strategy = self.feed, self.strategy
+        feed = self.feed
         rows = feed.stream.draw(step).rows
         # Every worker divides its losses by the whole step's number of targets. If only the loss
         # can count them, divide by the number of rows here, and correct that in the update.
         known_counts = feed.examples.target_counts(rows)
         divisor = float(len(rows) if known_counts is None else known_counts.sum()) or 1.0
-        totals = torch.tensor([0.0, *request]).to(feed.device, non_blocking=True)
-        counted = {}
 
-        for planned, batch in feed.passes(step):
-            seed_pass(feed.seed, step, planned.index)
-            output = strategy.forward(batch, self._pass_info(step, planned))
-            loss = output.loss_sum * 0.0 if planned.index is None else output.loss_sum / divisor
-            strategy.backward(loss, last=planned.last)
-            totals[0] += loss.detach()
-            if planned.index is not None:
-                counted[planned.index] = output.target_count, output.terms
+        while (accumulated := self._accumulate(step, divisor, request)) is None:
+            release_cached_memory(feed.device)
+        totals, counted = accumulated
 
+        self.strategy.finish_passes()
         correction, terms = 1.0, None
         if known_counts is None:
             count, terms = add_up(in_order(group.gather(counted)))
             correction = count / divisor or 1.0
 
         learning_rate = self.schedule.rate(step)
-        grad_norm, totals = strategy.update(learning_rate, totals, correction)
+        grad_norm, totals = self.strategy.update(learning_rate, totals, correction)
         totals[0] /= correction
         scalars = torch.cat([grad_norm.float().reshape(1), totals])
         tokens = int(feed.examples.lengths(rows).sum())
         return PendingResult(step, learning_rate, tokens, scalars, terms)
 
-    def _pass_info(self, step: int, planned: PlannedPass) -> PassInfo:
-        key = self.feed.seed, "step", step
-        seeds = [(len(each.rows), derive(*key, each.index)) for each in planned.micro_batches]
-        return PassInfo(self.feed.device, seeds)
+    def _accumulate(
+        self, step: int, divisor: float, request: StopSaveRequest
+    ) -> tuple[Tensor, dict[int, Counted]] | None:
+        """Run this worker's passes. Returns None if they must run again, in smaller sizes."""
+        totals, counted = to_device(torch.tensor([0.0, *request]), self.feed.device), {}
+        for planned, batch in self.feed.passes(step):
+            try:
+                output = self.strategy.forward(batch, self._seed(step, planned))
+                loss = output.loss_sum * 0.0 if planned.index is None else output.loss_sum / divisor
+                self.strategy.backward(loss, last=planned.last)
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error) or self.fixed_cut or len(planned.places) == 1:
+                    raise
+                self._shrink_passes(planned)
+                return None
+            totals[0] += loss.detach()
+            if planned.index is not None:
+                counted[planned.index] = output.target_count, output.terms
+        return totals, counted
+
+    def _seed(self, step: int, planned: PlannedPass) -> PassInfo:
+        seed, device = self.feed.seed, self.feed.device
+        if not self.keys_dropout:
+            seed_pass(seed, step, planned.index)
+            return PassInfo(device)
+        # A draw for the whole pass, such as LayerDrop's, comes out the same in all of the step's.
+        seed_everything(seed, "step", step)
+        return PassInfo(device, scrambled(derive(seed, "step", step, "rows"), planned.places))
+
+    def _shrink_passes(self, planned: PlannedPass) -> None:
+        lengths = self.feed.examples.lengths(planned.draw.rows)
+        tokens = pass_tokens(lengths, packed=self.feed.sharing.packed)
+        problem = out_of_memory_in(tokens)
+        if not self.strategy.discard_gradients():
+            raise PassTooLargeError(problem, max(1, tokens // 2))
+        self.feed.own_limit = tokens * 3 // 4
+        self.emit(Notice(f"{problem} It goes on with smaller passes, which give the same model."))
+
+
+def out_of_memory_in(tokens: int) -> str:
+    return f"Worker {group.rank()} ran out of memory in a pass of {tokens:,} tokens."
 
 
 def in_order(shares: Iterable[Mapping[int, Value]]) -> list[Value]:
@@ -110,9 +152,7 @@ def in_order(shares: Iterable[Mapping[int, Value]]) -> list[Value]:
     return [merged[index] for index in sorted(merged)]
 
 
-def add_up(
-    counted: Sequence[tuple[float | None, Mapping[str, float]]],
-) -> tuple[float, dict[str, float]]:
+def add_up(counted: Sequence[Counted]) -> tuple[float, dict[str, float]]:
     """Sum the passes' (target count, terms) pairs. Returns the total and each term's mean."""
     count = sum(count or 0.0 for count, _ in counted)
     names = dict.fromkeys(name for _, terms in counted for name in terms)

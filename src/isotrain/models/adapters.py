@@ -1,17 +1,21 @@
 """Turn a peft adapter, from any program, and its base model into one plain model."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from torch import Tensor
 
 from isotrain.errors import InputError
-from isotrain.models.building import Architecture, allocate, save_pretrained, spill_folder
-from isotrain.models.source import ADAPTER_CONFIG, Source, first_line, load_config, load_tokenizer
+from isotrain.models.building import Architecture
+from isotrain.models.deferred import Deferred, values_of
+from isotrain.models.saving import Values, on_disk, save_model
+from isotrain.models.source import ADAPTER_CONFIG, Source, load_config, load_tokenizer
 from isotrain.models.tokens import embedding_tables, grow, start_rows
+from isotrain.models.weight_files import read_weights
 
 _HEADS = {
     "CausalLM": ("CAUSAL_LM", "CausalLM", "LMHeadModel", "ForConditionalGeneration"),
@@ -65,10 +69,12 @@ def merged_config(adapter: Source, base: Source) -> Any:
 
 def write_merged(adapter: Source, base: Source, folder: Path, scratch: Path) -> None:
     """Write the config and the merged weights, in fp32."""
+    from isotrain.models import quantization
     from isotrain.models.lora import merge_adapters
 
-    config, stored = merged_config(adapter, base), load_config(base)
-    architecture = Architecture(_auto_class(read_adapter_config(adapter), stored), config)
+    settings, config = read_adapter_config(adapter), merged_config(adapter, base)
+    stored, compute_dtype = load_config(base), quantization.read_settings(adapter.folder)
+    architecture = Architecture(_auto_class(settings, stored), config)
     rows = getattr(stored.get_text_config(), "vocab_size", None)
     loaded = architecture.with_vocabulary(rows).pretrained(base.folder)
     model, shapes = loaded.model, _shapes(adapter)
@@ -76,12 +82,18 @@ def write_merged(adapter: Source, base: Source, folder: Path, scratch: Path) -> 
         grow(model, size)
         if added := list(range(rows, size)):  # The adapter may not hold all of them.
             start_rows(model, dict.fromkeys(embedding_tables(model), added), seed=0)
-    spill_to = spill_folder(model, scratch)
-    for parameter in model.parameters():
-        parameter.data = allocate(parameter.shape, spill_to).copy_(parameter)
+    for parameter in _written_by_peft(model, settings, shapes):
+        parameter.data = on_disk(parameter, torch.float32, scratch)
+    # A weight that neither of them holds is random. It is left out, so that it is seen as missing.
+    random = {name for name in loaded.new_weights if _PREFIX + name not in shapes}
+    quantization.import_bitsandbytes_offline()
     try:
-        model = merge_adapters(_with_adapter(model, adapter.folder))
-    except MemoryError:
+        adapted = _with_adapter(model, adapter.folder)
+        values: Values = values_of
+        if compute_dtype is not None:
+            values = quantization.with_rounded_layers(adapted, values, compute_dtype)
+        save_model(*merge_adapters(adapted, values), folder, without=random)
+    except (MemoryError, OSError, InputError):
         raise
     except Exception as error:  # Each of peft's methods has errors of its own.
         reason = " ".join(str(error).split())[:300].rstrip(".")
@@ -89,9 +101,19 @@ def write_merged(adapter: Source, base: Source, folder: Path, scratch: Path) -> 
             f"Can't merge the adapter {adapter.name} into {base.name}: {reason}. Check "
             f"base_model_name_or_path and task_type in its {ADAPTER_CONFIG}."
         ) from None
-    # A weight that neither of them holds is random. It is left out, so that it is seen as missing.
-    random = {name for name in loaded.new_weights if _PREFIX + name not in shapes}
-    save_pretrained(model, folder, without=random)
+
+
+def _written_by_peft(model: Any, settings: dict[str, Any], held: Collection[str]) -> set[Tensor]:
+    """The base weights that must be fp32 before peft loads the adapter, or it would round."""
+    # Some methods, such as PiSSA, change the base weights or derive their own from them.
+    is_plain = settings.get("init_lora_weights") in (True, False, "gaussian")
+    names = {name.removeprefix(_PREFIX).replace(".base_layer.", ".") for name in held}
+    return {
+        parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if (parameter.dtype != torch.float32 or isinstance(parameter, Deferred))
+        and (name in names or not is_plain)
+    }
 
 
 def _with_adapter(model: Any, folder: Path) -> Any:
@@ -136,16 +158,4 @@ def _vocabulary_size(
 
 
 def _shapes(adapter: Source) -> dict[str, list[int]]:
-    try:
-        for path in adapter.weight_files():
-            if path.suffix == ".bin":
-                weights = torch.load(path, "meta", weights_only=True)
-                return {name: list(tensor.shape) for name, tensor in weights.items()}
-            with safe_open(path, "numpy") as file:
-                return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    except Exception as error:  # safetensors and torch each have errors of their own.
-        raise InputError(
-            f"Can't load the weights in {adapter.name}: {first_line(error)}. If they are damaged, "
-            "fetch or save them again."
-        ) from None
-    return {}
+    return {name: list(tensor.shape) for name, tensor in read_weights(adapter).items()}

@@ -1,26 +1,22 @@
 """Build a model the same way for every strategy. Stored weights are memory-mapped, not copied."""
 
 import copy
-import math
 import re
-import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import psutil
 import torch
 import transformers
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 
 from isotrain.errors import InputError, did_you_mean
 from isotrain.models import heads
+from isotrain.models.lazy_weights import defer_draws, deferring_copies
 from isotrain.models.source import Source, first_line
-from isotrain.system.overrides import replaced
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -38,6 +34,12 @@ class Architecture:
         auto_class = getattr(transformers, self.auto_class)
         return auto_class.from_config(copy.deepcopy(self.config), dtype=torch.float32)
 
+    def from_seed(self, seed: int) -> Any:
+        """Build the model with random weights. Each is drawn when first used, from its own seed."""
+        model = self.skeleton()
+        defer_draws(model, self.skeleton(), self.fresh, seed)
+        return model
+
     def skeleton(self) -> Any:
         """Build the model with real buffers, but with its parameters on the meta device."""
         from accelerate import init_empty_weights
@@ -46,6 +48,11 @@ class Architecture:
             model = self.fresh()
         model.tie_weights()
         return model
+
+    def shapes(self) -> Any:
+        """Build it all on the meta device. Unlike `skeleton`, no weight exists even briefly."""
+        with torch.device("meta"):
+            return self.fresh()
 
     def output_layers(self) -> list[str]:
         """The names of a classifier's last layers, which differ between model families."""
@@ -63,21 +70,25 @@ class Architecture:
         return replace(self, config=config)
 
     def pretrained(self, folder: Path) -> "Loaded":
-        """Memory-map the weights in their stored dtype, and initialise missing ones at random."""
+        """Memory-map the weights, and initialise missing ones at random.
+
+        A weight that must be converted, or joined from several, is copied when it is first used.
+        """
         if self.head_ids is not None:
             stored = self._with_labels(len(self.head_ids)).pretrained(folder)
             drawn = heads.relabel(stored.model, self.output_layers(), self.head_ids, self.config)
             return replace(stored, new_weights=sorted({*stored.new_weights, *drawn}))
         try:
             dtype = _stored_dtype(folder)
-            model, report = getattr(transformers, self.auto_class).from_pretrained(
-                folder,
-                config=self.config,
-                dtype=dtype,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                use_kernels=False,  # It would fetch code from the hub.
-            )
+            with deferring_copies():
+                model, report = getattr(transformers, self.auto_class).from_pretrained(
+                    folder,
+                    config=self.config,
+                    dtype=dtype,
+                    ignore_mismatched_sizes=True,
+                    output_loading_info=True,
+                    use_kernels=False,  # It would fetch code from the hub.
+                )
         except MemoryError:
             raise
         except Exception as error:  # safetensors and torch each have errors of their own.
@@ -158,34 +169,19 @@ def freeze(model: nn.Module, patterns: list[str]) -> None:
 
 
 def enable_gradient_checkpointing(model: Any) -> None:
+    from isotrain.models.dropout import checkpoint_contexts  # It imports torch's compiler.
+
     if not model.supports_gradient_checkpointing:
         raise InputError(f"{type(model).__name__} doesn't support --gradient-checkpointing.")
-    model.activation_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable(
+        {"use_reentrant": False, "context_fn": checkpoint_contexts}
+    )
 
 
-def spill_folder(model: nn.Module, scratch: Path) -> Path | None:
-    """`scratch` if the model is too large to hold in RAM in fp32, or else None."""
-    size = sum(parameter.numel() for parameter in model.parameters()) * 4
-    return scratch if size > psutil.virtual_memory().available / 2 else None
-
-
-def allocate(shape: torch.Size, spill_to: Path | None) -> Tensor:
-    """Allocate fp32 values in RAM, or in a file under `spill_to`."""
-    if spill_to is None or not math.prod(shape):
-        return torch.empty(shape, dtype=torch.float32)
-    with tempfile.TemporaryFile(dir=spill_to) as file:
-        values = np.memmap(file, np.float32, "w+", shape=math.prod(shape))
-        return torch.from_numpy(values).view(shape)
-
-
-def save_pretrained(model: Any, folder: Path, without: Collection[str] = ()) -> None:
-    from transformers import modeling_utils
-
-    kept = {n: w for n, w in model.state_dict().items() if n not in without} if without else None
-    # transformers' `unwrap_model` imports DeepSpeed if it is installed, which takes seconds and
-    # prints to stdout. This model is not wrapped, so skip the call.
-    with replaced(modeling_utils, "unwrap_model", lambda model: model):
-        model.save_pretrained(folder, state_dict=kept, max_shard_size="5GB")
+def dtype_of(name: str, model: Any, dtype: torch.dtype) -> torch.dtype:
+    """A weight's type in a model of type `dtype`. transformers keeps some weights in fp32."""
+    patterns = (pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype))
+    return torch.float32 if any(re.search(pattern, name) for pattern in patterns) else dtype
 
 
 def ready_for_inference(
@@ -197,6 +193,6 @@ def ready_for_inference(
             f"The model in {folder} was not trained for this task: it has no "
             f"{', '.join(loaded.new_weights[:3])}. Train it first, or check --task."
         )
-    for parameter in loaded.model.parameters():
-        parameter.data = parameter.data.to(device, dtype)
+    for name, parameter in loaded.model.named_parameters():
+        parameter.data = parameter.data.to(device, dtype_of(name, loaded.model, dtype))
     return loaded.model.to(device).eval()

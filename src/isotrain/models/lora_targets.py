@@ -36,8 +36,8 @@ class Targets:
 
 def plan_layers(model: Any, choice: ModelChoice) -> WeightPlan:
     """Decide which linear layers to skip and which experts to adapt. `model` needs no weights."""
-    skipped = _unsuitable(model)
-    experts = [name for name in _experts(model) if not _inside(name, skipped)]
+    skipped = unsuitable_modules(model)
+    experts = [name for name in _experts(model) if not is_inside(name, skipped)]
     if wanted := choice.lora_targets:
         experts = [name for name in experts if any(_names(name, target) for target in wanted)]
         if experts and choice.lora_dropout:
@@ -69,11 +69,11 @@ def find_targets(loaded: Loaded, choice: ModelChoice, plan: WeightPlan) -> Targe
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D)
         and module is not output_layer
-        and not _inside(name, whole)
-        and not _inside(_any_layer(name), plan.lora_skipped)
+        and not is_inside(name, whole)
+        and not is_inside(_any_layer(name), plan.lora_skipped)
     ]
     experts = [n for n in _experts(model) if _any_layer(n) in plan.lora_experts]
-    experts = [name for name in experts if not _inside(name, whole)]
+    experts = [name for name in experts if not is_inside(name, whole)]
     if wanted := choice.lora_targets:
         modules += [name for name in embedding_tables(model) if name not in whole]
         for target in wanted:
@@ -93,14 +93,18 @@ def find_targets(loaded: Loaded, choice: ModelChoice, plan: WeightPlan) -> Targe
 
 def describe_targets(model: Any, targets: Targets, choice: ModelChoice) -> list[str]:
     """Say what LoRA leaves out, apart from embeddings, norms and biases, and what it adds."""
-    unsuitable, experts, tables = _unsuitable(model), _experts(model), embedding_tables(model)
+    unsuitable, experts, tables = (
+        unsuitable_modules(model),
+        _experts(model),
+        embedding_tables(model),
+    )
     trained = {*targets.modules, *targets.experts, *targets.whole}
     sizes: Counter[tuple[str, str]] = Counter()
     for name, parameter in model.named_parameters():
         owner = name.rpartition(".")[0]
-        if parameter.ndim < 2 or name.endswith("bias") or _inside(name, trained):
+        if parameter.ndim < 2 or name.endswith("bias") or is_inside(name, trained):
             continue
-        if part := _inside(name, unsuitable):
+        if part := is_inside(name, unsuitable):
             sizes[unsuitable[part], part.rpartition(".")[2]] += parameter.numel()
         elif owner not in tables and not isinstance(model.get_submodule(owner), nn.Embedding):
             reason = "because they are not linear layers"
@@ -133,7 +137,7 @@ def describe_targets(model: Any, targets: Targets, choice: ModelChoice) -> list[
     return notices
 
 
-def _unsuitable(model: Any) -> dict[str, str]:
+def unsuitable_modules(model: Any) -> dict[str, str]:
     """The modules that get no adapter by default, each with the reason."""
     found: dict[str, str] = {}
     if model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder:
@@ -175,7 +179,7 @@ def _names(name: str, target: str) -> bool:
     return any(f".{spelling}".endswith(f".{target}") for spelling in spellings)
 
 
-def _inside(name: str, modules: Collection[str]) -> str | None:
+def is_inside(name: str, modules: Collection[str]) -> str | None:
     """The outermost of `modules` that is `name` or holds it."""
     return next((p for p in accumulate(name.split("."), "{}.{}".format) if p in modules), None)
 

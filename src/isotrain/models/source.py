@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -59,8 +60,18 @@ class Source:
         return checksum.hexdigest()
 
 
-def fetch(name: str, revision: str | None = None, *, weights: bool, option: str) -> Source:
-    """Find or download `name`. `option` is the flag to name in errors, such as "--model"."""
+def fetch(
+    name: str,
+    revision: str | None = None,
+    *,
+    weights: bool,
+    option: str,
+    vet: Callable[[Source], None] | None = None,
+) -> Source:
+    """Find or download `name`. `option` is the flag to name in errors, such as "--model".
+
+    `vet` sees the small files before any weight is downloaded, and may raise.
+    """
     path = Path(name).expanduser()
     if path.is_file() and path.name in ("config.json", ADAPTER_CONFIG):
         path = path.parent
@@ -70,6 +81,9 @@ def fetch(name: str, revision: str | None = None, *, weights: bool, option: str)
         raise InputError(f"{option} {name} is not a folder.{_similar_folder(path)}")
     else:
         source = _download(name, revision, _SMALL_FILES, option)
+    if vet is not None:
+        vet(source)
+    if source.revision is not None:
         kinds = _WEIGHT_FILES + (_ADAPTER_FILES if source.is_adapter else [])
         for patterns in kinds if weights else []:
             if _download(name, source.revision, patterns, option).weight_files():

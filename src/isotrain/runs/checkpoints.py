@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
@@ -12,6 +13,7 @@ from isotrain.runs.storage import Folder
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_FILES_AT_ONCE = 4
 
 
 class DamagedCheckpointError(InputError):
@@ -67,16 +69,20 @@ class Checkpoint:
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Verify the checksums of every `shares`-th file, starting with file number `share`."""
-        for name, entry in sorted(self.files.items())[share::shares]:
-            try:
-                size = self.folder.size(name)
-            except FileNotFoundError:
-                raise DamagedCheckpointError(self.folder, f"{name} is missing") from None
-            if size != entry["bytes"]:
-                reason = f"{name} has {size} bytes and should have {entry['bytes']}"
-                raise DamagedCheckpointError(self.folder, reason)
-            if self.folder.sha256(name) != entry["sha256"]:
-                raise DamagedCheckpointError(self.folder, f"{name} doesn't match its checksum")
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:  # Hashing releases the GIL.
+            list(threads.map(self._verify_file, sorted(self.files)[share::shares]))
+
+    def _verify_file(self, name: str) -> None:
+        entry = self.files[name]
+        try:
+            size = self.folder.size(name)
+        except FileNotFoundError:
+            raise DamagedCheckpointError(self.folder, f"{name} is missing") from None
+        if size != entry["bytes"]:
+            reason = f"{name} has {size} bytes and should have {entry['bytes']}"
+            raise DamagedCheckpointError(self.folder, reason)
+        if self.folder.sha256(name) != entry["sha256"]:
+            raise DamagedCheckpointError(self.folder, f"{name} doesn't match its checksum")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from isotrain.config.resolved import NO_PLAN, ResolvedRecipe, WeightPlan, parse_
 from isotrain.errors import InputError, RunError
 from isotrain.runs.checkpoints import FORMAT_VERSION, Checkpoints, digest, require_known_format
 from isotrain.runs.lock import LOCK
-from isotrain.runs.resume import RESUMABLE_CHANGES, WAS_NOW, changed_settings
+from isotrain.runs.resume import CUT_SETTINGS, RESUMABLE_CHANGES, WAS_NOW, changed_settings
 from isotrain.runs.storage import PARTIAL, Folder
 
 RECORD = "run.json"
@@ -49,6 +49,7 @@ class LayoutUse(BaseModel):
     device: str
     threads_per_worker: int
     hardware: str = ""
+    micro_batch_tokens: int | None = None
     versions: dict[str, str]
 
 
@@ -64,6 +65,8 @@ class RunRecord(BaseModel):
     reading_version: int = 1
     """The `READING_VERSION` under which the data had these fingerprints."""
     weight_plan: WeightPlan = NO_PLAN
+    fixed_cut: str | None = None
+    """Why the cut into micro-batches is part of the recipe, if the workers found that it is."""
     total_steps: int
     versions: dict[str, str]
     layouts: list[LayoutUse] = []
@@ -88,11 +91,20 @@ class RunRecord(BaseModel):
         # A setting that this run doesn't have is compared only if the user gave it.
         known = self.recipe.model_fields_set | (current.keys() - new.defaulted)
         saved = {name: getattr(self.recipe, name, None) for name in known}
+        if "micro_batch_tokens" in self.defaulted and new.recipe.micro_batch_tokens is None:
+            saved.pop("micro_batch_tokens", None)  # Older runs recorded a default for it.
         lines = changed_settings(saved, current, _label, form)
+        if not (self._has_fixed_cut or new._has_fixed_cut):
+            lines = {name: line for name, line in lines.items() if name not in CUT_SETTINGS}
         for name, checksum in new.fingerprints.items():
             if self.fingerprints.get(name) != checksum:
                 lines[name] = form.format(flag(name), self._describe(name), new._describe(name))
         return lines
+
+    @property
+    def _has_fixed_cut(self) -> bool:
+        # Runs from before version 3 seeded dropout by micro-batch, and don't record it.
+        return self.fixed_cut is not None or self.recipe.numerics_version < 3
 
     def _describe(self, name: str) -> str:
         checksum = self.fingerprints.get(name)

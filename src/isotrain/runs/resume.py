@@ -5,16 +5,13 @@ from typing import Any
 
 from isotrain.errors import InputError
 
-RESUMABLE_CHANGES = {
-    "micro_batch_tokens",
-    "micro_batch_size",
-    "min_micro_batches",
-    "numerics_version",
-    "device_type",
-}
+CUT_SETTINGS = {"micro_batch_tokens", "micro_batch_size", "min_micro_batches", "device_type"}
+"""These are layout, unless a run's cut into micro-batches is fixed."""
+RESUMABLE_CHANGES = CUT_SETTINGS | {"numerics_version"}
 """These change how a step is split and what dropout draws, but not its rows or its loss."""
 
 WAS_NOW = "{} was {}, now {}"
+OTHER_MASKS = "The rows are the same, but dropout draws other masks from here on."
 
 
 def changed_settings(
@@ -39,7 +36,4 @@ def check_resume(changes: Mapping[str, str], holder: object, remedy: str) -> lis
             f"{holder} holds a run with other settings:\n{lines}To resume it, use the earlier "
             f"values. To train with the new ones, {remedy}."
         )
-    return [
-        f"{line}. The rows are the same, but dropout draws other masks from here on."
-        for line in changes.values()
-    ]
+    return [f"{line}. {OTHER_MASKS}" for line in changes.values()]

@@ -16,18 +16,19 @@ from isotrain.runs.storage import Folder
 
 # A file is built in memory, so this bounds what a save or a read needs beyond the state itself.
 _FILE_BYTES = 32 << 20
-_DTYPES = {
+DTYPES = {
+    "I64": torch.int64,
     "F64": torch.float64,
     "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
     "I32": torch.int32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
     "I16": torch.int16,
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+"""safetensors' names for the types, in the order in which it stores them."""
 
 
 def write_slices(folder: Folder, slices: Iterable[Slice]) -> dict[str, FileEntry]:
@@ -44,7 +45,7 @@ def write_slices(folder: Folder, slices: Iterable[Slice]) -> dict[str, FileEntry
 
 def _as_safetensors(slices: list[Slice]) -> memoryview:
     """Serialise here, because safetensors' writer holds the GIL and would stall training."""
-    dtype_names = {dtype: name for name, dtype in _DTYPES.items()}
+    dtype_names = {dtype: name for name, dtype in DTYPES.items()}
     shapes = json.dumps({s.name: s.shape for s in slices})
     header: dict[str, object] = {"__metadata__": {"shapes": shapes}}
     parts, offset = [], 0
@@ -106,7 +107,7 @@ class SliceReader:
             self.shapes |= {name: tuple(shape) for name, shape in shapes.items()}
             for key, entry in header.items():
                 name, part, start = key.rsplit("/", 2)
-                offset, dtype = data_start + entry["data_offsets"][0], _DTYPES[entry["dtype"]]
+                offset, dtype = data_start + entry["data_offsets"][0], DTYPES[entry["dtype"]]
                 stored = _Stored(file, offset, dtype, int(start), int(start) + entry["shape"][0])
                 self._stored[name][part].append(stored)
 

@@ -19,7 +19,7 @@ from isotrain.system.files import reading, sync, writing
 
 PARTIAL = ".partial-"
 """The prefix of any file or folder that is still being written."""
-_READ_BYTES = 32 << 20
+_READ_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,6 @@ class Strategy(ABC):
     """Whether workers must all run the same number of forward and backward passes."""
     shards_weights: ClassVar[bool] = False
     """Whether a weight is whole only while its module runs."""
-    may_join: ClassVar[bool] = False
-    """Whether a worker may run several of its micro-batches as one pass."""
     objective: Objective
 
     @classmethod  # noqa: B027
@@ -66,6 +64,21 @@ class Strategy(ABC):
     @abstractmethod
     def backward(self, loss: Tensor, *, last: bool) -> None:
         """Add the gradient of `loss` to the step's sum. `last` marks this worker's final call."""
+
+    def finish_passes(self) -> None:  # noqa: B027
+        """Start whatever collectives this worker still owes for the step's passes.
+
+        Every worker, even an idle one, must call this before it joins any other collective
+        between its passes and `update`, because collectives are paired by their order.
+        """
+
+    def discard_gradients(self) -> bool:
+        """Forget this worker's passes of the current step, even one that raised partway.
+
+        The same rows must then run again, in passes of any size, and the other workers need not
+        know. Returns False if that is impossible, and the strategy can then only be closed.
+        """
+        return False
 
     @abstractmethod
     def update(

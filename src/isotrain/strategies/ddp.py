@@ -7,22 +7,21 @@ from torch import Tensor, nn
 
 from isotrain.runs.state import SavedState, StateShare
 from isotrain.strategies.base import Setup, Strategy
+from isotrain.strategies.buckets import Buckets
 from isotrain.strategies.optimizer import set_learning_rate, trainable_parameters
 from isotrain.strategies.shards import Shard, restore_tensor, state_of
 from isotrain.workers import group
 
-_TOTALS_ROOM = 8
-
 
 class Replicated(Strategy):
-    """One flat buffer holds the gradients, the engine's totals and a used flag per parameter.
+    """One flat buffer holds the gradients, and is summed in buckets during the last backward pass.
 
-    A step therefore needs a single all-reduce, and a worker can join it without having run a
-    backward pass. torch's DistributedDataParallel allows neither.
+    A worker can join the sum without having run a backward pass, which torch's
+    DistributedDataParallel doesn't allow. Of a sparse embedding table, only the rows that some
+    worker looked up are summed, measured and clipped.
     """
 
     lockstep = False
-    may_join = True
 
     def __init__(self, setup: Setup) -> None:
         self.objective = setup.build()
@@ -32,48 +31,75 @@ class Replicated(Strategy):
         self._rule = setup.rule
         self._parameters = trainable_parameters(self.objective.model)
         self._optimizer = setup.rule.build(self.objective.model)
-        self._sparse_embeddings = _make_embeddings_sparse(self.objective, setup.device)
 
-        sizes = [parameter.numel() for parameter in self._parameters.values()]
-        sections = [sum(sizes), len(sizes), _TOTALS_ROOM]
-        self._buffer = torch.zeros(sum(sections), device=setup.device)
-        self._gradients, self._used_flags, self._totals = self._buffer.split(sections)
-        self._views = self._gradients.split(sizes)
-        self._used = [False] * len(sizes)
-        for index, parameter in enumerate(self._parameters.values()):
-            parameter.register_post_accumulate_grad_hook(partial(_mark_used, self._used, index))
+        parameters: list[Tensor] = list(self._parameters.values())
+        sparse = {table.weight for table in _make_embeddings_sparse(self.objective, setup.device)}
+        tables = [p for p in parameters if p in sparse]
+        # A backward pass finishes the gradients in about this order.
+        self._dense = [p for p in reversed(parameters) if p not in sparse]
+        sizes = {p: p.numel() for p in self._dense + tables}
+        self._gradients = torch.zeros(sum(sizes.values()), device=setup.device)
+        views = dict(zip(sizes, self._gradients.split(list(sizes.values())), strict=True))
+        self._views = {p: views[p].view(p.shape) for p in parameters}
+
+        # The flags stay on the CPU, so that reading their sums never waits for a GPU.
+        counts = [len(parameters), *map(len, tables)]
+        self._flags = torch.zeros(sum(counts), dtype=torch.int32, device="cpu")
+        self._used_flags, *row_flags = self._flags.split(counts)
+        self._row_flags = dict(zip(tables, row_flags, strict=True))
+        self._used = [False] * len(parameters)
+        for index, trained in enumerate(parameters):
+            trained.register_post_accumulate_grad_hook(partial(_mark_used, self._used, index))
+        for table, flags in self._row_flags.items():
+            table.register_hook(partial(_mark_rows, flags))
+        self._prepare_sum()
         self._clear_gradients()
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
-        loss.backward()
+        if last:
+            self._buckets.send_during(loss.backward, loss)
+        else:
+            loss.backward()
+
+    def finish_passes(self) -> None:
+        self._buckets.send_rest()
+
+    def discard_gradients(self) -> bool:
+        if self._buckets.all_sent:
+            return False
+        self._buckets.keep_sent()
+        for index, (parameter, view) in enumerate(self._views.items()):
+            if self._buckets.is_kept(parameter):
+                parameter.grad = None
+            else:
+                parameter.grad, self._used[index] = view.zero_(), False
+        return True
 
     def update(
         self, learning_rate: float, totals: Tensor, divisor: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        self._totals[: len(totals)] = totals
-        used_all_here = all(self._used)
-        if used_all_here:
-            self._used_flags.fill_(1)
-        else:
-            self._used_flags.copy_(torch.tensor(self._used))
-        self._sum_over_workers()
-        if not used_all_here:
-            # Plain PyTorch neither decays nor steps a parameter that got no gradient.
-            flags = self._used_flags.tolist()
-            for parameter, used in zip(self._parameters.values(), flags, strict=True):
-                if not used:
-                    parameter.grad = None
+        self.finish_passes()
+        self._used_flags.copy_(torch.tensor(self._used, device="cpu"))
+        group.sum_in_place(self._flags)
+        looked_up = {
+            table: flags.nonzero()[:, 0]
+            for table, flags in self._row_flags.items()
+            if not flags.all()
+        }
+        totals, gradients = self._sum_over_workers(totals, looked_up)
+        norm = self._divide_and_clip(list(gradients.values()), divisor)
+        for table, rows in looked_up.items():
+            if gradients[table] is not self._views[table]:
+                self._views[table].index_copy_(0, rows, gradients[table])
 
-        if divisor != 1:
-            self._gradients.div_(divisor)
-        norm = torch.nn.utils.get_total_norm(self._views)
-        if self._rule.recipe.max_grad_norm:
-            factor = self._rule.clip_factor(norm)
-            if factor.is_cuda or factor != 1:  # On a GPU, the comparison would force a sync.
-                self._gradients.mul_(factor)
+        used = self._used if all(self._used) else self._used_flags.tolist()
+        for (parameter, view), is_used in zip(self._views.items(), used, strict=True):
+            # Plain PyTorch neither decays nor steps a parameter that got no gradient.
+            parameter.grad = view if is_used else None
         set_learning_rate(self._optimizer, learning_rate)
         self._optimizer.step()
-        totals = self._totals[: len(totals)].clone()
+        self._flags.zero_()
+        self._used[:] = [False] * len(self._used)
         self._clear_gradients()
         return norm, totals
 
@@ -85,17 +111,37 @@ class Replicated(Strategy):
         for name, parameter in self._parameters.items():
             restore_tensor(self._optimizer, parameter, saved, name)
 
-    def _sum_over_workers(self) -> None:
-        group.sum_in_place(self._buffer)
+    def _prepare_sum(self) -> None:
+        size = sum(parameter.numel() for parameter in self._dense)
+        self._buckets = Buckets(self._dense, self._gradients[:size])
+
+    def _sum_over_workers(
+        self, totals: Tensor, looked_up: dict[Tensor, Tensor]
+    ) -> tuple[Tensor, dict[Tensor, Tensor]]:
+        """Return the totals and the gradients. That of a table may be its `looked_up` rows."""
+        gradients = self._views | {
+            t: self._views[t].index_select(0, r) for t, r in looked_up.items()
+        }
+        for table in self._row_flags:
+            group.sum_in_place(gradients[table])
+        totals = group.sum_in_place(totals.to(self._gradients.device, copy=True))
+        self._buckets.wait()
+        return totals, gradients
+
+    def _divide_and_clip(self, gradients: list[Tensor], divisor: float) -> Tensor:
+        if divisor != 1:
+            torch._foreach_div_(gradients, divisor)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if self._rule.recipe.max_grad_norm:
+            factor = self._rule.clip_factor(norm)
+            if not factor.is_cpu or factor != 1:  # On a GPU, the comparison would force a sync.
+                torch._foreach_mul_(gradients, factor)
+        return norm
 
     def _clear_gradients(self) -> None:
-        self._buffer.zero_()
-        self._used[:] = [False] * len(self._used)
-        self._attach_gradients()
-
-    def _attach_gradients(self) -> None:
-        for parameter, view in zip(self._parameters.values(), self._views, strict=True):
-            parameter.grad = view.view(parameter.shape)
+        self._gradients.zero_()
+        for parameter, view in self._views.items():
+            parameter.grad = view
 
 
 def _make_embeddings_sparse(model: nn.Module, device: torch.device) -> list[nn.Embedding]:
@@ -109,5 +155,11 @@ def _make_embeddings_sparse(model: nn.Module, device: torch.device) -> list[nn.E
     return tables
 
 
-def _mark_used(used: list[bool], index: int, _parameter: nn.Parameter) -> None:
+def _mark_used(used: list[bool], index: int, _parameter: Tensor) -> None:
     used[index] = True
+
+
+def _mark_rows(flags: Tensor, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        # The public accessor would first add up repeated rows, which is slow.
+        flags[gradient._indices()[0] if gradient.is_sparse else slice(None)] = 1

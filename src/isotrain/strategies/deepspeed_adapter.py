@@ -168,3 +168,8 @@ def publish_weights(engine: Engine) -> None:
 def prepare_to_reduce(engine: Engine) -> None:
     """Allocate ZeRO-1's buffers, which a worker that ran no backward pass lacks."""
     engine.optimizer.setup_buckets()
+
+
+def abandon_backward(engine: Engine) -> None:
+    """After a backward pass that raised, DeepSpeed would take every later one as nested in it."""
+    engine.optimizer.exit_backward()

@@ -21,27 +21,22 @@ _LIMIT = 2.0**62
 class Exact(Replicated):
     """A micro-batch's gradient is the same on any worker, so only the sum has to be made exact."""
 
-    may_join = False
-
     def __init__(self, setup: Setup) -> None:
         self._undo = ExitStack()
         super().__init__(setup)
         _refuse_running_statistics(self.objective.model)
         self._use_deterministic_kernels()
-        parameters = list(self._parameters.values())
-        # For an embedding table, sum and convert only the rows that the step looked up.
-        tables = {id(module.weight) for module in self._sparse_embeddings}
-        sizes = [len(p) if id(p) in tables else p.numel() for p in parameters]
-        self._shared = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=setup.device)
-        *self._sections, self._loss = self._shared.split([*sizes, 1])
-        self._tables = {
-            index: torch.zeros_like(p, dtype=torch.int64)
-            for index, p in enumerate(parameters)
-            if id(p) in tables
-        }
-        self._written: set[int] = set()
-        self._peaks: list[list[Tensor]] = [[] for _ in range(len(parameters) + 1)]
-        for index, parameter in enumerate(parameters):
+
+    def _prepare_sum(self) -> None:
+        device = self._gradients.device
+        sizes = [parameter.numel() for parameter in self._dense]
+        self._shared = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=device)
+        *sections, self._loss = self._shared.split([*sizes, 1])
+        self._sections = dict(zip(self._dense, sections, strict=True))
+        self._tables = {t: torch.zeros_like(t, dtype=torch.int64) for t in self._row_flags}
+        self._written: set[Tensor] = set()
+        self._peaks: list[list[Tensor]] = [[] for _ in range(len(self._views) + 1)]
+        for index, parameter in enumerate(self._views):
             parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, index))
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
@@ -50,19 +45,24 @@ class Exact(Replicated):
         self._loss += scaled.detach().long()
         scaled.backward()
 
+    def finish_passes(self) -> None:
+        """Nothing is sent before the update."""
+
+    def discard_gradients(self) -> bool:
+        return False  # Passes of another size would round differently.
+
     def close(self) -> None:
         self._undo.close()
 
-    def _take_gradient(self, index: int, parameter: nn.Parameter) -> None:
+    def _take_gradient(self, index: int, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         assert gradient is not None
-        section, table = self._sections[index], self._tables.get(index)
+        table = self._tables.get(parameter)
         if gradient.is_sparse and table is not None:
             # The public accessors would first add up repeated rows in floats, more slowly.
             rows, values = gradient._indices()[0], gradient._values()
             self._peaks[index].append(values.abs().sum(0).max())
             table.index_add_(0, rows, values.long())
-            section[rows] = 1
             return
         gradient = gradient.to_dense()
         if gradient.numel():
@@ -70,47 +70,44 @@ class Exact(Replicated):
             self._peaks[index].append(highest.maximum(-lowest))
         if table is not None:
             table.add_(gradient.long())
-            section.fill_(1)
-        elif index in self._written:
-            section.add_(gradient.flatten().long())
+        elif parameter in self._written:
+            self._sections[parameter].add_(gradient.flatten().long())
         else:
             # Overwriting the last step's sum is faster than clearing it and adding to it.
-            section.copy_(gradient.flatten())
-            self._written.add(index)
+            self._sections[parameter].copy_(gradient.flatten())
+            self._written.add(parameter)
 
-    def _sum_over_workers(self) -> None:
-        self._check_range()
-        for index, section in enumerate(self._sections):
-            if index not in self._written and index not in self._tables:
-                section.zero_()
+    def _sum_over_workers(
+        self, totals: Tensor, looked_up: dict[Tensor, Tensor]
+    ) -> tuple[Tensor, dict[Tensor, Tensor]]:
+        totals = self._sum_totals_and_check_range(totals.to(self._shared.device))
+        for parameter in self._sections.keys() - self._written:
+            self._sections[parameter].zero_()
         self._written.clear()
         group.sum_in_place(self._shared)
-        for index, (view, section) in enumerate(zip(self._views, self._sections, strict=True)):
-            table = self._tables.get(index)
-            if table is None:
-                view.copy_(section).mul_(1 / _SCALE)
-            elif section.all():
-                view.copy_(group.sum_in_place(table).flatten()).mul_(1 / _SCALE)
+        for parameter, section in self._sections.items():
+            self._views[parameter].view(-1).copy_(section).mul_(1 / _SCALE)
+        for parameter, table in self._tables.items():
+            view, rows = self._views[parameter], looked_up.get(parameter)
+            if rows is None:
+                view.copy_(group.sum_in_place(table)).mul_(1 / _SCALE)
                 table.zero_()
             else:
-                rows = section.nonzero()[:, 0]
                 sums = group.sum_in_place(table.index_select(0, rows))
-                view.view(table.shape).zero_().index_copy_(0, rows, sums.float() / _SCALE)
+                view.zero_().index_copy_(0, rows, sums.float() / _SCALE)
                 table.index_fill_(0, rows, 0)
-        self._totals[0] = self._loss[0] / _SCALE
-        for counter in (self._loss, *(self._sections[index] for index in self._tables)):
-            counter.zero_()
-        self._attach_gradients()
+        totals[0] = self._loss[0] / _SCALE
+        self._loss.zero_()
+        # Measure whole tables: the rounding of the norm is part of the result.
+        return totals, self._views
 
-    def _check_range(self) -> None:
+    def _sum_totals_and_check_range(self, totals: Tensor) -> Tensor:
         """Check the floats that were summed, since integers have no NaN and overflow silently."""
-        zero = self._totals.new_zeros(())
+        zero = totals.new_zeros(())
         bounds = torch.stack([sum(peaks, zero) for peaks in self._peaks])
         self._peaks = [[] for _ in self._peaks]
-        flags_and_totals = self._buffer[len(self._gradients) :]
-        summed = group.sum_in_place(torch.cat([flags_and_totals, bounds]))
-        flags_and_totals.copy_(summed[: len(flags_and_totals)])
-        bounds = summed[len(flags_and_totals) :]
+        summed = group.sum_in_place(torch.cat([totals, bounds]))
+        bounds = summed[len(totals) :]
         if not (bounds < _LIMIT).all():
             worst = int(bounds.nan_to_num(torch.inf).argmax())
             name = [*(f"the gradient of {name}" for name in self._parameters), "the loss"][worst]
@@ -120,9 +117,9 @@ class Exact(Replicated):
                 "saved, and earlier checkpoints are intact. Start a run with a lower "
                 "--learning-rate, or with smaller targets."
             )
+        return summed[: len(totals)]
 
     def _clear_gradients(self) -> None:
-        self._used[:] = [False] * len(self._used)
         for parameter in self._parameters.values():
             parameter.grad = None
 

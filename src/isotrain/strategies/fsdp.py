@@ -15,10 +15,12 @@ from isotrain.errors import InputError
 from isotrain.runs.state import SavedState, StateShare
 from isotrain.strategies.base import Setup, Strategy, uncached_casts
 from isotrain.strategies.blocks import find_blocks
+from isotrain.strategies.half_gathers import gather_matrices_in
 from isotrain.strategies.lockstep import ModuleOrder, require_same_gradients
 from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.optimizer import trainable_parameters
 from isotrain.strategies.shards import Shard, ShardOptimizer
+from isotrain.system.overrides import replaced
 from isotrain.workers import group, process
 
 
@@ -36,6 +38,10 @@ class FullySharded(Strategy):
             self.objective = setup.build()
             blocks = find_blocks(self.objective.model)
             _shard([*blocks.values(), self.objective], setup)
+            # Another model may read a weight outside autocast, and would then see it rounded.
+            if self.objective.packed and self.objective.autocast:
+                for block in blocks.values():
+                    gather_matrices_in(self.objective.autocast, block)
 
             self._parameters = trainable_parameters(self.objective.model)
             self._optimizer = ShardOptimizer(
@@ -53,7 +59,8 @@ class FullySharded(Strategy):
             return super().forward(batch, info)
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
-        require_same_gradients(loss, self._gathered_names)
+        if not self.objective.packed:  # A known family takes one path.
+            require_same_gradients(loss, self._gathered_names)
         loss.backward()
 
     def update(
@@ -105,7 +112,9 @@ def _shard(units: list[nn.Module], setup: Setup) -> None:
 def shard_unit(unit: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter] | None = None) -> None:
     """Shard one module, with its gradients summed over the workers and not averaged."""
     unit.register_forward_hook(copy_views)
-    sharded = fully_shard(unit, mesh=mesh, ignored_params=ignored)
+    # torch 2.11 makes each shard trainable before it copies the flag, which fails for integers.
+    with replaced(nn.Parameter.__new__, "__defaults__", (None, False)):
+        sharded = fully_shard(unit, mesh=mesh, ignored_params=ignored)
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
 

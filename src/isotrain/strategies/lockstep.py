@@ -44,7 +44,9 @@ class ModuleOrder:
         try:
             yield
             self._before(_END)
-            self._agreed[training] = self._so_far
+            # The trials before step 1 have no gradients, and run the model in several ways.
+            if torch.is_grad_enabled() or not training:
+                self._agreed[training] = self._so_far
         finally:
             self._so_far = None
 

@@ -1,11 +1,13 @@
 """The form of loss that the engine trains on, for both built-in tasks and users' models."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 
@@ -14,8 +16,8 @@ class PassInfo:
     """What a loss may need to know about a forward pass, besides its batch."""
 
     device: torch.device
-    micro_batches: Sequence[tuple[int, int]] = ()
-    """In training, the row count and the dropout seed of each micro-batch in the batch."""
+    row_seeds: NDArray[np.uint64] | None = None
+    """Each row's seed for dropout. With None, any dropout uses the global generators."""
 
 
 class LossOutput(NamedTuple):
@@ -44,23 +46,27 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.loss, self.autocast = model, loss, autocast
         self.packed = packed
-        """Whether the model skips padding, and draws dropout from the seeds in `PassInfo`."""
+        """Whether the model runs on the packed path, which only known families do."""
         for module in model.modules():
             # transformers sets this on every stack of experts that can use a grouped product.
             if autocast and hasattr(module, "has_gate") and "forward" not in vars(module):
-                module.forward = partial(_with_cast_experts, module, autocast)
+                module.forward = MethodType(_with_cast_experts, module)
 
     def forward(self, batch: Any, info: PassInfo) -> LossOutput:
         # Under every strategy, "bf16" means autocast over fp32 weights.
-        with torch.autocast(info.device.type, self.autocast, enabled=self.autocast is not None):
+        device_type = "cpu" if info.device.type == "cpu" else "cuda"
+        with torch.autocast(device_type, self.autocast, enabled=self.autocast is not None):
             return self.loss(self.model, batch, info)
 
 
-def _with_cast_experts(experts: nn.Module, dtype: torch.dtype, *inputs: Any, **named: Any) -> Any:
+def _with_cast_experts(experts: nn.Module, *inputs: Any, **named: Any) -> Any:
     """Autocast doesn't cover the grouped product, which computes in the type of its weights."""
     stacks = {name: p for name, p in experts.named_parameters(recurse=False) if p.ndim == 3}
+    device_type = "cpu" if all(p.is_cpu for p in stacks.values()) else "cuda"
+    dtype = torch.get_autocast_dtype(device_type)
     # Its kernels need rows whose size is a multiple of 16 bytes.
-    if any(size * dtype.itemsize % 16 for p in stacks.values() for size in p.shape[1:]):
+    uneven = any(size * dtype.itemsize % 16 for p in stacks.values() for size in p.shape[1:])
+    if uneven or not torch.is_autocast_enabled(device_type):
         stacks = {}
     # An instance attribute hides the parameter from the module's code, but not from a strategy.
     vars(experts).update({name: parameter.to(dtype) for name, parameter in stacks.items()})

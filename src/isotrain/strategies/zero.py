@@ -77,7 +77,7 @@ class _Zero(Strategy):
         return output
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
-        if self.lockstep:
+        if self.lockstep and not self.objective.packed:  # A known family takes one path.
             require_same_gradients(loss, self._names)
         self._engine.backward(loss)
 
@@ -131,6 +131,13 @@ class Zero1(_Zero):
 
     stage = 1
     lockstep = False
+
+    def discard_gradients(self) -> bool:
+        for parameter in self._names:
+            parameter.grad = None
+        self._used.clear()
+        deepspeed_adapter.abandon_backward(self._engine)
+        return True
 
     def _share_totals(self, totals: Tensor) -> Tensor:
         """Also agree on which parameters have a gradient, since all must reduce the same ones."""

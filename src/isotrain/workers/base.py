@@ -67,6 +67,8 @@ class Launcher(ABC):
     name: str
     leads: bool = True
     """Under torchrun, every worker runs the driver's code, and this is True on rank 0 only."""
+    starts_workers: bool = True
+    """False under torchrun, where a driver can't end the other workers to run a job again."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -80,7 +82,7 @@ class Launcher(ABC):
 
     @contextmanager
     def warming_up(self, modules: Sequence[str]) -> Iterator[None]:
-        """Have the next job's processes import `modules` while the driver prepares that job."""
+        """Have `modules` imported for the workers while the driver prepares their job."""
         yield
 
     @abstractmethod

@@ -4,6 +4,7 @@ import os
 import pkgutil
 
 from isotrain.config.layout import Placement
+from isotrain.system.imports import importing
 from isotrain.workers.base import Launcher
 
 LAUNCHERS = {
@@ -27,8 +28,9 @@ def open_launcher(placement: Placement, *, restartable: bool = False) -> Launche
         name = "in-process"
     else:
         name = "local"
-    launcher: Launcher = pkgutil.resolve_name(LAUNCHERS[name])(placement)
-    return launcher
+    with importing():
+        kind: type[Launcher] = pkgutil.resolve_name(LAUNCHERS[name])
+    return kind(placement)
 
 
 def under_torchrun() -> bool:

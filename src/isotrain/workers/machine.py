@@ -34,6 +34,8 @@ class Hardware:
 
     device_type: Literal["cpu", "cuda"]
     supports_bf16: bool = False
+    memory_bytes: int = 0
+    """The size of one GPU's memory, or 0 on a CPU."""
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -81,7 +83,8 @@ def local_hardware(wanted: str, workers_here: int) -> Hardware:
             f"Not enough GPUs on this machine: wanted {workers_here} (one for each worker), "
             f"available {gpus}. Use {remedy}, or join a cluster with --address."
         )
-    return Hardware("cuda", supports_bf16=torch.cuda.is_bf16_supported(including_emulation=False))
+    bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return Hardware("cuda", bf16, torch.cuda.get_device_properties(0).total_memory)
 
 
 def claim_device(device_type: str, index: int) -> torch.device:

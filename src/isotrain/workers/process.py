@@ -3,16 +3,15 @@
 A single worker runs in the user's own process, so the settings must be undone afterwards.
 """
 
-import ctypes
 import gc
-import platform
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
 
+from isotrain.system.memory import glibc, release_freed_memory
 from isotrain.system.overrides import environment, replaced
 from isotrain.workers.machine import BACKENDS, LOOPBACK_COLLECTIVES
 
@@ -38,39 +37,54 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def prompt_release(device: torch.device) -> Iterator[None]:
+def prompt_release(
+    device: torch.device, *, even_alone: bool = False
+) -> AbstractContextManager[None]:
     """Make glibc give large blocks back to the system as soon as they are freed.
 
-    By default it keeps them in a heap, where each gathered layer leaves a hole that the next
-    can't use. The holes add up to more memory than sharding saves.
+    By default it keeps them in a heap, where each gathered or recomputed layer leaves a hole that
+    the next can't use. The holes add up to more memory than sharding saves.
     """
-    if device.type != "cpu" or dist.get_world_size() == 1 or platform.libc_ver()[0] != "glibc":
+    wanted = even_alone or dist.get_world_size() > 1
+    return _malloc_settings(device, {_M_MMAP_THRESHOLD: 256 * 2**10} if wanted else {})
+
+
+def reusing_memory(device: torch.device) -> AbstractContextManager[None]:
+    """Make glibc keep its heap between passes, so that each doesn't fault the pages in again."""
+    return _malloc_settings(device, {_M_MMAP_THRESHOLD: 32 * 2**20, _M_TRIM_THRESHOLD: -1})
+
+
+@contextmanager
+def _malloc_settings(device: torch.device, settings: dict[int, int]) -> Iterator[None]:
+    libc = glibc()
+    if device.type != "cpu" or not settings or libc is None:
         yield
         return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_THRESHOLD, 256 * 2**10)
+    for setting in settings.items():
+        libc.mallopt(*setting)
     try:
         yield
     finally:
         # The old values can't be read. glibc's automatic tuning converges on these.
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        release_freed_memory()
 
 
 @contextmanager
-def attention_for_varying_shapes() -> Iterator[None]:
-    """Keep torch from choosing cuDNN's attention, which it prefers on recent GPUs.
+def kernels_for(precision: str) -> Iterator[None]:
+    """Choose a GPU's kernels: TF32 products if they were asked for, and never cuDNN's attention.
 
     cuDNN builds a plan for each new shape, which takes longer than a whole step, and rows that
     are sorted by length give a new shape in almost every pass.
     """
-    enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
+    cuda = torch.backends.cuda
+    with ExitStack() as undo:
+        undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+        cuda.enable_cudnn_sdp(False)
+        if precision == "tf32":
+            undo.enter_context(replaced(cuda.matmul, "allow_tf32", True))
         yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 def free_memory(device: torch.device) -> None:

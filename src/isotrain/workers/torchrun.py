@@ -34,6 +34,7 @@ _ITEMS_PER_ROUND_PER_WORKER = 4
 
 class TorchrunLauncher(Launcher):
     name = "torchrun"
+    starts_workers = False
 
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)

@@ -9,13 +9,11 @@ import os
 import pickle
 import queue
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
@@ -23,8 +21,9 @@ from typing import Any
 from isotrain.errors import IsotrainError, WorkerError, WorkerLostError
 from isotrain.system.failures import first_cause, grace_seconds, pickled
 from isotrain.workers.base import Item, Load, Result, Supervision, Worker
+from isotrain.workers.fork_server import ForkServer, describe_exit
 from isotrain.workers.machine import LOOPBACK_COLLECTIVES, accelerate_environment
-from isotrain.workers.worker_process import WorkerSpec, command_line
+from isotrain.workers.worker_process import WorkerSpec
 
 _POLL_SECONDS = 0.05
 _ITEMS_AHEAD_PER_WORKER = 4
@@ -33,19 +32,26 @@ Message = tuple[int, str, Any]
 """A worker's rank, the kind of message, and its content."""
 
 
+def shared_environment(size: int, threads: int) -> dict[str, str]:
+    """The variables that are the same on all workers, which libraries may read on import."""
+    return {
+        **os.environ,
+        **LOOPBACK_COLLECTIVES,
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
+        "MASTER_ADDR": "127.0.0.1",
+        "OMP_NUM_THREADS": str(threads),
+    }
+
+
 class WorkerGroup:
     """Processes that start with the first job, and are ended by `close` or by a failure."""
 
-    def __init__(self, size: int, device_type: str) -> None:
-        self.size, self.device_type = size, device_type
+    def __init__(self, size: int, device_type: str, server: ForkServer) -> None:
+        self.size, self.device_type, self._server = size, device_type, server
         self.closed = False
         self._children: list[_Child] = []
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._scratch = Path(tempfile.mkdtemp(prefix="isotrain-"))
-
-    def warm_up(self, modules: Sequence[str], threads: int) -> None:
-        """Start the processes, and leave them importing."""
-        self._begin("import", modules, self._scratch, threads)
+        self._scratch = Path(tempfile.mkdtemp(dir=server.scratch))
 
     def run(
         self, job: Callable[[Worker], Result], supervision: Supervision, threads: int
@@ -110,7 +116,7 @@ class WorkerGroup:
         self.closed = True
         children, self._children = self._children, []
         for child in children:
-            child.kill()
+            child.process.kill()
         for child in children:
             child.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -130,20 +136,16 @@ class WorkerGroup:
         log_dir.mkdir(parents=True, exist_ok=True)
         specs = [self._spec(rank, log_dir, threads, stopped) for rank in range(self.size)]
         for spec in specs[len(self._children) :]:
-            self._children.append(_Child(spec, self._scratch, self._inbox))
+            self._children.append(_Child(spec, self._server, self._inbox))
         for child, spec in zip(self._children, specs, strict=True):
             child.log = spec.log
             child.send(kind, payload, spec)
 
     def _spec(self, rank: int, log_dir: Path, threads: int, stopped: bool) -> WorkerSpec:
         environment = {
-            **os.environ,
-            **LOOPBACK_COLLECTIVES,
+            **shared_environment(self.size, threads),
             **accelerate_environment(self.device_type),
             **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
-            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(self.size)),
-            "MASTER_ADDR": "127.0.0.1",
-            "OMP_NUM_THREADS": str(threads),
         }
         return WorkerSpec(
             rank=rank,
@@ -152,6 +154,7 @@ class WorkerGroup:
             threads=threads,
             stopped=stopped,
             log=log_dir.absolute() / f"worker-{rank}.log",
+            store=self._scratch / "store",
             cwd=Path.cwd(),
             environment=environment,
             import_path=[str(entry) for entry in sys.path],
@@ -159,9 +162,6 @@ class WorkerGroup:
 
     def _receive(self) -> Message | None:
         """The next message, or None after a short wait. Raises if a worker has died."""
-        for child in self._children:
-            if child.process.poll() is not None:
-                child.kill()  # Processes that it forked would hold its connection open.
         try:
             rank, kind, content = self._inbox.get(timeout=_POLL_SECONDS)
         except queue.Empty:
@@ -172,20 +172,13 @@ class WorkerGroup:
 
 
 class _Child:
-    def __init__(self, spec: WorkerSpec, scratch: Path, inbox: queue.SimpleQueue[Message]) -> None:
+    def __init__(
+        self, spec: WorkerSpec, server: ForkServer, inbox: queue.SimpleQueue[Message]
+    ) -> None:
         self.log = spec.log
-        self._killed = False
         self._connection, theirs = Pipe()
-        with theirs, self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                command_line(theirs.fileno(), scratch, spec.import_path),
-                env=spec.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is the driver's to handle.
-            )
+        with theirs:
+            self.process = server.fork(theirs)
         self._reader = threading.Thread(target=self._read, args=(spec.rank, inbox), daemon=True)
         self._reader.start()
 
@@ -193,29 +186,14 @@ class _Child:
         with contextlib.suppress(ConnectionError):  # The reader reports a dead worker.
             self._connection.send((kind, payload, spec))
 
-    def kill(self) -> None:
-        """End the worker and whatever it started."""
-        if not self._killed:
-            self._killed = True
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-
     def wait(self) -> None:
         self.process.wait()
         self._reader.join(timeout=5)
         self._connection.close()
 
     def cause_of_death(self) -> str:
-        try:
-            status = self.process.wait(timeout=10)
-        except subprocess.TimeoutExpired:
-            return f"closed its connection to the driver. Its output is in {self.log}."
-        if status == -signal.SIGKILL:
-            cause = "was killed by SIGKILL; running out of memory is the usual cause"
-        elif status < 0:
-            cause = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        else:
-            cause = f"exited with status {status}"
+        status = self.process.wait(timeout=10)
+        cause = "closed its connection to the driver" if status is None else describe_exit(status)
         return f"{cause}. Its output is in {self.log}."
 
     def _read(self, rank: int, inbox: queue.SimpleQueue[Message]) -> None:

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import faulthandler
-import importlib
 import os
 import pickle
 import queue
-import shutil
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -26,12 +23,6 @@ from isotrain.system.failures import as_failure
 from isotrain.workers.base import Worker
 from isotrain.workers.machine import BACKENDS, claim_device
 
-# SIGTERM is blocked until `serve` has installed its handler.
-_BOOTSTRAP = """\
-import sys; sys.path[:] = sys.argv[4:]
-import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-from isotrain.workers.worker_process import main; main()"""
-
 
 @dataclass(frozen=True)
 class WorkerSpec:
@@ -43,33 +34,21 @@ class WorkerSpec:
     threads: int
     stopped: bool
     log: Path
+    store: Path
+    """The file through which the workers find each other."""
     cwd: Path
     environment: dict[str, str]
     import_path: list[str]
 
 
-def command_line(descriptor: int, scratch: Path, import_path: list[str]) -> list[str]:
-    arguments = [str(descriptor), str(os.getpid()), str(scratch), *import_path]
-    return [sys.executable, "-u", "-c", _BOOTSTRAP, *arguments]
-
-
-def main() -> None:
-    descriptor, driver, scratch = sys.argv[1:4]
-    del sys.argv[1:]
+def main(connection: Connection[Any, Any], parent: int) -> None:
     faulthandler.enable()
-    os.set_inheritable(int(descriptor), False)
-    ChildWorker(Connection(int(descriptor)), int(driver), Path(scratch)).serve()
-
-
-def _import_all(modules: list[str]) -> None:
-    for name in modules:
-        with suppress(Exception):  # A job that needs the module will raise the error itself.
-            importlib.import_module(name)
+    ChildWorker(connection, parent).serve()
 
 
 class ChildWorker(Worker):
-    def __init__(self, connection: Connection[Any, Any], driver: int, scratch: Path) -> None:
-        self._connection, self._driver, self._scratch = connection, driver, scratch
+    def __init__(self, connection: Connection[Any, Any], parent: int) -> None:
+        self._connection, self._parent = connection, parent
         self._requests: queue.SimpleQueue[tuple[str, bytes, WorkerSpec | None]] = (
             queue.SimpleQueue()
         )
@@ -94,9 +73,6 @@ class ChildWorker(Worker):
             try:
                 if spec:
                     self._apply(spec)
-                if kind == "import":
-                    _import_all(pickle.loads(payload))
-                    continue
                 self._send("result", cloudpickle.dumps(self._handle(kind, payload)))
             except BaseException as error:
                 traceback.print_exc()
@@ -116,7 +92,7 @@ class ChildWorker(Worker):
         return None
 
     def _apply(self, spec: WorkerSpec) -> None:
-        self.rank, self.world_size = spec.rank, spec.world_size
+        self.rank, self.world_size, self._store = spec.rank, spec.world_size, spec.store
         with spec.log.open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
@@ -135,7 +111,7 @@ class ChildWorker(Worker):
 
         if self.world_size > 1 and not dist.is_initialized():
             # torch's default store listens on every interface; a file needs no port.
-            store = FileStore(str(self._scratch / "store"), self.world_size)
+            store = FileStore(str(self._store), self.world_size)
             dist.init_process_group(
                 BACKENDS[self.device.type], store=store, rank=self.rank, world_size=self.world_size
             )
@@ -152,8 +128,8 @@ class ChildWorker(Worker):
 
     def _listen(self) -> None:
         try:
-            # A process that the driver forked can keep the connection open after its death.
-            while os.getppid() == self._driver:
+            # The parent ends with the driver. Without it, nothing would end this process.
+            while os.getppid() == self._parent:
                 if self._connection.poll(0.5):
                     kind, payload, spec = self._connection.recv()
                     if kind == "stop":
@@ -166,6 +142,4 @@ class ChildWorker(Worker):
             self._exit_with_driver()
 
     def _exit_with_driver(self) -> None:
-        """The driver has died: remove its scratch folder, then kill this process group."""
-        shutil.rmtree(self._scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)

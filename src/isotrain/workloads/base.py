@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import nn
 
 from isotrain.config.resolved import ResolvedRecipe
@@ -13,6 +14,7 @@ from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.confusions import Confusions
 from isotrain.runs.record import RunRecord
 from isotrain.runs.storage import Folder
+from isotrain.strategies.base import Strategy
 from isotrain.strategies.objective import Loss
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers.base import Launcher
@@ -25,6 +27,17 @@ class ModelAndLoss(NamedTuple):
     loss: Loss
     packed: bool = False
     """See `Objective.packed`."""
+
+
+class Traits(NamedTuple):
+    """What a workload found out about its model, on the device."""
+
+    packed: bool = False
+    """See `Objective.packed`."""
+    rows_interact: str | None = None
+    """Why a row's result depends on the other rows in its pass, if it does."""
+    fitting_tokens: int | None = None
+    """The most tokens that this worker's memory has room for in a pass."""
 
 
 class Metrics(NamedTuple):
@@ -43,6 +56,11 @@ class Workload(Protocol):
 
     def build(self, emit: Listener) -> ModelAndLoss:
         """Make the model. The global generators are seeded, so all workers make the same one."""
+
+    def examine(
+        self, strategy: Strategy, strategy_name: str, device: torch.device, emit: Listener
+    ) -> Traits:
+        """All workers call this together, before step 1. It must leave the weights as they are."""
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule: ...
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.config.recipe import CustomSettings, Recipe
-from isotrain.config.resolved import CustomRecipe, TextRecipe
+from isotrain.config.resolved import FIXED_CUT_TOKENS, CustomRecipe, TextRecipe
 from isotrain.engine.seeds import NUMERICS_VERSION
 from isotrain.errors import counted
 from isotrain.runs.record import READING_VERSION, RunRecord, library_versions
@@ -13,7 +13,6 @@ from isotrain.workers.machine import Hardware
 
 RunOptions = TypeVar("RunOptions", TrainOptions, CustomOptions)
 
-MICRO_BATCH_TOKENS = {"cpu": 640, "cuda": 4096}
 SGD_LEARNING_RATE = 0.01
 _WARMUP_SHARE = 0.06
 _MOST_DEFAULT_EPOCHS = 20
@@ -32,8 +31,14 @@ def with_earlier_defaults(options: RunOptions, previous: RunRecord | None) -> Ru
     if previous is None:
         return options
     left_out = type(options).model_fields.keys() - options.model_fields_set
+    if not _cut_is_always_fixed(options):
+        left_out.discard("micro_batch_tokens")  # It is chosen anew for each device.
     kept = {name: getattr(previous.recipe, name) for name in left_out & set(previous.defaulted)}
     return options.model_construct(_fields_set=options.model_fields_set, **dict(options) | kept)
+
+
+def _cut_is_always_fixed(options: TrainOptions | CustomOptions) -> bool:
+    return options.exact or isinstance(options, CustomOptions)
 
 
 def make_record(
@@ -45,12 +50,7 @@ def make_record(
     **resolved: object,
 ) -> RunRecord:
     """Make the record. `resolved` holds the workload's own choices, which override `options`."""
-    batch_size = options.global_batch_size or defaults.global_batch_size
-    steps_per_epoch, epochs = -(-rows // batch_size), options.epochs
-    if epochs is None and options.max_steps is None:
-        enough = min(-(-defaults.min_steps // steps_per_epoch), _MOST_DEFAULT_EPOCHS)
-        epochs = max(defaults.epochs, enough)
-    total_steps = min(filter(None, [options.max_steps, epochs and epochs * steps_per_epoch]))
+    batch_size, epochs, total_steps = count_steps(options, rows, defaults)
 
     warmup_steps, weight_decay = options.warmup_steps, options.weight_decay
     if warmup_steps is None:
@@ -60,9 +60,10 @@ def make_record(
     best_metric = options.best_metric or ("loss" if options.early_stopping else None)
 
     device = hardware.device_type
+    fixed_tokens = FIXED_CUT_TOKENS[device] if _cut_is_always_fixed(options) else None
     shared = {
         "precision": options.precision or ("bf16" if hardware.supports_bf16 else "fp32"),
-        "micro_batch_tokens": options.micro_batch_tokens or MICRO_BATCH_TOKENS[device],
+        "micro_batch_tokens": options.micro_batch_tokens or fixed_tokens,
         "global_batch_size": batch_size,
         "epochs": epochs,
         "warmup_steps": warmup_steps,
@@ -86,6 +87,19 @@ def make_record(
     )
     record.fingerprint = record.compute_fingerprint()
     return record
+
+
+def count_steps(
+    options: TrainOptions | CustomOptions, rows: int, defaults: Defaults
+) -> tuple[int, int | None, int]:
+    """Return the rows in a step, the epochs and the steps, with their defaults filled in."""
+    batch_size = options.global_batch_size or defaults.global_batch_size
+    steps_per_epoch, epochs = -(-rows // batch_size), options.epochs
+    if epochs is None and options.max_steps is None:
+        enough = min(-(-defaults.min_steps // steps_per_epoch), _MOST_DEFAULT_EPOCHS)
+        epochs = max(defaults.epochs, enough)
+    total_steps = min(filter(None, [options.max_steps, epochs and epochs * steps_per_epoch]))
+    return batch_size, epochs, total_steps
 
 
 def describe_plan(data: str, record: RunRecord) -> str:

@@ -1,11 +1,13 @@
 """Set up the model, strategy and data feed that train a workload, one step at a time."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from isotrain.config.resolved import ResolvedRecipe
 from isotrain.engine.feed import Examples, Feed
 from isotrain.engine.order import RowOrder
 from isotrain.engine.plan import Budget, Sharing, make_micro_batches
@@ -13,73 +15,114 @@ from isotrain.engine.schedule import Schedule
 from isotrain.engine.seeds import draws_random_numbers, generators_restored, seed_everything
 from isotrain.engine.step import Stepper
 from isotrain.events import Activity, Listener, Notice
+from isotrain.models.compiling import compiled
 from isotrain.runs.record import RunRecord
 from isotrain.strategies import strategy_class
 from isotrain.strategies.base import Setup
 from isotrain.strategies.objective import Objective
 from isotrain.workers import group
-from isotrain.workers.process import attention_for_varying_shapes
-from isotrain.workloads.base import Workload
+from isotrain.workers.process import kernels_for, prompt_release, reusing_memory
+from isotrain.workloads.base import Traits, Workload
 
 _STEPS_SAMPLED_FOR_IDLING = 8
 
 
+@dataclass(frozen=True)
+class Execution:
+    """The layout options that workers act on."""
+
+    strategy: str
+    compile: bool = False
+    gradient_checkpointing: bool = False
+    pass_tokens: int | None = None
+    """After a pass has run out of memory, this replaces --micro-batch-tokens."""
+
+
 @contextmanager
 def open_stepper(
-    workload: Workload, record: RunRecord, strategy_name: str, device: torch.device, emit: Listener
+    workload: Workload,
+    record: RunRecord,
+    execution: Execution,
+    device: torch.device,
+    emit: Listener,
 ) -> Iterator[Stepper]:
     """All workers call this together. It neither reads nor writes the run folder."""
     recipe, examples = record.recipe, workload.examples("train_data")
     assert examples is not None
     order = RowOrder(len(examples), recipe.global_batch_size, recipe.seed)
-    budget = Budget(recipe.micro_batch_limit, recipe.min_micro_batches)
-    _warn_of_idle_workers(examples, order, budget, emit)
     autocast = torch.bfloat16 if recipe.precision == "bf16" else None
+    announce = emit if group.rank() == 0 else lambda event: None
 
     def build() -> Objective:
         seed_everything(recipe.seed, "weights")
-        model, loss, packed = workload.build(emit)
-        _warn_of_running_statistics(model, emit)
+        model, loss, packed = workload.build(announce)
+        _warn_of_running_statistics(model, announce)
         return Objective(model, loss, autocast, packed).train()
 
-    emit(Activity("Loading the model"))
+    announce(Activity("Loading the model"))
     setup = Setup(build, workload.update_rule(recipe), device, autocast or torch.float32)
     with (
         generators_restored(),
         torch.enable_grad(),
-        attention_for_varying_shapes(),
-        closing(strategy_class(strategy_name, exact=recipe.exact)(setup)) as strategy,
+        kernels_for(recipe.precision),
+        closing(strategy_class(execution.strategy, exact=recipe.exact)(setup)) as strategy,
+        ExitStack() as cleanup,
     ):
-        packed = strategy.objective.packed
-        joins = packed and strategy.may_join and not _collates_at_random(examples, order)
-        sharing, last = Sharing(packed, joins, strategy.lockstep), record.total_steps
-        loaders = workload.loader_processes
+        if execution.gradient_checkpointing:
+            cleanup.enter_context(prompt_release(device, even_alone=True))
+        elif execution.strategy == "ddp":
+            cleanup.enter_context(reusing_memory(device))
+        # NCCL takes its buffers at its first use, which must come before free memory is measured.
+        group.sum_in_place(torch.zeros(1, device=device))
+        traits = workload.examine(strategy, execution.strategy, device, announce)
+        strategy.objective.packed = traits.packed
+        if execution.compile:
+            cleanup.enter_context(compiled(strategy.objective.model))
+        if fixed_cut := _why_the_cut_is_fixed(recipe, traits, examples, order):
+            announce(Notice(f"The micro-batch sizes are part of the recipe, because {fixed_cut}."))
+            budget = Budget(recipe.micro_batch_limit, recipe.min_micro_batches)
+        else:
+            tokens = execution.pass_tokens or recipe.micro_batch_tokens or traits.fitting_tokens
+            budget = Budget(min(filter(None, group.gather(tokens))))
+        _warn_of_idle_workers(examples, order, budget if fixed_cut else None, announce)
+
+        sharing = Sharing(not fixed_cut, traits.packed, strategy.lockstep)
+        loaders, last = workload.loader_processes, record.total_steps
         feed = Feed(examples, order, recipe.seed, budget, device, sharing, loaders, last)
-        with closing(feed):
-            yield Stepper(strategy, feed, Schedule(recipe, last))
+        cleanup.enter_context(closing(feed))
+        schedule, keys_dropout = Schedule(recipe, last), not traits.rows_interact
+        yield Stepper(strategy, feed, schedule, fixed_cut, keys_dropout, emit)
 
 
-def _collates_at_random(examples: Examples, order: RowOrder) -> bool:
-    """If so, micro-batches must not be joined: the draws would depend on the worker count."""
+def _why_the_cut_is_fixed(
+    recipe: ResolvedRecipe, traits: Traits, examples: Examples, order: RowOrder
+) -> str | None:
+    if traits.rows_interact:
+        return traits.rows_interact
+    if recipe.exact:
+        return "--exact needs every sum to round alike"
     draw = order.draw(1)
     items = examples.read(draw)
-    return draws_random_numbers(lambda: examples.collate(items, draw))
+    if draws_random_numbers(lambda: examples.collate(items, draw)):
+        return "the task draws random numbers for each micro-batch"
+    return None
 
 
 def _warn_of_idle_workers(
-    examples: Examples, order: RowOrder, budget: Budget, emit: Listener
+    examples: Examples, order: RowOrder, fixed: Budget | None, emit: Listener
 ) -> None:
-    workers = group.world_size()
-    full_steps = max(1, order.rows // order.global_batch_size)
-    steps = map(order.rows_of, range(1, min(full_steps, _STEPS_SAMPLED_FOR_IDLING) + 1))
-    fewest = min(len(make_micro_batches(rows, examples.lengths(rows), budget)) for rows in steps)
+    workers, rows = group.world_size(), min(order.global_batch_size, order.rows)
+    fewest, unit, settings = rows, "rows", ["--global-batch-size"] * (rows < workers)
+    if fixed and workers > 1:
+        full_steps = max(1, order.rows // order.global_batch_size)
+        steps = map(order.rows_of, range(1, min(full_steps, _STEPS_SAMPLED_FOR_IDLING) + 1))
+        fewest = min(len(make_micro_batches(each, examples.lengths(each), fixed)) for each in steps)
+        unit, settings = "micro-batches", [*settings, "--min-micro-batches"]
     if fewest < workers:
-        too_small = order.global_batch_size < workers
-        setting = "--global-batch-size and " * too_small + "--min-micro-batches"
         emit(
             Notice(
-                f"Steps have as few as {fewest} micro-batches, so {workers - fewest} of "
-                f"{workers} workers will idle. Raise {setting} to {workers} to use them all."
+                f"Steps have as few as {fewest} {unit}, so {workers - fewest} of {workers} "
+                f"workers will idle. Raise {' and '.join(settings)} to {workers} to use them all."
             )
         )
 

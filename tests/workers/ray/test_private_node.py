@@ -30,7 +30,7 @@ def job(worker):
         worker.emit("running")
     while not jobs.total_of(worker.stop_requested()):
         pass
-    return [total, str(Path.home()), str(Path.cwd()), sys.executable]
+    return [total, str(Path.home()), str(Path.cwd()), sys.executable, os.nice(0)]
 
 def on_event(event):
     print(event, flush=True)
@@ -75,7 +75,7 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(driver, surroundings, tm
     output, errors = driver.communicate("\n")
 
     assert (driver.returncode, errors) == (0, "")
-    assert json.loads(output) == [[3, str(home), str(tmp_path), sys.executable], []]
+    assert json.loads(output) == [[3, str(home), str(tmp_path), sys.executable, os.nice(0)], []]
     assert len(sockets) > 3
     assert beyond_loopback(sockets) == []
     assert guard.attempts() == []

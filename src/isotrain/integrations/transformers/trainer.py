@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 import transformers
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, get_last_checkpoint
 
 from isotrain.data.indexed import is_ray_data
+from isotrain.data.sources import is_a
 from isotrain.errors import InputError
 from isotrain.integrations.steps import (
     Pass,
@@ -172,7 +172,7 @@ class Trainer(transformers.Trainer):
         dataloader_key: str | None = None,
     ) -> Any:
         args, dataset, collate = self.args, _indexed(dataset), self.data_collator
-        if isinstance(dataset, datasets.Dataset):
+        if is_a(dataset, "datasets", "Dataset"):
             dataset = self._remove_unused_columns(dataset, description)
         else:
             collate = self._get_collator_with_removed_columns(collate, description)

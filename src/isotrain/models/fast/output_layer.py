@@ -1,5 +1,6 @@
 """Compute a language model's logits and cross-entropy in chunks, so the full logits never exist."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -7,9 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from isotrain.engine.feed import to_device
 from isotrain.models.fast.products import product
+from isotrain.system.overrides import replaced
 
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+_COLUMNS = {"cpu": 2**11, "cuda": 2**30}
+"""The logits of a token that one product computes. A CPU slows once the result leaves its cache."""
 
 
 class NextTokenLoss:
@@ -18,13 +23,13 @@ class NextTokenLoss:
         layer = _plain_layer(_output_layer(model))
         return type(layer) is nn.Linear and layer.bias is None
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, undo: ExitStack) -> None:
         self.body, self._head = model.base_model, _output_layer(model)
         cap = None
         if model.config.model_type in ("gemma2", "gemma3_text"):
             cap = model.config.final_logit_softcapping
         # Replace the layer's forward, because FSDP and ZeRO-3 gather its weight only for that call.
-        self._head.forward = partial(_summed_loss, self._head, cap)
+        undo.enter_context(replaced(self._head, "forward", partial(_summed_loss, self._head, cap)))
 
     def __call__(self, states: Tensor, targets: Tensor) -> Tensor:
         """Return the summed loss. `states[i]` is the hidden state that predicts `targets[i]`."""
@@ -46,9 +51,9 @@ def _summed_loss(layer: Any, cap: float | None, states: Tensor, targets: Tensor)
     tokens = None
     if layer is not _plain_layer(layer):
         trained = layer.trainable_tokens_delta["default"]
-        tokens = torch.tensor(layer.token_indices["default"], device=weight.device)
+        tokens = to_device(torch.tensor(layer.token_indices["default"]), weight.device)
         weight = weight.index_copy(0, tokens, trained.detach().to(weight.dtype))
-    device_type, dtype = states.device.type, weight.dtype
+    device_type, dtype = "cpu" if states.is_cpu else "cuda", weight.dtype
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
     training = torch.is_grad_enabled()
@@ -79,11 +84,15 @@ class _ChunkedLoss(torch.autograd.Function):
         training: bool,
     ) -> Tensor:
         for_states, for_weight = (training and needed for needed in context.needs_input_grad[:2])
-        chunks = max(1, -(-len(targets) * len(weight) // _CHUNK_LOGITS[states.device.type]))
+        kind = "cpu" if states.is_cpu else "cuda"
+        chunks = max(1, -(-len(targets) * len(weight) // CHUNK_LOGITS[kind]))
         matrix, loss = weight.to(dtype), states.new_zeros((), dtype=torch.float32)
         state_gradients, weight_gradient = [], None
+        buffer = loss.new_empty(-(-len(targets) // chunks), len(weight))
         for rows, wanted in zip(states.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
-            logits = product(rows, matrix).float()
+            logits, width = buffer[: len(rows)], _COLUMNS[kind]
+            for columns, part in zip(logits.split(width, 1), matrix.split(width), strict=True):
+                columns.copy_(product(rows, part))
             capped = None if cap is None else logits.div_(cap).tanh_()
             logits = logits if capped is None or cap is None else capped * cap
             torch.log_softmax(logits, -1, out=logits)

@@ -1,65 +1,103 @@
-"""Convert between a padded batch and a packed one, whose rows are joined without padding."""
+"""Convert between a padded batch and a packed one, whose rows are joined without padding.
 
-from collections.abc import Sequence
+Every index is worked out on the host, from the rows' lengths, so nothing waits for the device.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from isotrain.engine.feed import to_device
+from isotrain.engine.order import Indices
+
+_GROUP_COST = {"cpu": 2**11, "cuda": 2**21}
+"""The pairs of a query and a key that take as long as the calls for one more group of rows."""
+
 
 @dataclass(frozen=True)
-class Segment:
-    """One micro-batch of a pack. Attention pads it to its longest row. `seed` is for dropout."""
+class Group:
+    """Consecutive rows of similar length. Attention pads them to the longest."""
 
-    rows: int
+    rows: slice
     width: int
-    tokens: int
-    seed: int
     real: Tensor | None
     """A (rows, width) mask that is False at padding, or None if no row is padded."""
 
 
 class Pack:
-    def __init__(self, mask: Tensor, micro_batches: Sequence[tuple[int, int]]) -> None:
-        """`mask` is a right-padded attention mask. Each micro-batch is a (row count, seed) pair."""
-        self.mask = mask.bool()
-        lengths = self.mask.sum(1).numpy()
+    def __init__(self, lengths: Indices, device: torch.device) -> None:
+        """`lengths` are those of a batch's rows, which are padded on the right to the longest."""
+        self.rows, self.width, self.device = len(lengths), int(lengths.max()), device
         starts = np.cumsum(lengths) - lengths
-        self.rows, self.tokens = len(lengths), int(lengths.sum())
-        self.first_tokens = torch.from_numpy(starts)
-        self.segments: list[Segment] = []
-        sources, real, row = [], [], 0
-        for rows, seed in micro_batches:
-            own, own_starts = lengths[row : row + rows, None], starts[row : row + rows, None]
-            columns = np.arange(own.max())
-            sources.append((own_starts + np.minimum(columns, own - 1)).ravel())
-            real.append((columns < own).ravel())
-            segment_mask = None if real[-1].all() else torch.from_numpy(columns < own)
-            self.segments.append(Segment(rows, len(columns), int(own.sum()), seed, segment_mask))
-            row += rows
-        self._padded = any(segment.real is not None for segment in self.segments)
-        self._sources = torch.from_numpy(np.concatenate(sources))
-        self._real_slots = torch.from_numpy(np.flatnonzero(np.concatenate(real)))
+        is_token = np.arange(self.width) < lengths[:, None]
+        mask: Tensor = to_device(torch.from_numpy(is_token), device)
+        self.groups: list[Group] = []
+        sources, real = [], []
+        edges = _group_edges(lengths, _GROUP_COST.get(device.type, _GROUP_COST["cuda"]))
+        for rows in (slice(*pair) for pair in pairwise(edges)):
+            width = int(lengths[rows].max())
+            columns = np.minimum(np.arange(width), lengths[rows, None] - 1)
+            sources.append((starts[rows, None] + columns).ravel())
+            real.append(is_token[rows, :width].ravel())
+            self.groups.append(Group(rows, width, None if real[-1].all() else mask[rows, :width]))
+        self._has_padding = any(group.real is not None for group in self.groups)
+
+        slots = np.flatnonzero(np.concatenate(real))
+        indices = [starts, np.flatnonzero(is_token), np.concatenate(sources), slots]
+        together: Tensor = to_device(torch.from_numpy(np.concatenate(indices)), device)
+        parts = together.split([len(each) for each in indices])
+        self.first_tokens, self._tokens, self._sources, self._real_slots = parts
 
     def packed(self, padded: Tensor) -> Tensor:
         """Turn (rows, width) into (1, tokens)."""
-        return padded[self.mask][None]
+        return padded.flatten().index_select(0, self._tokens)[None]
 
     def padded(self, packed: Tensor) -> Tensor:
         """Turn (1, tokens, ...) into (rows, width, ...), with zeros for padding."""
-        padded = packed.new_zeros(*self.mask.shape, *packed.shape[2:])
-        return padded.index_put((self.mask,), packed[0])
+        zeros = packed.new_zeros(self.rows * self.width, *packed.shape[2:])
+        padded = zeros.index_copy(0, self._tokens, packed[0])
+        return padded.view(self.rows, self.width, *packed.shape[2:])
 
     def split(self, packed: Tensor) -> list[Tensor]:
-        """Turn (tokens, ...) into (rows, width, ...) per segment. Padding repeats a real token."""
-        slots = packed.index_select(0, self._sources) if self._padded else packed
-        parts = slots.split([segment.rows * segment.width for segment in self.segments])
-        pairs = zip(parts, self.segments, strict=True)
-        return [part.unflatten(0, (segment.rows, segment.width)) for part, segment in pairs]
+        """Turn (tokens, ...) into (rows, width, ...) per group. Padding repeats a real token."""
+        pad: Callable[..., Tensor] = _Padded.apply
+        slots = pad(packed, self._sources, self._real_slots) if self._has_padding else packed
+        sizes = [(group.rows.stop - group.rows.start) * group.width for group in self.groups]
+        parts = slots.split(sizes) if len(sizes) > 1 else [slots]
+        pairs = zip(parts, self.groups, strict=True)
+        return [part.unflatten(0, (-1, group.width)) for part, group in pairs]
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """The inverse of `split`."""
         flat = [part.flatten(0, 1) for part in parts]
         slots = torch.cat(flat) if len(flat) > 1 else flat[0]
-        return slots.index_select(0, self._real_slots) if self._padded else slots
+        return slots.index_select(0, self._real_slots) if self._has_padding else slots
+
+
+class _Padded(torch.autograd.Function):
+    """Padding affects no real token, so its gradient is 0 and needn't be added to its source's."""
+
+    @staticmethod
+    def forward(context: Any, packed: Tensor, sources: Tensor, real_slots: Tensor) -> Tensor:
+        context.real_slots = real_slots
+        return packed.index_select(0, sources)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, context.real_slots), None, None
+
+
+def _group_edges(lengths: Indices, group_cost: int) -> list[int]:
+    """Split where it saves the most padding, for as long as the saving pays for another group."""
+    longest_from_here = np.maximum.accumulate(lengths[::-1])[::-1]
+    savings = np.arange(len(lengths), 0, -1) * (lengths.max() ** 2 - longest_from_here**2)
+    edge = int(savings.argmax())
+    if savings[edge] <= group_cost:
+        return [0, len(lengths)]
+    rest = _group_edges(lengths[edge:], group_cost)
+    return _group_edges(lengths[:edge], group_cost) + [edge + each for each in rest[1:]]

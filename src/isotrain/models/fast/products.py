@@ -1,13 +1,16 @@
 """fp32 matrix products through oneDNN, on the processors where torch's default, MKL, is slow."""
 
-from contextlib import suppress
-from functools import cache, partial
+from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+
+from isotrain.system.overrides import replaced
 
 _SMALLEST_MATRIX = 2**15
 """For a smaller weight matrix, preparing a kernel for each new shape costs more than it saves."""
@@ -33,12 +36,12 @@ def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return result
 
 
-def reroute_linear_layers(model: nn.Module) -> None:
+def reroute_linear_layers(model: nn.Module, undo: ExitStack) -> None:
     from transformers.pytorch_utils import Conv1D
 
     for module in model.modules() if prefers_onednn() else ():
         if type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module):
-            module.forward = partial(_forward, module, type(module) is Conv1D)
+            undo.enter_context(replaced(module, "forward", MethodType(_forward, module)))
 
 
 def _suits(rows: Tensor, matrix: Tensor) -> bool:
@@ -52,10 +55,10 @@ def _suits(rows: Tensor, matrix: Tensor) -> bool:
     )
 
 
-def _forward(layer: Any, transposed: bool, values: Tensor) -> Tensor:
+def _forward(layer: Any, values: Tensor) -> Tensor:
     forward: Any = _Linear.apply
     outputs: Tensor = (
-        forward(values, layer.weight, layer.bias, transposed)
+        forward(values, layer.weight, layer.bias, not isinstance(layer, nn.Linear))
         if _suits(values, layer.weight)
         else type(layer).forward(layer, values)
     )

@@ -13,7 +13,7 @@ from isotrain.system.failures import first_cause, grace_seconds
 from isotrain.workers.base import Supervision
 from isotrain.workers.ray.capacity import Slots, any_node_lost, live_nodes
 from isotrain.workers.ray.connection import fetch, on_node, worker_lost
-from isotrain.workers.ray.coordinator import Coordinator
+from isotrain.workers.ray.coordinator import ACTOR_OPTIONS, Coordinator
 from isotrain.workers.ray.spec import AttemptSpec
 
 _POLL_SECONDS = 0.1
@@ -38,14 +38,15 @@ class Attempt:
         self._last_heard: dict[int, float] = {}
         self._pending: Any = None
         self._deadline = math.inf
-        self._finished = self._growing = False
+        self._finished = self._growing = self._stopping = False
         self._spare: Slots | None = None
         self._spare_granted, self._spare_changed, self._next_look = 0, 0.0, 0.0
 
     def run(self, job: bytes) -> Any:
         with contextlib.ExitStack() as self._cleanup:
             actor: Any = ray.remote(Coordinator)
-            self._coordinator = actor.options(**on_node()).remote(self._spec, job)
+            placed = actor.options(**on_node(), **ACTOR_OPTIONS)
+            self._coordinator = placed.remote(self._spec, job)
             self._cleanup.callback(ray.kill, self._coordinator)
             self._cleanup.callback(self._shut_down)
             while not (self._finished or self._all_answered()):
@@ -83,14 +84,15 @@ class Attempt:
         return len(self._results) + len(self._failures) == self._spec.workers
 
     def _exchange(self) -> None:
-        time.sleep(_POLL_SECONDS)
-        stop = self._growing or self._supervision.stop.is_set()
+        if not self._stopping and (self._growing or self._supervision.stop.is_set()):
+            self._stopping = True
+            self._coordinator.request_stop.remote()
         try:
             if self._pending is None:
-                self._pending = self._coordinator.exchange.remote(stop).future()
-            messages = self._pending.result(timeout=1)
+                self._pending = self._coordinator.exchange.remote().future()
+            messages = self._pending.result(timeout=_POLL_SECONDS)
         except TimeoutError:
-            return  # The actor may wait minutes for its runtime environment.
+            return  # Nothing is new, or the actor is still waiting for its runtime environment.
         except ray.exceptions.RayError as error:
             raise RunError(
                 "Ray could not run isotrain on the driver's node. Check --runtime-env, and that "

@@ -8,17 +8,25 @@ import json
 import os
 import threading
 import traceback
+from collections import Counter
 from typing import Any
 
 import ray
 
 from isotrain.workers.ray.spec import AttemptSpec
 
+# The driver waits in `exchange` on one thread, and the other serves the workers.
+ACTOR_OPTIONS = {"max_concurrency": 2, "enable_task_events": False}
+_LONGEST_WAIT_SECONDS = 1.0
+
 
 class Coordinator:
     def __init__(self, spec: AttemptSpec, job: bytes) -> None:
         self._spec, self._job = spec, job
         self._messages: list[tuple[int, str, Any]] = []
+        self._changed = threading.Condition()
+        self._early: dict[tuple[int, int], tuple[str, Any]] = {}
+        self._delivered: Counter[int] = Counter()
         self._heard: set[int] = set()
         self._stop = self._shutting_down = False
         self._pointers = 0
@@ -27,23 +35,37 @@ class Coordinator:
         myself = ray.get_runtime_context().current_actor
         threading.Thread(target=self._train, args=(myself,), daemon=True).start()
 
-    def exchange(self, stop: bool) -> list[tuple[int, str, Any]]:
-        """Called by the driver: record `stop`, and return the messages since the last call."""
-        self._stop = stop
-        messages, self._messages = self._messages, []
-        messages += [(rank, "alive", None) for rank in self._heard]
-        self._heard = set()
-        return [*messages, (0, *self._ending)] if self._ending else messages
+    def exchange(self) -> list[tuple[int, str, Any]]:
+        """Called by the driver: wait a little for messages, and return those since the last call.
+
+        Polling would take time from the workers on the driver's node, and delay their events.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: self._messages or self._ending, _LONGEST_WAIT_SECONDS)
+            messages, self._messages = self._messages, []
+            messages += [(rank, "alive", None) for rank in self._heard]
+            self._heard = set()
+            return [*messages, (0, *self._ending)] if self._ending else messages
+
+    def request_stop(self) -> None:
+        self._stop = True
 
     def check_in(self, rank: int, node: str) -> tuple[bytes, bool]:
-        self.post(rank, "node", node)
+        self.post(rank, 0, "node", node)
         return self._job, self._stop
 
-    def post(self, rank: int, kind: str, content: Any) -> None:
-        self._messages.append((rank, kind, content))
+    def post(self, rank: int, number: int, kind: str, content: Any) -> None:
+        """Each worker numbers its messages, because Ray may run these calls in any order."""
+        with self._changed:
+            self._early[rank, number] = kind, content
+            while message := self._early.pop((rank, self._delivered[rank]), None):
+                self._messages.append((rank, *message))
+                self._delivered[rank] += 1
+            self._changed.notify()
 
     def heartbeat(self, rank: int) -> tuple[bool, bool]:
-        self._heard.add(rank)
+        with self._changed:
+            self._heard.add(rank)
         return self._stop, self._shutting_down
 
     def shut_down(self) -> bool:
@@ -67,3 +89,5 @@ class Coordinator:
         except BaseException as error:
             traceback.print_exc()
             self._ending = "broken", str(error) or repr(error)
+        with self._changed:
+            self._changed.notify()

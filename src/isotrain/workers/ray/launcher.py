@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,6 +39,7 @@ class RayLauncher(Launcher):
         self._log = RayLog()
         self._node: PrivateNode | None = None
         self._hardware: Hardware | None = None
+        self._modules: Sequence[str] = ()
 
     def __enter__(self) -> Self:
         address = self.placement.address
@@ -64,6 +65,11 @@ class RayLauncher(Launcher):
             self._cleanup = cleanup.pop_all()
         return self
 
+    @contextlib.contextmanager
+    def warming_up(self, modules: Sequence[str]) -> Iterator[None]:
+        self._modules = modules  # Ray Train starts its workers only with the job.
+        yield
+
     def hardware(self) -> Hardware:
         if self._hardware is None:
             assert ray.is_initialized(), "a launcher is for use in a `with` block"
@@ -86,7 +92,8 @@ class RayLauncher(Launcher):
             with tempfile.TemporaryDirectory(
                 prefix="isotrain-", dir=scratch, ignore_cleanup_errors=True
             ) as storage:
-                spec = AttemptSpec(workers, shape, Path(storage), self._train_environment())
+                settings = self._train_environment()
+                spec = AttemptSpec(workers, shape, Path(storage), settings, self._modules)
                 attempt = Attempt(spec, most, supervision)
                 try:
                     result: Result = attempt.run(payload)

@@ -72,6 +72,13 @@ class PrivateNode:
             # Prestarted workers would go unused, as they lack `worker_environment`.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            # By default Ray's workers give way to every other process, and each step then waits
+            # for the worker that gave way most.
+            "RAY_worker_niceness": "0",
+            # Only a dashboard would read these, and collecting them takes time from the workers.
+            "RAY_task_events_report_interval_ms": "0",
+            "RAY_enable_metrics_collection": "0",
+            "RAY_event_stats": "0",
         }
         with (self.scratch / "keeper.log").open("wb") as log:
             self._log = Path(log.name).open(errors="replace")  # noqa: SIM115 - outlives scratch

@@ -1,5 +1,6 @@
 """What the driver asks Ray for: each worker's resources, and one attempt at a job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,3 +24,5 @@ class AttemptSpec:
     storage: Path
     """The folder for Ray Train's records, on the driver's node. No other node needs to see it."""
     environment: dict[str, str]
+    modules: Sequence[str]
+    """What the job will import."""

@@ -1,6 +1,8 @@
 """Ray Train's `TorchTrainer`, and what runs in each of its workers."""
 
+import gc
 import ipaddress
+import itertools
 import os
 import pickle
 import threading
@@ -18,11 +20,12 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from isotrain.events import Event
 from isotrain.system.failures import as_failure
+from isotrain.system.imports import import_all
 from isotrain.workers import machine
 from isotrain.workers.base import Worker
 from isotrain.workers.ray.spec import AttemptSpec
 
-_HEARTBEAT_SECONDS = 0.2
+_HEARTBEAT_SECONDS = 1.0
 
 
 class _SharedGpus(Backend):
@@ -70,10 +73,11 @@ class RayWorker(Worker):
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
         self._spec, self._coordinator = spec, coordinator
         self._stop = self._failed = False
+        self._numbers = itertools.count(1)  # Checking in is message 0.
         self._shutting_down = threading.Event()
 
     def emit(self, event: Event) -> None:
-        self._coordinator.post.remote(self.rank, "event", cloudpickle.dumps(event))
+        self._post("event", cloudpickle.dumps(event))
 
     def stop_requested(self) -> bool:
         return self._stop
@@ -92,7 +96,10 @@ class RayWorker(Worker):
         job, self._stop = ray.get(self._coordinator.check_in.remote(self.rank, node))
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
         try:
+            gc.freeze()  # As on local workers, collections then skip the libraries' objects.
+            import_all(["torch"])
             self._take_device()
+            import_all(self._spec.modules)
             if self.world_size > 1:
                 self._join_process_group()
             result = pickle.loads(job)(self)
@@ -101,11 +108,14 @@ class RayWorker(Worker):
             traceback.print_exc()
             failure = as_failure(error, f"Worker {self.rank}")
             self._failed = True
-            self._coordinator.post.remote(self.rank, "failure", failure)
+            self._post("failure", failure)
             # Stay connected, so that no peer fails with a connection error instead.
             self._shutting_down.wait()
             raise failure from None
-        ray.get(self._coordinator.post.remote(self.rank, "result", payload))
+        ray.get(self._post("result", payload))
+
+    def _post(self, kind: str, content: object) -> Any:
+        return self._coordinator.post.remote(self.rank, next(self._numbers), kind, content)
 
     def _send_heartbeats(self) -> None:
         try:

@@ -43,8 +43,6 @@ _LEARNING_RATES = {"adamw": 1e-3, "sgd": SGD_LEARNING_RATE}
 
 
 class CustomPreparation:
-    worker_modules = ("isotrain.workloads.custom.workload",)
-
     def __init__(self, options: CustomOptions, previous: RunRecord | None, emit: Listener) -> None:
         self._options = with_earlier_defaults(options, previous)
         self._previous, self._emit = previous, emit

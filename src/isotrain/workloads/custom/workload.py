@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from isotrain.config.resolved import CustomRecipe, ResolvedRecipe
@@ -14,10 +15,11 @@ from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener
 from isotrain.runs.record import RunRecord
+from isotrain.strategies.base import Strategy
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers import group
 from isotrain.workers.base import SharedFolder
-from isotrain.workloads.base import Metrics, ModelAndLoss, Split
+from isotrain.workloads.base import Metrics, ModelAndLoss, Split, Traits
 from isotrain.workloads.custom.dataset import DatasetExamples
 from isotrain.workloads.custom.fingerprints import content_hash
 from isotrain.workloads.custom.loss import CheckedLoss
@@ -61,6 +63,11 @@ class CustomWorkload:
         keeps = self.compute_metrics is not None
         loss = CheckedLoss(self.loss, keeps_outputs=keeps, sharded=self.shards_weights, emit=emit)
         return ModelAndLoss(model, loss)
+
+    def examine(
+        self, strategy: Strategy, strategy_name: str, device: torch.device, emit: Listener
+    ) -> Traits:
+        return Traits(rows_interact="isotrain can't tell how your model and loss treat their rows")
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule:
         return UpdateRule(recipe) if self.template is None else TemplateRule(recipe, self.template)

@@ -1,20 +1,25 @@
-"""From a checkpoint to a plain Hugging Face folder. Every strategy's model is written this way."""
+"""From a checkpoint to a plain Hugging Face folder. Every strategy's model is written this way.
+
+Weights are read, merged and written one at a time, so the whole model is never in memory.
+"""
 
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from isotrain.config.recipe import Encoding
 from isotrain.config.resolved import TextRecipe
 from isotrain.engine import resuming
 from isotrain.engine.seeds import generators_restored, seed_everything
-from isotrain.models.building import allocate, save_pretrained, spill_folder
+from isotrain.models.building import Loaded
+from isotrain.models.deferred import values_of
 from isotrain.models.heads import HeadChange
+from isotrain.models.saving import Values, copy_model, save_model
 from isotrain.models.source import Source
-from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.publishing import publish
 from isotrain.runs.record import ADAPTER, BLUEPRINT
 from isotrain.runs.state import WEIGHT
@@ -25,7 +30,7 @@ from isotrain.workers.machine import torch_threads
 from isotrain.workloads.text.saved import SavedStep
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import task_of_model
-from isotrain.workloads.text.workload import adapt, load
+from isotrain.workloads.text.workload import adapt, frozen_dtype, load
 
 _GENERATION_CONFIG = "generation_config.json"
 _COMPANIONS = (
@@ -53,9 +58,18 @@ def save_blueprint(task: Task, base: Source, run: Folder) -> None:
     publish(run / BLUEPRINT, write)
 
 
-def export_checkpoint(
-    saved: SavedStep, weights: Path | None, to: Folder, *, with_adapter: bool
-) -> None:
+@dataclass(frozen=True)
+class Outputs:
+    """Where to write the merged model and the adapter. None leaves one out."""
+
+    model: Folder | None
+    adapter: Folder | None = None
+    """It is written only if the run has LoRA."""
+    dtype: torch.dtype = torch.float32
+    """The type of the model's weights or, if only the adapter is written, of the adapter's."""
+
+
+def export_checkpoint(saved: SavedStep, weights: Path | None, to: Outputs) -> None:
     """Export from the run folder and its base `weights`, without the run's options."""
     run, recipe = saved.run, saved.record.recipe
     assert isinstance(recipe, TextRecipe)
@@ -63,35 +77,20 @@ def export_checkpoint(
         blueprint = Source(str(run / BLUEPRINT), (run / BLUEPRINT).download(scratch), None)
         task = task_of_model(blueprint, Encoding(overlong=recipe.overlong))
         task.head_change = HeadChange(recipe.head_ids)
-        adapter = to / ADAPTER if with_adapter else None
-        write_model(task, weights, saved, to, adapter, blueprint.folder)
+        write_model(task, weights, saved, to, blueprint.folder)
 
 
 def write_model(
-    task: Task,
-    weights: Path | None,
-    saved: SavedStep,
-    to: Folder,
-    adapter_to: Folder | None,
-    companions: Path,
+    task: Task, weights: Path | None, saved: SavedStep, to: Outputs, companions: Path
 ) -> None:
     """`companions` is the base model's folder or the blueprint. See `copy_companions`."""
-    recipe, plan = saved.record.recipe, saved.record.weight_plan
+    recipe = saved.record.recipe
     assert isinstance(recipe, TextRecipe)
     with generators_restored(), scratch_folder() as scratch, torch.no_grad():
-        seed_everything(recipe.seed, "weights")
-        model: Any = adapt(load(task.architecture, weights, plan, recipe.seed), recipe, plan)
-        _load_weights(model, saved.checkpoint, recipe.precision, scratch)
-        if recipe.lora_rank:
-            from isotrain.models.lora import merge_adapters, save_adapter
-
-            settings = model.peft_config["default"]
-            settings.base_model_name_or_path, settings.revision = recipe.model, recipe.revision
-            with writing(scratch):
-                save_adapter(model, plan, scratch / ADAPTER)
-            # Merging multiplies matrices, and the rounding of that depends on the thread count.
-            with torch_threads(1 if recipe.exact else torch.get_num_threads()):
-                model = merge_adapters(model)
+        with writing(scratch):
+            model, values = _open_model(task, weights, saved)
+            if recipe.lora_rank:
+                model, values = _split_off_adapter(model, values, saved, scratch / ADAPTER)
         inherits = model.can_generate() and not recipe.from_scratch
         if inherits and (companions / _GENERATION_CONFIG).is_file():
             model.generation_config = model.generation_config.from_pretrained(companions)
@@ -104,27 +103,57 @@ def write_model(
 
         def write(folder: Path) -> None:
             write_settings(folder)
-            save_pretrained(model, folder)
+            # Merging multiplies matrices, and the rounding of that depends on the thread count.
+            with torch_threads(1 if recipe.exact else torch.get_num_threads()):
+                save_model(model, values, folder, to.dtype)
 
         def write_adapter(folder: Path) -> None:
-            shutil.copytree(scratch / ADAPTER, folder, dirs_exist_ok=True)
+            converts = to.model is None and to.dtype != torch.float32
+            adapter = Source(str(to.adapter), scratch / ADAPTER, None)
+            copy_model(adapter, folder, to.dtype if converts else None)
             write_settings(folder)
             if model.can_generate():
                 model.generation_config.save_pretrained(folder)
 
-        publish(to, write)
-        if recipe.lora_rank and adapter_to is not None:
-            publish(adapter_to, write_adapter)
+        if to.model is not None:
+            publish(to.model, write)
+        if recipe.lora_rank and to.adapter is not None:
+            publish(to.adapter, write_adapter)
 
 
-def _load_weights(model: nn.Module, checkpoint: Checkpoint, precision: str, scratch: Path) -> None:
-    """Load the checkpoint's values into the model, and convert all of its weights to fp32."""
-    saved, spill_to = resuming.open_state(checkpoint, model), spill_folder(model, scratch)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            values = saved.read(name, WEIGHT, 0, parameter.numel()).view(parameter.shape)
-        else:
-            # Round frozen weights as training did, so that the export is the same model.
-            values = parameter.to(torch.bfloat16) if precision == "bf16" else parameter
-        parameter.data = allocate(parameter.shape, spill_to).copy_(values)
-    resuming.restore_buffers(model, saved)
+def _open_model(task: Task, weights: Path | None, saved: SavedStep) -> tuple[Any, Values]:
+    """The model as training built it, and a function that reads its weights at the saved step."""
+    recipe, plan = saved.record.recipe, saved.record.weight_plan
+    assert isinstance(recipe, TextRecipe)
+    model = adapt(Loaded(task.architecture.skeleton()), recipe, plan) if weights is None else None
+    if model is None or not all(parameter.requires_grad for parameter in model.parameters()):
+        seed_everything(recipe.seed, "weights")
+        model = adapt(load(task.architecture, weights, plan, recipe.seed), recipe, plan)
+    state = resuming.open_state(saved.checkpoint, model)
+    resuming.restore_buffers(model, state)
+    trained: dict[Tensor, str] = {p: n for n, p in model.named_parameters() if p.requires_grad}
+
+    def values(parameter: Tensor) -> Tensor:
+        if name := trained.get(parameter):
+            return state.read(name, WEIGHT, 0, parameter.numel()).view(parameter.shape)
+        # Round frozen weights as training did, so that the export is the same model.
+        rounds = recipe.precision == "bf16" and parameter.is_floating_point()
+        return values_of(parameter).to(torch.bfloat16) if rounds else values_of(parameter)
+
+    return model, values
+
+
+def _split_off_adapter(
+    model: Any, values: Values, saved: SavedStep, folder: Path
+) -> tuple[Any, Values]:
+    """Save the adapter in `folder`. Return the plain model, and its values with the adapter."""
+    from isotrain.models import lora, quantization
+
+    recipe, settings = saved.record.recipe, model.peft_config["default"]
+    assert isinstance(recipe, TextRecipe)
+    settings.base_model_name_or_path, settings.revision = recipe.model, recipe.revision
+    lora.save_adapter(model, values, saved.record.weight_plan, folder)
+    if recipe.quantize:
+        quantization.save_settings(model, frozen_dtype(recipe), folder)
+        values = quantization.with_rounded_layers(model, values, frozen_dtype(recipe))
+    return lora.merge_adapters(model, values)

@@ -4,8 +4,10 @@ Every command finds its model here, so each of them takes all of these.
 """
 
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +24,7 @@ from isotrain.runs.storage import Folder
 from isotrain.system.files import writing
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers.machine import torch_threads
-from isotrain.workloads.text.export import copy_companions, export_checkpoint
+from isotrain.workloads.text.export import Outputs, copy_companions, export_checkpoint
 from isotrain.workloads.text.saved import SavedStep, chosen_step, named_step
 from isotrain.workloads.text.tasks.base import SETTINGS_FILE
 
@@ -34,6 +36,8 @@ class ModelFinder:
     emit: Listener
     downloads: bool = True
     """False for a dry run, which uses weights only if they are on this machine already."""
+    vet: Callable[[Source], None] | None = None
+    """Sees the config of --model, or of its base, before the weights are fetched. It may raise."""
     _asking: tuple[str, ...] = ()
     """The adapters and checkpoints whose base model is being looked for."""
 
@@ -42,16 +46,39 @@ class ModelFinder:
     ) -> Source:
         """Return a local folder with a plain model. `option` is what errors call the model."""
         folder = location(name)
+        vet = None if option == "--tokenizer" else self.vet
         found = folder and self._inside_run(folder, weights=weights)
         if isinstance(found, SavedStep):
             return self._from_checkpoint(found, weights=weights)
         if found is None or found.local_path is not None:
             name = str(found or name)
-            source = fetch(name, revision, weights=weights and self.downloads, option=option)
+            source = fetch(
+                name, revision, weights=weights and self.downloads, option=option, vet=vet
+            )
         else:
+            if vet is not None:
+                vet(self._download(found, weights=False))
             source = self._download(found, weights=weights and self.downloads)
         if source.is_adapter:
             return self._from_adapter(source, weights=weights)
+        return source
+
+    def adapter(self, name: str) -> Source:
+        """Return a local folder with the adapter itself, and not with the merged model."""
+        folder = location(name)
+        if folder and read_record(folder):
+            folder = folder / ADAPTER
+        if folder is None or folder.local_path is not None:
+            get = partial(fetch, str(folder or name), option="The adapter")
+        else:
+            get = partial(self._download, folder)
+        if not (get(weights=False).folder / ADAPTER_CONFIG).is_file() or not (
+            (source := get(weights=True)).is_adapter
+        ):
+            raise InputError(
+                f"{name} is a whole model, and not an adapter. Give a run that was trained with "
+                "--lora-rank or one of its checkpoints, or drop --adapter-only."
+            )
         return source
 
     def base_of(self, saved: SavedStep) -> Path | None:
@@ -107,7 +134,7 @@ class ModelFinder:
         if weights and (self.downloads or saved.run.local_path):
             base = self.base_of(saved)
             with torch_threads(1):  # A run that starts from this needs the same bytes each time.
-                export_checkpoint(saved, base, Folder.at(folder), with_adapter=False)
+                export_checkpoint(saved, base, Outputs(Folder.at(folder)))
         else:
             (saved.run / BLUEPRINT).download(folder)
         return Source(str(checkpoint.folder), folder, None, _identity(checkpoint))

@@ -1,6 +1,7 @@
 """Prepare a built-in task on the driver: fetch the model, tokenise, choose the defaults."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from isotrain.config.commands import TrainOptions
@@ -9,14 +10,16 @@ from isotrain.config.resolved import TextRecipe
 from isotrain.data.cache import TokenCache
 from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener, Notice
+from isotrain.models import MODELING_MODULES
 from isotrain.models.heads import HeadChange, trains_any
 from isotrain.models.source import Source
 from isotrain.runs.checkpoints import Checkpoint, digest
 from isotrain.runs.record import ADAPTER, MODEL, RunRecord
 from isotrain.runs.storage import Folder
+from isotrain.system.imports import import_all
 from isotrain.workers.base import Launcher
 from isotrain.workloads.recipe import SGD_LEARNING_RATE, make_record, with_earlier_defaults
-from isotrain.workloads.text.export import save_blueprint, write_model
+from isotrain.workloads.text.export import Outputs, save_blueprint, write_model
 from isotrain.workloads.text.finding import (
     ModelFinder,
     location,
@@ -31,13 +34,6 @@ from isotrain.workloads.text.workload import TextWorkload
 
 
 class TextPreparation:
-    worker_modules = (
-        "isotrain.workloads.text.workload",
-        "isotrain.models.fast.packer",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-    )
-    """Workers import these while the driver reads the data."""
     train_cache: TokenCache
     eval_cache: TokenCache | None
 
@@ -49,12 +45,14 @@ class TextPreparation:
         cleanup: ExitStack,
         *,
         downloads: bool = True,
+        vet: Callable[[Source], None] | None = None,
     ) -> None:
         self._options, self._previous, self._emit = options, previous, emit
         if options.output_dir is not None:
             refuse_as_output(options.model, options.output_dir)
-        find = ModelFinder(cleanup, emit, downloads)
+        find = ModelFinder(cleanup, emit, downloads, vet)
         self.inputs = open_inputs(_on_pinned_revision(options, previous), emit, find)
+        import_all(MODELING_MODULES)  # After the quick checks of the data and the options.
         task, model = self.inputs.task, self.inputs.model
         self._weights = None if options.from_scratch else model.folder
         if previous is None and self._weights and (notice := _reliance_on(model, options)):
@@ -127,7 +125,7 @@ class TextPreparation:
     def export(self, run: Folder, record: RunRecord, checkpoint: Checkpoint) -> None:
         task, base = self.inputs.task, self.inputs.model.folder
         saved = SavedStep(run, record, checkpoint)
-        write_model(task, self._weights, saved, run / MODEL, run / ADAPTER, base)
+        write_model(task, self._weights, saved, Outputs(run / MODEL, run / ADAPTER), base)
 
 
 def _on_pinned_revision(options: TrainOptions, previous: RunRecord | None) -> TrainOptions:

@@ -26,6 +26,12 @@ class WeightPlanner:
     ) -> None:
         self._task, self._model, self._options, self._previous = task, model, options, previous
         self.plan = previous.weight_plan if previous else NO_PLAN
+        if options.quantize:
+            from isotrain.models.quantization import require_bitsandbytes
+
+            require_bitsandbytes()
+        if options.from_scratch and previous is None:
+            self.plan = WeightPlan(seed_per_weight=True)
         if options.lora_rank and previous is None:
             from isotrain.models.lora_targets import plan_layers
 
@@ -108,7 +114,11 @@ class WeightPlanner:
 
             targets = find_targets(trial, options, self.plan)
             notices += describe_targets(trial.model, targets, options)
-        adapt(trial, options, self.plan)
+        adapted = adapt(trial, options, self.plan)
+        if options.quantize:
+            from isotrain.models.quantization import describe_quantization
+
+            notices.append(describe_quantization(adapted))
         layers = {table: trial.model.get_submodule(table).parameters() for table in tables}
         frozen = [table for table in tables if not any(p.requires_grad for p in layers[table])]
         return notices + tokens.notices(tokenizer, lora=bool(options.lora_rank), frozen=frozen)

@@ -1,5 +1,8 @@
 """A built-in task as a workload: a Hugging Face model, a token cache and the task's loss."""
 
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,15 +18,23 @@ from isotrain.config.resolved import ResolvedRecipe, TextRecipe, WeightPlan
 from isotrain.data.cache import TokenCache
 from isotrain.engine.evaluation import Evaluation
 from isotrain.engine.order import Draw, Indices
-from isotrain.events import Listener
+from isotrain.events import Listener, Notice
 from isotrain.models.building import Architecture, Loaded, enable_gradient_checkpointing, freeze
+from isotrain.models.dropout import RowMasks
 from isotrain.models.fast import packer_of, speed_up
 from isotrain.models.tokens import grow, start_rows
 from isotrain.runs.confusions import Confusions
+from isotrain.strategies.base import Strategy
 from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.optimizer import UpdateRule
+from isotrain.system.memory import free_memory
+from isotrain.system.overrides import replaced
+from isotrain.workers import group
 from isotrain.workers.base import SharedFolder
-from isotrain.workloads.base import Metrics, ModelAndLoss, Split
+from isotrain.workloads.base import Metrics, ModelAndLoss, Split, Traits
+from isotrain.workloads.text import sizing
+from isotrain.workloads.text.examining import Examiner
+from isotrain.workloads.text.footprint import Settings, count_weights
 from isotrain.workloads.text.tasks.base import Batch, Task
 
 
@@ -73,8 +84,44 @@ class TextWorkload:
         model = adapt(loaded, self.recipe, self.plan)
         if biases and (self.weights is None or biases[0] in loaded.new_weights):
             self._start_at_mean_target(model)
-        speed_up(model, self.recipe.device_type)
+        if self.recipe.quantize:
+            from isotrain.models.quantization import quantize_layers
+
+            quantize_layers(model, frozen_dtype(self.recipe))
+        speed_up(model)
         return ModelAndLoss(model, partial(task_loss, self.task), packer_of(model) is not None)
+
+    def examine(
+        self, strategy: Strategy, strategy_name: str, device: torch.device, emit: Listener
+    ) -> Traits:
+        model, run = strategy.objective.model, partial(_run_as_loss, strategy, device)
+        examiner = Examiner(self.task, model, device, self.recipe.precision, run, _first_complaint)
+        if failure := examiner.check_fast_path():
+            emit(Notice(f"The fast path is off for this run, because {failure}."))
+        rows_interact, packed = examiner.why_rows_interact(), packer_of(model) is not None
+        tokens = self._fitting_tokens(model, strategy_name, device, packed=packed)
+        return Traits(packed, rows_interact, tokens)
+
+    def _fitting_tokens(
+        self, model: nn.Module, strategy: str, device: torch.device, *, packed: bool
+    ) -> int:
+        recipe, hosts = self.recipe, group.gather(socket.gethostname())
+        settings = Settings(
+            device_type=device.type,
+            precision=recipe.precision,
+            optimizer=recipe.optimizer,
+            strategy=strategy,
+            workers=len(hosts),
+            packed=packed,
+            gradient_checkpointing=self.gradient_checkpointing,
+        )
+        sharers = hosts.count(hosts[group.rank()]) if device.type == "cpu" else 1
+        reserved = sizing.reserved_bytes(count_weights(model), settings)
+        free = free_memory(device) // sharers - reserved
+        cache = TokenCache(self.train_cache.local_path())
+        longest = int(cache.lengths(np.arange(0, len(cache), len(cache) // 10_000 + 1)).max())
+        per_token = sizing.token_bytes(model, settings, longest)
+        return sizing.fitting_tokens(free, per_token, device.type)
 
     def _start_at_mean_target(self, model: nn.Module) -> None:
         """A bias that starts at 0 wastes the first steps on the mean, and may never recover."""
@@ -100,7 +147,9 @@ def _is_output_bias(name: str, parameter: Tensor) -> bool:
 
 def load(architecture: Architecture, weights: Path | None, plan: WeightPlan, seed: int) -> Loaded:
     if weights is None:
-        return Loaded(architecture.fresh())
+        return Loaded(
+            architecture.from_seed(seed) if plan.seed_per_weight else architecture.fresh()
+        )
     loaded = architecture.with_vocabulary(plan.stored_vocab_size).pretrained(weights)
     if plan.stored_vocab_size:
         grow(loaded.model, architecture.config.get_text_config().vocab_size)
@@ -120,9 +169,33 @@ def adapt(loaded: Loaded, choice: ModelChoice, plan: WeightPlan) -> nn.Module:
     return model
 
 
+def _first_complaint(complaint: str | None) -> str | None:
+    return next(filter(None, group.gather(complaint)), None)
+
+
+def _run_as_loss(
+    strategy: Strategy, device: torch.device, function: Callable[[], list[Tensor]]
+) -> list[Tensor]:
+    """A sharded model's weights can be used only while its strategy runs the objective."""
+    results: list[Tensor] = []
+
+    def loss(*_: object) -> LossOutput:
+        results.extend(function())
+        return LossOutput(torch.zeros((), device=device))
+
+    with replaced(strategy.objective, "loss", loss):
+        strategy.forward(None, PassInfo(device))
+    return results
+
+
+def frozen_dtype(recipe: TextRecipe) -> torch.dtype:
+    return torch.bfloat16 if recipe.precision == "bf16" else torch.float32
+
+
 def task_loss(task: Task, model: Any, batch: Batch, info: PassInfo) -> LossOutput:
-    # A packed model reads its dropout seeds from the batch.
-    output = task.loss(model, batch | {"micro_batches": info.micro_batches})
+    seeds = info.row_seeds
+    with nullcontext() if seeds is None else RowMasks(seeds, info.device).applied():
+        output = task.loss(model, batch)
     counts = output.target_count is not None
     assert counts == task.loss_counts_targets, "set loss_counts_targets to return a target_count"
     assert counts or not output.terms, "a loss that returns terms must return a target_count too"

@@ -135,7 +135,10 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, model: Any, batch: Batch) -> LossOutput:
-        """Sum the loss over the batch. In evaluation mode, add the outputs that `measure` needs."""
+        """Sum the loss over the batch. In evaluation mode, add the outputs that `measure` needs.
+
+        Each row's loss must depend on that row alone, and only the model may draw random numbers.
+        """
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         """Compute the task's metrics, besides the loss."""
@@ -208,6 +211,7 @@ class Task(ABC):
         inputs = {
             "input_ids": pad(ids, self.tokenizer.pad_token_id),
             "attention_mask": pad([np.ones(len(row), np.int64) for row in ids], 0),
+            "lengths": np.array([len(row) for row in ids]),  # An array stays on the host.
         }
         if "token_type_ids" in examples[0]:
             inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0)
@@ -223,10 +227,10 @@ def pad(rows: Sequence[Any], filler: int) -> Tensor:
 
 def logits_of(model: Any, batch: Batch, device: torch.device | None = None) -> Tensor:
     """Run the model, and return its logits in fp32."""
-    if packer := packer_of(model):
-        return packer.logits(batch).float()
     names = ("input_ids", "attention_mask", "token_type_ids")
     inputs = {name: batch[name].to(device) for name in names if name in batch}
+    if packer := packer_of(model):
+        return packer.logits(batch | inputs).float()
     if getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False
     logits: Tensor = model(**inputs).logits

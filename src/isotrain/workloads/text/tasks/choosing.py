@@ -26,7 +26,7 @@ def task_for_training(
 ) -> Task:
     config = load_config(model)
     refuse_pairs(guesser, recipe.task)
-    kind = task_class(recipe.task) if recipe.task else _infer_from_data(guesser, config)
+    kind = task_class(recipe.task) if recipe.task else infer_from_data(guesser, config)
     _require_support(kind, config, model)
     columns = kind.choose_columns(guesser, labelled=True)
     guesser.refuse_unused(kind.name, columns)
@@ -37,13 +37,13 @@ def task_for_training(
     settings = TaskSettings(
         task=kind.name,
         columns=columns,
-        max_length=_max_length(kind, config, recipe.max_length, model),
+        max_length=max_length_of(kind, config, recipe.max_length, model),
         overlong=recipe.overlong or "truncate",
     )
     task = _checked(kind(settings, config, tokenizer))
     task.trained_elsewhere = not (model.folder / SETTINGS_FILE).is_file()
     if recipe.from_scratch and recipe.tokenizer:
-        _fit_to_tokenizer(config.get_text_config(), tokenizer)
+        fit_to_tokenizer(config.get_text_config(), tokenizer)
     return task
 
 
@@ -56,10 +56,12 @@ def task_of_model(model: Source, options: Encoding, guesser: ColumnGuesser | Non
     options.check_task(kind.name)
     elsewhere = saved is None
     if saved is None or saved.task != kind.name:
-        saved = TaskSettings(task=kind.name, max_length=_max_length(kind, config, None, model))
+        saved = TaskSettings(task=kind.name, max_length=max_length_of(kind, config, None, model))
     settings = saved.model_copy(
         update={
-            "max_length": _max_length(kind, config, options.max_length or saved.max_length, model),
+            "max_length": max_length_of(
+                kind, config, options.max_length or saved.max_length, model
+            ),
             "overlong": options.overlong or "truncate",
         }
     )
@@ -76,7 +78,7 @@ def read_settings(folder: Path) -> TaskSettings | None:
         raise InputError(f"{path} is damaged. Remove it, and give --task.") from None
 
 
-def _infer_from_data(guesser: ColumnGuesser, config: Any) -> type[Task]:
+def infer_from_data(guesser: ColumnGuesser, config: Any) -> type[Task]:
     for kind in map(task_class, TASKS):
         if kind.matches_data(guesser, config):
             return kind
@@ -106,7 +108,7 @@ def _require_support(kind: type[Task], config: Any, model: Source) -> None:
         )
 
 
-def _max_length(kind: type[Task], config: Any, asked: int | None, model: Source) -> int:
+def max_length_of(kind: type[Task], config: Any, asked: int | None, model: Source) -> int:
     limit = position_limit(config)
     if asked and limit and asked > limit:
         raise InputError(f"--max-length is {asked}, and {model.name} takes {limit}. Lower it.")
@@ -161,7 +163,7 @@ def _add_tokens(tokenizer: Any, tokens: list[str]) -> None:
             )
 
 
-def _fit_to_tokenizer(config: Any, tokenizer: Any) -> None:
+def fit_to_tokenizer(config: Any, tokenizer: Any) -> None:
     config.vocab_size = len(tokenizer)
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     if getattr(config, "pad_token_id", None) not in (None, tokenizer.pad_token_id):

@@ -94,7 +94,7 @@ class GenerativeTask(PredictingTask):
         if next_token_loss is None:
             logits = logits_of(model, inputs).flatten(0, 1)
             targets = batch["targets"].new_full((len(logits),), IGNORED)
-            targets[batch["supervised"]] = batch["targets"]
+            targets.index_copy_(0, batch["supervised"], batch["targets"])
             return LossOutput(cross_entropy(logits, targets, reduction="sum"))
         if packer is None:
             states = next_token_loss.body(**inputs, use_cache=False).last_hidden_state

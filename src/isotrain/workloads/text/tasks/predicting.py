@@ -15,6 +15,7 @@ from isotrain.data.table import Rows
 from isotrain.engine.plan import Budget, make_micro_batches
 from isotrain.engine.seeds import derive
 from isotrain.errors import InputError
+from isotrain.system.memory import is_out_of_memory
 from isotrain.workloads.text.tasks.base import Task
 
 
@@ -83,18 +84,9 @@ class Predictor:
 
     def __call__(self, chunk: Chunk) -> Answers:
         inputs = self.task.encode_inputs(chunk.rows, self.generation)
-        room_to_answer = self.generation.max_new_tokens or 0
-        lengths = np.array([len(e["input_ids"]) + room_to_answer for e in inputs.examples])
         seeds = [derive(self.generation.seed, "sample", chunk.first_row + r) for r in inputs.rows]
-        results: dict[int, Any] = {}
         with torch.inference_mode():
-            for batch in make_micro_batches(np.arange(len(lengths)), lengths, self.budget):
-                picked = batch.rows.tolist()
-                examples = [inputs.examples[i] for i in picked]
-                inferred = self.task.infer(
-                    self.model, examples, [seeds[i] for i in picked], self.generation
-                )
-                results.update(zip(picked, inferred, strict=True))
+            results = self._infer(inputs.examples, seeds)
 
         by_row: list[list[Any]] = [[] for _ in range(len(chunk.rows))]
         for example, row in enumerate(inputs.rows):
@@ -102,3 +94,29 @@ class Predictor:
         answers = self.task.answers(chunk.rows, by_row)
         columns = {name: [answer[name] for answer in answers] for name in self.task.output_types}
         return Answers(columns, inputs.tally)
+
+    def _infer(self, examples: list[Example], seeds: list[int]) -> dict[int, Any]:
+        """Each example's result. If a batch runs out of memory, the rest get half its tokens.
+
+        The next chunk has the whole budget again, so that its batches don't depend on which
+        chunks this worker had before.
+        """
+        room_to_answer = self.generation.max_new_tokens or 0
+        lengths = np.array([len(example["input_ids"]) + room_to_answer for example in examples])
+        results: dict[int, Any] = {}
+        budget = self.budget
+        while len(results) < len(examples):
+            waiting = np.array([i for i in range(len(examples)) if i not in results])
+            for batch in make_micro_batches(waiting, lengths[waiting], budget):
+                picked = batch.rows.tolist()
+                given = [examples[i] for i in picked], [seeds[i] for i in picked]
+                try:
+                    inferred = self.task.infer(self.model, *given, self.generation)
+                except (MemoryError, RuntimeError) as error:
+                    if len(picked) == 1 or not is_out_of_memory(error):
+                        raise
+                    # Try again outside this block: until it ends, the error holds the tensors.
+                    budget = Budget(len(picked) * int(lengths[picked].max()) // 2)
+                    break
+                results.update(zip(picked, inferred, strict=True))
+        return results

@@ -1,0 +1,181 @@
+"""`isotrain plan`: say whether a run fits in memory, and under which options it would."""
+
+from contextlib import ExitStack
+from functools import partial
+from heapq import nlargest
+
+import numpy as np
+import psutil
+
+from isotrain.config.commands import PlanOptions
+from isotrain.config.layout import Placement
+from isotrain.engine.order import RowOrder
+from isotrain.engine.seeds import generators_restored
+from isotrain.errors import InputError, gibibytes
+from isotrain.events import Event, Listener, Notice
+from isotrain.models.building import Architecture
+from isotrain.models.source import Source, load_config, load_tokenizer
+from isotrain.results import PlanResult
+from isotrain.system import library_logs
+from isotrain.system.memory import host_memory
+from isotrain.workers.in_process import InProcessLauncher
+from isotrain.workers.machine import local_hardware
+from isotrain.workloads.recipe import count_steps
+from isotrain.workloads.text.alternatives import find_alternatives
+from isotrain.workloads.text.assuming import architecture_for, full_steps, possible_tasks
+from isotrain.workloads.text.finding import ModelFinder
+from isotrain.workloads.text.footprint import checkpoint_bytes
+from isotrain.workloads.text.forecast import (
+    GIB,
+    HOST_RUNTIME,
+    Estimate,
+    Forecaster,
+    Machine,
+    Steps,
+)
+from isotrain.workloads.text.inputs import open_inputs, tokenize
+from isotrain.workloads.text.plain_text import training_purpose
+from isotrain.workloads.text.rows import open_training_rows
+from isotrain.workloads.text.tasks.choosing import infer_from_data
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.weights import WeightPlanner
+
+_STEPS_SAMPLED, _STEPS_KEPT = 200, 8
+
+
+def plan(options: PlanOptions, emit: Listener) -> PlanResult:
+    """This reads no weights, starts no worker or Ray, and writes only the token cache."""
+
+    def without_notices(event: Event) -> None:  # They are about the data, which --dry-run shows.
+        if not isinstance(event, Notice):
+            emit(event)
+
+    machine, notes = _machine(options)
+    with library_logs.captured(), generators_restored(), ExitStack() as cleanup:
+        find = partial(_without_weights, ModelFinder(cleanup, without_notices, downloads=False))
+        model = find(options.model, options.revision, option="--model")
+        if options.train_data is not None and (options.tokenizer or _has_tokenizer(model)):
+            architecture, steps = _from_data(options, find, without_notices)
+        else:
+            architecture, steps, assumed = _assumed(options, model, find, without_notices)
+            notes.append(assumed)
+        forecaster = Forecaster(architecture, steps, machine)
+        estimate = forecaster.estimate(options)
+        recomputes = forecaster.outline(options).model.supports_gradient_checkpointing
+        if options.gradient_checkpointing and not recomputes:
+            raise InputError(f"{model.name} doesn't support --gradient-checkpointing.")
+        alternatives = [] if estimate.fits else find_alternatives(forecaster, options)
+    settings, count = estimate.settings, estimate.weights.whole
+    return PlanResult(
+        fits=estimate.fits,
+        peak_bytes=estimate.peak_bytes,
+        parts=estimate.parts,
+        available_bytes=estimate.available_bytes,
+        device=settings.device_type,
+        workers=settings.workers,
+        strategy=settings.strategy,
+        precision=settings.precision,
+        pass_tokens=estimate.pass_tokens,
+        parameters=sum(count),
+        trained_parameters=count.trained,
+        alternatives=alternatives,
+        notes=notes + _limits(estimate, options),
+    )
+
+
+def _machine(options: PlanOptions) -> tuple[Machine, list[str]]:
+    remote, asked = options.address is not None, options.device_memory
+    if remote and (asked is None or options.device == "auto"):
+        raise InputError(
+            "plan doesn't contact the cluster. Describe one of its workers with --device and "
+            "--device-memory."
+        )
+    if asked is not None and options.device == "cuda":
+        return Machine("cuda", True, int(asked * GIB), shared=False), []
+    if options.device == "cuda" and local_hardware("auto", 1).device_type != "cuda":
+        raise InputError("This machine has no GPU. Give a GPU's size in GiB with --device-memory.")
+    hardware = local_hardware(options.device, workers_here=1)
+    if hardware.device_type == "cuda":
+        memory = int(asked * GIB) if asked else hardware.memory_bytes
+        return Machine("cuda", hardware.supports_bf16, memory, shared=False), []
+    notes = []
+    if asked is None:  # This process stands in for the run's, so what it holds counts as free.
+        total, available = host_memory()
+        memory = min(total, available + psutil.Process().memory_info().rss)
+        notes.append(f"{gibibytes(memory)} of this machine's memory is free now.")
+    else:
+        memory = int(asked * GIB)
+        if options.device == "auto":
+            notes.append("This is a plan for CPU workers. For GPUs, add --device cuda.")
+    if not remote and options.worker_range[0] > 1:
+        memory = max(0, memory - HOST_RUNTIME)
+        notes.append("The workers and the process that starts them share one machine's memory.")
+    return Machine("cpu", False, memory, shared=not remote), notes
+
+
+def _without_weights(
+    find: ModelFinder, name: str, revision: str | None = None, *, option: str, weights: bool = False
+) -> Source:
+    return find(name, revision, weights=False, option=option)
+
+
+def _has_tokenizer(model: Source) -> bool:
+    try:
+        load_tokenizer(model)
+    except InputError:
+        return False
+    return True
+
+
+def _from_data(
+    options: PlanOptions, find: "partial[Source]", emit: Listener
+) -> tuple[Architecture, Steps]:
+    inputs = open_inputs(options, emit, find)
+    task, launcher = inputs.task, InProcessLauncher(Placement())
+    WeightPlanner(task, inputs.model, options, None)  # It widens the vocabulary for new tokens.
+    cache = tokenize(
+        task, inputs.train_table, launcher, emit, training=True, decimal=options.decimal
+    )
+    batch_size, _, total = count_steps(options, len(cache), task.defaults)
+    order = RowOrder(len(cache), batch_size, options.seed)
+    numbers = range(1, min(total, order.steps_per_epoch, _STEPS_SAMPLED) + 1)
+    samples = [cache.lengths(order.rows_of(step)) for step in numbers]
+    samples = nlargest(_STEPS_KEPT, samples, key=np.sum) + nlargest(1, samples, key=np.max)
+    if total >= order.steps_per_epoch > _STEPS_SAMPLED:  # The longest row is in some later step.
+        samples.append(np.append(samples[0][1:], cache.lengths(np.arange(len(cache))).max()))
+    return Architecture(task.auto_class, task.config), Steps(samples, total, order.steps_per_epoch)
+
+
+def _assumed(
+    options: PlanOptions, model: Source, find: "partial[Source]", emit: Listener
+) -> tuple[Architecture, Steps, str]:
+    config = load_config(model)
+    kind, lack = possible_tasks(options, config, model)[0], "There is no --train-data"
+    if options.train_data is not None:
+        lack = "The model has no tokenizer to measure the rows with"
+        data, _ = open_training_rows(options, training_purpose(options, find), emit)
+        if options.task is None:
+            kind = infer_from_data(ColumnGuesser(data.usable, options.named_columns()), config)
+    options.check_task(kind.name)
+    steps = full_steps(kind, options, config, model)
+    rows = steps.samples[0]
+    assumed = (
+        f"{lack}, so this is for {kind.name} with {len(rows):,} rows of {rows[0]:,} tokens in a "
+        "step. --task, --global-batch-size and --max-length change that."
+    )
+    return architecture_for(kind, options, config), steps, assumed
+
+
+def _limits(estimate: Estimate, options: PlanOptions) -> list[str]:
+    copy = gibibytes(checkpoint_bytes(estimate.weights.whole, estimate.settings))
+    if estimate.settings.device_type == "cuda":
+        return [
+            f"Each worker also needs {copy} of its host's memory while it saves a checkpoint.",
+            "Estimates for GPUs have not been compared with a run on a GPU.",
+        ]
+    if "checkpoint" not in estimate.parts:
+        return [
+            f"If the run takes over {options.save_minutes:g} minutes or is stopped, it saves a "
+            f"checkpoint on the way, which takes up to {copy} more."
+        ]
+    return []

@@ -1,0 +1,79 @@
+"""Search for the options under which a run that is too large would fit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from isotrain.config.commands import TrainOptions
+from isotrain.errors import InputError
+from isotrain.results import Alternative
+from isotrain.workloads.text.forecast import Forecaster, settings_of
+
+Changes = dict[str, Any]
+
+_MOST_WORKERS = 1024
+_LORA_RANK = 16
+
+
+def find_alternatives(forecaster: Forecaster, options: TrainOptions) -> list[Alternative]:
+    """The first layout that fits and keeps the model, then recipes that fit on these workers."""
+    found = [_first_that_fits(forecaster, options, {}, _worker_counts(forecaster, options))]
+    workers = options.worker_range[0]
+    if found[0] is None or found[0].options.get("workers", 0) > workers:
+        for recipe in _recipes(forecaster, options):
+            found.append(_first_that_fits(forecaster, options, recipe, [workers]))
+    return [alternative for alternative in found if alternative is not None]
+
+
+def _first_that_fits(
+    forecaster: Forecaster, options: TrainOptions, recipe: Changes, worker_counts: list[int]
+) -> Alternative | None:
+    try:
+        model = forecaster.outline(options.model_copy(update=recipe)).model
+    except InputError:  # peft can't adapt every model.
+        return None
+    for workers in worker_counts:
+        for layout in _layouts(options, workers, model.supports_gradient_checkpointing):
+            estimate = forecaster.estimate(options.model_copy(update=recipe | layout))
+            if estimate.fits:
+                sizes = estimate.peak_bytes, estimate.pass_tokens
+                return Alternative(recipe | layout, *sizes, changes_model=bool(recipe))
+    return None
+
+
+def _worker_counts(forecaster: Forecaster, options: TrainOptions) -> list[int]:
+    """More GPUs bring more memory. Workers on one CPU only divide what there is."""
+    workers = options.worker_range[0]
+    powers = [2**power for power in range(_MOST_WORKERS.bit_length())]
+    if forecaster.machine.shared:
+        return [workers, *(count for count in reversed(powers) if count < workers)]
+    return [workers, *(count for count in powers if count > workers)]
+
+
+def _layouts(options: TrainOptions, workers: int, recomputes: bool) -> Iterator[Changes]:
+    """From the fastest to the smallest."""
+    resized = {} if workers == options.worker_range[0] else {"workers": workers}
+    passes: list[Changes] = [{}]
+    # Under --exact, the size of a pass is part of the recipe.
+    if options.micro_batch_tokens and not options.exact:
+        passes.append({"micro_batch_tokens": None})
+    if recomputes and not options.gradient_checkpointing:
+        passes.append(passes[-1] | {"gradient_checkpointing": True})
+    strategies: list[Changes] = [{}]
+    if workers > 1 and options.strategy != "fsdp" and not options.exact:
+        strategies.append({"strategy": "fsdp"})
+    for changes in passes:
+        for strategy in strategies:
+            yield resized | strategy | changes
+
+
+def _recipes(forecaster: Forecaster, options: TrainOptions) -> Iterator[Changes]:
+    machine = forecaster.machine
+    if machine.supports_bf16 and settings_of(options, machine).precision == "fp32":
+        yield {"precision": "bf16"}
+    if options.from_scratch:
+        return
+    lora = {} if options.lora_rank else {"lora_rank": _LORA_RANK}
+    if lora:
+        yield lora
+    if not options.quantize:
+        yield lora | {"quantize": "nf4"}
