@@ -7,6 +7,14 @@ DEMO := $(BIN)/isotrain train --model sentence-transformers/all-MiniLM-L6-v2 --e
 	--train-data examples/data/tickets.csv --eval-fraction 0.25 --eval-steps 12 \
 	--epochs 6 --global-batch-size 16
 
+# A GPU machine may have its own torch and no network. So if there is no .venv yet and $(PYTHON)
+# has the libraries, test-gpu and bench use it as it is.
+HAS_LIBRARIES := import importlib.util as u; \
+	print("yes" * all(map(u.find_spec, "torch transformers peft pydantic pytest".split())))
+AS_IT_IS := $(if $(wildcard $(INSTALLED))$(DATA),,$(shell $(PYTHON) -c '$(HAS_LIBRARIES)'))
+GPU_SETUP := $(if $(AS_IT_IS),,setup)
+GPU_PYTHON := $(if $(AS_IT_IS),PYTHONPATH="$(CURDIR)/src:$$PYTHONPATH" $(PYTHON),$(BIN)/python)
+
 .PHONY: setup demo test test-slow test-full test-gpu lint bench
 
 setup: $(INSTALLED)
@@ -32,8 +40,8 @@ test-slow: setup
 test-full: setup
 	$(BIN)/pytest $(TWO_AT_ONCE) -m "full or not full" --timeout 1800
 
-test-gpu: setup
-	$(BIN)/pytest -m "" tests/gpu
+test-gpu: $(GPU_SETUP)
+	$(GPU_PYTHON) -m pytest -m "" tests/gpu
 
 lint: setup
 	$(BIN)/ruff check .
@@ -41,8 +49,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
-	@test -n "$(DATA)" || { echo "Run: make bench DATA=FOLDER (see docs/performance.md)"; exit 2; }
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt trl
-	$(BIN)/python -m benchmarks.speed --data "$(DATA)" --device $(or $(DEVICE),cpu) \
-		--rounds $(or $(ROUNDS),3) $(ROWS)
+bench: $(GPU_SETUP)
+	$(if $(DATA),$(BIN)/python -m pip install --quiet --constraint constraints.txt trl)
+	$(GPU_PYTHON) -m benchmarks.speed --device $(or $(DEVICE),cpu) $(if $(DATA),--data "$(DATA)") \
+		$(if $(ROUNDS),--rounds $(ROUNDS)) $(ROWS)

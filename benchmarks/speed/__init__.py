@@ -1,1 +1,1 @@
-"""Compare isotrain's speed with other trainers'. Run it with `make bench DATA=FOLDER`."""
+"""Compare isotrain's speed with other trainers'. Run it with `make bench`."""

@@ -1,207 +1,124 @@
-"""Compare isotrain with its peers (Trainer, SFTTrainer and pipeline), both default and tuned."""
+"""Compare isotrain with its peers: Trainer, SFTTrainer and pipeline."""
 
-import json
-import statistics
-import time
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from benchmarks.speed.running import Measured, alternate, ratios, run, spread
-from benchmarks.speed.works import MINILM, WORKS, Work, banking
+import transformers
 
-_BATCH_SIZES = (16, 32, 64, 128, 256)
-_LARGER_PASSES = {"options": {"min_micro_batches": 1, "micro_batch_tokens": 32768}}
-# The filter makes Trainer wait for the GPU in every pass.
-_GPU_TUNING = {"cudnn_attention": False, "arguments": {"logging_nan_inf_filter": False}}
+from benchmarks.speed.bench import Bench
+from benchmarks.speed.figures import forward_flops, ratios, spread
+from benchmarks.speed.running import OURS, PEERS, FailedError, Measured, Program, take_turns
+from benchmarks.speed.tuning import tuned_trainer
+from benchmarks.speed.works import Work
 
-
-@dataclass(frozen=True)
-class Bench:
-    data: Path
-    scratch: Path
-    device: str
-    rounds: int
-    steps_only: bool = False
-    random_weights: bool = False
-
-    @property
-    def works(self) -> dict[str, Work]:
-        return WORKS[self.device]
-
-    def request(self, work: Work, steps: int | None = None) -> dict[str, Any]:
-        steps = steps or work.steps
-        options = work.write(self.data, self.scratch / f"{steps}.jsonl", steps)
-        return options | {
-            "model": self.model(work),
-            "device": self.device,
-            "steps_only": self.steps_only,
-        }
-
-    def model(self, work: Work) -> str:
-        """Download the work's model, or save one of the same shape with random weights."""
-        import torch
-        import transformers
-        from huggingface_hub import snapshot_download
-
-        if not self.random_weights:
-            snapshot_download(work.model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-            return work.model
-        if not (folder := self.scratch / work.model).exists():
-            kind = "AutoModel" if work.task == "classification" else "AutoModelForCausalLM"
-            config = transformers.AutoConfig.from_pretrained(work.model)
-            with torch.device(self.device):
-                getattr(transformers, kind).from_config(config).save_pretrained(folder)
-            torch.cuda.empty_cache()
-            transformers.AutoTokenizer.from_pretrained(work.model).save_pretrained(folder)
-        return str(folder)
-
-    @property
-    def process_counts(self) -> list[int]:
-        import torch
-
-        return [1, 2] if self.device == "cpu" or torch.cuda.device_count() > 1 else [1]
+_BATCH_SIZES = {"cpu": (16, 32, 64, 128, 256), "cuda": (128, 512, 2048)}
+_ROWS_TO_PREDICT = {"cpu": 100, "cuda": 1000}
+"""In batches of the training benchmark."""
 
 
 def training(bench: Bench, name: str) -> None:
     work = bench.works[name]
-    print(f"\n### {work.title}, batch {work.batch}\n")
-    processes, tuned = _sweep(bench, work)
-    request = bench.request(work)
-    print(f"\nEach round times {work.steps} step(s), after {work.warm_up} to warm up.")
-    contenders = {
-        "isotrain": partial(run, "ours", request, [{}]),
-        "Default Trainer": partial(run, "peers", request, [{}]),
-        "Tuned Trainer": partial(run, "peers", request, [tuned], processes=processes),
-    }
-    if bench.device == "cuda":
-        contenders["isotrain, larger passes"] = partial(run, "ours", request, [_LARGER_PASSES])
-    if work.task == "sft":
-        contenders["SFTTrainer"] = partial(run, "peers", request, [{"trl": {}}])
-    results = alternate(contenders, bench.rounds)
-    epochs = [m.steps[: work.steps] for own in results.values() for m in own]
-    totals = {sum(step["tokens"] for step in epoch) for epoch in epochs}
-    assert max(totals) <= 1.01 * min(totals), f"the trainers' token counts differ: {totals}"
-    _print_table(results, 3 * _forward_flops(work, request), bench)
+    print(f"{work.title}. A round times {work.steps} steps, after {work.warm_up} to warm up.")
+    tuned = tuned_trainer(bench, work)
+    peers = {"the tuned Trainer": tuned}
+    if bench.all_peers:
+        peers["the default Trainer"] = Program(PEERS, tuned.request)
+    if bench.all_peers and work.task == "sft":
+        peers["SFTTrainer"] = Program(PEERS, tuned.request, [{"trl": {}}])
+    for title, peer in peers.items():
+        _train_both(bench, work, Program(OURS, tuned.request), peer, title)
+
+
+def compiled(bench: Bench) -> None:
+    """Both sides compile as they warm up. The blocks are all of one shape, which suits that."""
+    work = replace(bench.works["blocks"], rounds=1)
+    print(f"{work.title}, with torch.compile on both sides.")
+    tuned = tuned_trainer(bench, work)
+    [trial] = tuned.trials
+    arguments = trial.get("arguments", {}) | {"torch_compile": True}
+    peer = replace(tuned, trials=[trial | {"arguments": arguments}])
+    ours = Program(OURS, tuned.request, [{"options": {"compile": True}}])
+    _train_both(bench, work, ours, peer, "the tuned and compiled Trainer")
+
+
+def on_all_workers(bench: Bench) -> None:
+    """Each worker gets the batch that one has in `blocks`, and Trainer keeps its tuned passes."""
+    alone, workers = bench.works["blocks"], bench.most_workers
+    work = replace(alone, batch=alone.batch * workers, rounds=1)
+    print(f"{work.title}, on {workers} workers.")
+    [trial], request = tuned_trainer(bench, alone).trials, bench.request(work)
+    peer = Program(PEERS, request, [trial | {"passes": trial["passes"] * workers}], workers)
+    ours = Program(OURS, request, [{"options": {"workers": workers}}])
+    _train_both(bench, work, ours, peer, f"the tuned Trainer on {workers} workers", workers)
 
 
 def prediction(bench: Bench) -> None:
-    import transformers
-
-    print("\n### Classifying Banking77's test rows with MiniLM-L6\n")
-    rows, model = banking(bench.data, "test.csv"), bench.scratch / "classifier"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
-    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
-        bench.model(bench.works["banking"]), num_labels=77
-    )
-    for part in (tokenizer, classifier):
-        part.save_pretrained(model)
-    (bench.scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    work = bench.works["banking"]
+    rows = bench.rows(work, work.batch * _ROWS_TO_PREDICT[bench.device])
+    print(f"Classifying {len(rows):,} rows of {work.corpus.title} with {work.model.title}.")
+    model = _classifier(bench, work)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    options = {"model": str(model), "data": bench.write(rows)}
     request = {
-        "model": str(model),
-        "data": str(bench.scratch / "rows.jsonl"),
-        "device": bench.device,
+        "options": options | {"device": bench.device, "precision": bench.precision},
+        "tokens": sum(map(len, tokenizer([row["text"] for row in rows])["input_ids"])),
+        "warm_up": 1,
         "steps_only": bench.steps_only,
     }
-    request["tokens"] = sum(map(len, tokenizer([row["text"] for row in rows])["input_ids"]))
-    trials = [{"batch_size": size} for size in _BATCH_SIZES]
-    swept = dict(zip(_BATCH_SIZES, (m.rate for m in run("peers", request, trials)), strict=True))
-    print("Sweep, tokens per second:", ", ".join(f"batch {n}: {r:,.0f}" for n, r in swept.items()))
-    best = {"batch_size": max(swept, key=swept.__getitem__)}
-    contenders = {
-        "isotrain": partial(run, "ours", request, [{}]),
-        "Default pipeline": partial(run, "peers", request, [{}]),
-        "pipeline, sorted": partial(run, "peers", request, [best]),
-    }
-    results = alternate(contenders, bench.rounds)
-    _print_table(results, _forward_flops(bench.works["banking"], request), bench)
+    sizes = _BATCH_SIZES[bench.device]
+    trials = [{"batch_size": size} for size in sizes]
+    [swept] = take_turns([Program(PEERS, request | {"steps_only": True}, trials)], bench.deadline)
+    rates = {size: measured.rate for size, measured in zip(sizes, swept, strict=True)}
+    print("pipeline's tokens per second:", ", ".join(f"{r:,.0f} at {n}" for n, r in rates.items()))
+    peers = {"the sorted pipeline": {"batch_size": max(rates, key=rates.__getitem__)}}
+    if bench.all_peers:
+        peers["the default pipeline"] = {}
+    for title, trial in peers.items():
+        programs = [Program(OURS, request), Program(PEERS, request, [trial])]
+        ours, theirs = bench.compare(programs, work.rounds)
+        _report(bench, ours, theirs, title, forward_flops(options))
+        print(f"**Against {title}: {ratios(ours, theirs)}**")
 
 
-def _sweep(bench: Bench, work: Work) -> tuple[int, dict[str, Any]]:
-    """Return the number of processes and the settings with which Trainer is fastest.
-
-    Try every setting in one process, and then the best two in two processes. For SFT, also try
-    the best setting with TRL's SFTTrainer. On a GPU, also try it with cuDNN's attention, and with
-    loader processes.
-    """
-    request, rates = bench.request(work, work.sweep_steps), []
-
-    def measure(processes: int, trials: list[dict[str, Any]]) -> None:
-        measured = run("peers", request, trials, processes=processes, saves=False)
-        rates.extend((m.rate, processes, trial) for m, trial in zip(measured, trials, strict=True))
-        rates.sort(key=lambda entry: -entry[0])
-
-    samplers = ["random"] if work.task == "causal-lm" else ["batch_rebalance", "group_by_length"]
-    base = _GPU_TUNING if bench.device == "cuda" else {}
-    measure(1, [base | {"sampling": s, "passes": n} for s in samplers for n in work.micro_batches])
-    if bench.device == "cuda":
-        best = rates[0][2]
-        reading = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
-        loaders = {"arguments": best["arguments"] | reading}
-        measure(1, [best | {"cudnn_attention": True}, best | loaders])
-    if 2 in bench.process_counts:
-        measure(2, [trial for _, _, trial in rates if trial["passes"] > 1][:2])
-    if work.task == "sft":
-        _, processes, best = rates[0]
-        measure(processes, [best | {"trl": {"activation_checkpointing": False}}])
-    print("Sweep, fastest first. `passes` is the forward passes in a step, over all processes:")
-    for rate, processes, trial in rates:
-        print(f"- {rate:,.0f} tokens per second: {processes} process(es), {json.dumps(trial)}")
-    return rates[0][1:]
+def _classifier(bench: Bench, work: Work) -> Path:
+    source, folder = bench.model(work), bench.scratch / "classifier"
+    auto_class = transformers.AutoModelForSequenceClassification
+    auto_class.from_pretrained(source, num_labels=work.corpus.classes).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return folder
 
 
-def _print_table(results: dict[str, list[Measured]], flops_per_token: float, bench: Bench) -> None:
-    print(
-        "\n| Program | Tokens per second | isotrain's lead | Total seconds | Peak MiB "
-        "| Share of matmul rate |"
-    )
-    print("|---|---|---|---|---|---|")
-    for name, own in results.items():
-        rates = [measured.rate for measured in own]
+def _train_both(
+    bench: Bench, work: Work, program: Program, peer: Program, title: str, workers: int = 1
+) -> None:
+    ours, theirs = bench.compare([program, peer], work.rounds)
+    if not all(measured.rate for measured in theirs):
+        raise FailedError(f"There is too little memory for {title}.")
+    totals = {sum(measured.tokens[: work.steps]) for measured in ours + theirs}
+    if max(totals) > 1.01 * min(totals):
+        raise FailedError(f"The programs trained on different numbers of tokens: {totals}")
+    flops = 3 * forward_flops(program.request["options"])
+    _report(bench, ours, theirs, title, flops / (workers if bench.device == "cuda" else 1))
+    lead = f"{ratios(ours, theirs)} in steps"
+    if not bench.steps_only:
+        seconds = [spread([m.epoch_seconds for m in own], ".1f", " s") for own in (ours, theirs)]
+        print(f"The whole process takes {seconds[0]}, against {seconds[1]}.")
+        lead += f", {ratios(theirs, ours, 'epoch_seconds')} for the whole process"
+    print(f"**Against {title}: {lead}**")
+
+
+def _report(
+    bench: Bench, ours: list[Measured], theirs: list[Measured], title: str, flops_per_token: float
+) -> None:
+    best = bench.matmul_rate()
+    share = f"Share of the matrix rate, {best / 1e9:,.0f} GFLOP/s"
+    print(f"\n| Program | Tokens per second | {share} | Peak MiB |\n|---|--:|--:|--:|")
+    for name, own in (("isotrain", ours), (title, theirs)):
         cells = [
             name,
-            spread(rates),
-            "" if name == "isotrain" else ratios(results["isotrain"], own),
-            "" if bench.steps_only else spread([measured.seconds for measured in own]),
+            spread([measured.rate for measured in own]),
+            spread([measured.rate * flops_per_token / best for measured in own], ".0%"),
             spread([measured.peak_mib for measured in own]),
-            f"{statistics.median(rates) * flops_per_token / matmul_rate(bench.device):.0%}",
         ]
-        print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def _forward_flops(work: Work, request: dict[str, Any]) -> float:
-    """FLOPs per real token: the layers' matrices, plus the output layer for tokens with a loss."""
-    import torch
-    import transformers
-
-    from benchmarks.speed.peers import encode
-
-    config = transformers.AutoConfig.from_pretrained(work.model)
-    with torch.device("meta"):
-        body = transformers.AutoModel.from_config(config)
-    layers = [m for n, m in body.named_modules() if "pooler" not in n and hasattr(m, "weight")]
-    matrices = [m.weight for m in layers if not isinstance(m, torch.nn.Embedding)]
-    flops = 2.0 * sum(weight.numel() for weight in matrices if weight.ndim == 2)
-    if work.task != "classification":
-        examples, _ = encode(request, transformers.AutoTokenizer.from_pretrained(work.model))
-        labels = [label for example in examples for label in example["labels"]]
-        supervised = 1 - labels.count(-100) / len(labels)
-        flops += 2 * config.vocab_size * config.hidden_size * supervised
-    return flops
-
-
-@cache
-def matmul_rate(device: str) -> float:
-    """The machine's FLOP/s in the fastest of 20 products of large square matrices."""
-    import torch
-
-    from isotrain.models.fast.products import product
-
-    size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
-    matrix, times = torch.rand(size, size, dtype=dtype, device=device), []
-    for multiply in (torch.mm, product) * 10:
-        started = time.perf_counter()
-        multiply(matrix, matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+        print(f"| {' | '.join(cells)} |")
+    print()

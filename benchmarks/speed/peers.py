@@ -1,8 +1,8 @@
 """Run transformers.Trainer, TRL's SFTTrainer or pipeline, without importing isotrain.
 
-    python peers.py REQUEST.json
+    python peers.py FOLDER
 
-For each of the request's `trials`, this writes every step's tokens and end time to its `result`.
+For each trial in FOLDER/request.json, this writes every step's tokens and end time to result.json.
 """
 
 import functools
@@ -17,17 +17,19 @@ from typing import Any
 import torch
 import transformers
 
+Steps = list[dict[str, float]]
 
-def encode(request: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]], int]:
+
+def encode(options: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]], int]:
     """Return the rows tokenised as isotrain tokenises them, and the number of classes."""
-    rows = [json.loads(line) for line in Path(request["train_data"]).read_text().splitlines()]
-    limit = request["max_length"]
-    if request["task"] == "classification":
+    rows = [json.loads(line) for line in Path(options["train_data"]).read_text().splitlines()]
+    limit = options["max_length"]
+    if options["task"] == "classification":
         names = sorted({row["label"] for row in rows})
         encoded = tokenizer([row["text"] for row in rows], truncation=True, max_length=limit)
         pairs = zip(encoded["input_ids"], rows, strict=True)
         return [{"input_ids": i, "labels": names.index(r["label"])} for i, r in pairs], len(names)
-    if request["task"] == "causal-lm":
+    if options["task"] == "causal-lm":
         documents = tokenizer([row["text"] for row in rows])["input_ids"]
         stream = [token for ids in documents for token in [*ids, tokenizer.eos_token_id]]
         blocks = [stream[start : start + limit] for start in range(0, len(stream) - limit, limit)]
@@ -41,10 +43,10 @@ def encode(request: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]
     return examples, 0
 
 
-def timed(trainer_class: type, steps: list[dict[str, float]], waits_after: tuple[int, ...]) -> Any:
+def timed(trainer_class: type, steps: Steps, window: tuple[int, int], marker: Path) -> Any:
     """Subclass `trainer_class` to append each step's real tokens and end time to `steps`.
 
-    It waits for the GPU only after the steps in `waits_after`, where timing starts and ends.
+    Timing starts and ends after the two steps in `window`. Only then does it wait for the GPU.
     """
 
     class Clock(transformers.TrainerCallback):
@@ -52,9 +54,13 @@ def timed(trainer_class: type, steps: list[dict[str, float]], waits_after: tuple
             steps.append({"tokens": 0})
 
         def on_step_end(self, *_: object, **__: object) -> None:
-            if torch.cuda.is_initialized() and len(steps) in waits_after:
+            if torch.cuda.is_initialized() and len(steps) in window:
                 torch.cuda.synchronize()
             steps[-1]["ended"] = time.time()
+            if len(steps) == window[0]:
+                marker.touch()
+            if len(steps) == window[1]:
+                marker.unlink(missing_ok=True)
 
     class Timed(trainer_class):
         def training_step(self, model: Any, inputs: Any, *rest: Any, **more: Any) -> Any:
@@ -65,42 +71,43 @@ def timed(trainer_class: type, steps: list[dict[str, float]], waits_after: tuple
     return functools.partial(Timed, callbacks=[Clock()])
 
 
-def train(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, float]]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(request["model"])
+def train(request: dict[str, Any], trial: dict[str, Any], folder: Path) -> Steps:
+    options = request["options"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options["model"])
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    examples, classes = encode(request, tokenizer)
+    examples, classes = encode(options, tokenizer)
     if classes:
         auto_class = transformers.AutoModelForSequenceClassification
-        model = auto_class.from_pretrained(request["model"], num_labels=classes, dtype="float32")
+        model = auto_class.from_pretrained(options["model"], num_labels=classes, dtype="float32")
         collator = transformers.DataCollatorWithPadding(tokenizer)
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(request["model"], dtype="float32")
+        model = transformers.AutoModelForCausalLM.from_pretrained(options["model"], dtype="float32")
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
     processes = int(os.environ.get("WORLD_SIZE", 1))
     accumulation = trial.get("passes", processes) // processes
     settings = {
-        "output_dir": request["output_dir"],
-        "per_device_train_batch_size": request["global_batch_size"] // accumulation // processes,
+        "output_dir": str(folder / "run"),
+        "per_device_train_batch_size": options["global_batch_size"] // accumulation // processes,
         "gradient_accumulation_steps": accumulation,
         "train_sampling_strategy": trial.get("sampling", "random"),
-        "max_steps": request["max_steps"],
-        "use_cpu": request["device"] == "cpu",
-        "bf16": request["device"] == "cuda",
+        "max_steps": options["max_steps"],
+        "use_cpu": options["device"] == "cpu",
+        "bf16": options["precision"] == "bf16",
     } | trial.get("arguments", {})
     torch.backends.cuda.enable_cudnn_sdp(trial.get("cudnn_attention", True))
     if processes > 1:
         settings |= {"ddp_find_unused_parameters": False}
-        settings |= {"ddp_backend": "gloo" if request["device"] == "cpu" else "nccl"}
+        settings |= {"ddp_backend": "gloo" if options["device"] == "cpu" else "nccl"}
     if not request["saves"]:
         settings["save_strategy"] = "no"
-    steps: list[dict[str, float]] = []
-    waits_after = request["warm_up"], request["max_steps"]
+    steps: Steps = []
+    window = request["warm_up"], options["max_steps"]
     if "trl" in trial:
         import datasets
         import trl
 
         rows = datasets.Dataset.from_list(examples)
-        trainer = timed(trl.SFTTrainer, steps, waits_after)(
+        trainer = timed(trl.SFTTrainer, steps, window, folder / "timed")(
             model,
             trl.SFTConfig(**settings | trial["trl"]),
             train_dataset=rows,
@@ -108,7 +115,7 @@ def train(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, floa
         )
     else:
         arguments = transformers.TrainingArguments(**settings)
-        trainer = timed(transformers.Trainer, steps, waits_after)(
+        trainer = timed(transformers.Trainer, steps, window, folder / "timed")(
             model, arguments, collator, examples
         )
     trainer.train()
@@ -119,40 +126,51 @@ def train(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, floa
     return [step | {"tokens": total} for step, total in zip(steps, totals, strict=True)]
 
 
-def predict(request: dict[str, Any], trial: dict[str, Any]) -> list[dict[str, float]]:
-    texts = [json.loads(line)["text"] for line in Path(request["data"]).read_text().splitlines()]
+def predict(request: dict[str, Any], trial: dict[str, Any], folder: Path) -> Steps:
+    options = request["options"]
+    dtype = torch.bfloat16 if options["precision"] == "bf16" else torch.float32
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It is slow on each new shape.
+    texts = [json.loads(line)["text"] for line in Path(options["data"]).read_text().splitlines()]
     classify = transformers.pipeline(
-        "text-classification", request["model"], device=request["device"]
+        "text-classification", options["model"], device=options["device"], dtype=dtype
     )
+    (folder / "timed").touch()
     started = time.time()
     if size := trial.get("batch_size"):
         lengths = list(map(len, classify.tokenizer(texts)["input_ids"]))
         classify([text for _, text in sorted(zip(lengths, texts, strict=True))], batch_size=size)
     else:
         classify(texts)
+    (folder / "timed").unlink()
     return [{"tokens": 0, "ended": started}, {"tokens": request["tokens"], "ended": time.time()}]
 
 
 def main() -> None:
-    request = json.loads(Path(sys.argv[1]).read_text())
+    folder = Path(sys.argv[1])
+    request = json.loads((folder / "request.json").read_text())
     # On a full-sized dataset, group_by_length sorts 50 batches at a time. Force that here too, or
     # the small sample would put Trainer at a disadvantage.
     samplers = transformers.trainer_pt_utils
     samplers.get_length_grouped_indices = functools.partial(
         samplers.get_length_grouped_indices, mega_batch_mult=50
     )
-    run = train if "train_data" in request else predict
+    run = train if "train_data" in request["options"] else predict
     results = []
     for trial in request["trials"]:
-        results.append(run(request, trial))
+        try:
+            results.append({"steps": run(request, trial, folder)})
+        except torch.OutOfMemoryError:
+            results.append({"steps": []})
         gc.collect()  # Or the last trial's model would stay in memory.
-    if request["device"] == "cuda":
-        results[-1][-1]["gpu_bytes"] = torch.cuda.max_memory_allocated()
+    if request["options"]["device"] == "cuda":
+        results[-1]["gpu_bytes"] = torch.cuda.max_memory_allocated()
     if os.environ.get("RANK", "0") == "0":
-        Path(request["result"]).write_text(json.dumps(results))
+        (folder / "result.json").write_text(json.dumps(results))
 
 
 if __name__ == "__main__":
+    # Where DeepSpeed is installed, Trainer takes seconds to import it, and then doesn't use it.
+    sys.modules.setdefault("deepspeed", None)
     import transformers.trainer_pt_utils
 
     main()

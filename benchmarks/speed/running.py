@@ -1,17 +1,21 @@
-"""Run isotrain or a peer in a new process, and measure its time and memory from outside."""
+"""Run isotrain and its peers in processes of their own, and time them from outside.
+
+A shared machine's speed drifts by more than the differences to be measured. So on a CPU, the
+programs take turns of a second during their timed steps: one runs while the others are suspended,
+and each one's clock counts only its own turns. They start, warm up and save without interruption.
+"""
 
 import gc
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,92 +28,177 @@ from isotrain.workers.machine import LOOPBACK_COLLECTIVES, usable_cores
 Started = tuple[int, Callable[[], int | None]]
 """A process's id, and a function that gives its exit code once it has ended."""
 
+TURN_SECONDS = 1.0
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
 _LIBRARIES = [
     "transformers.trainer",
     "transformers.pipelines",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")),
-    "isotrain.commands.train",
+    "isotrain.commands.supervising",
+    "isotrain.workloads.text.preparation",
 ]
+
+
+class FailedError(Exception):
+    """A program failed, so its benchmark has no result."""
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Program:
+    script: Path
+    request: Mapping[str, Any]
+    trials: Sequence[Mapping[str, Any]] = ({},)
+    """The settings that the script runs, one after another."""
+    processes: int = 1
+    """With more than one, torchrun starts the script."""
+    saves: bool = True
+
+
+OURS, PEERS = (Path(__file__).with_name(name) for name in ("ours.py", "peers.py"))
 
 
 @dataclass(frozen=True)
 class Measured:
-    steps: list[dict[str, float]]
-    started: float
+    """One trial. Its times are on the program's own clock, which starts with its process."""
+
+    tokens: list[int]
+    ends: list[float]
+    warm_up: int
     seconds: float
     """How long the whole process ran."""
     peak_mib: float
     """The GPU's peak allocated memory, or else peak resident memory over all the processes."""
-    warm_up: int
 
     @property
     def rate(self) -> float:
         """Tokens per second without padding, leaving out the steps that warm up."""
-        elapsed = self.steps[-1]["ended"] - self.steps[self.warm_up - 1]["ended"]
-        return sum(step["tokens"] for step in self.steps[self.warm_up :]) / elapsed
+        if not self.ends:  # The trial ran out of memory.
+            return 0.0
+        return sum(self.tokens[self.warm_up :]) / (self.ends[-1] - self.ends[self.warm_up - 1])
 
     @property
-    def first_step_seconds(self) -> float:
-        return self.steps[0]["ended"] - self.started
+    def epoch_seconds(self) -> float:
+        """The whole process without its steps in the second epoch, whose rows vary by sampler."""
+        return self.seconds - (self.ends[-1] - self.ends[-1 - self.warm_up])
 
 
-def run(
-    side: str,
-    request: Mapping[str, Any],
-    trials: Sequence[Mapping[str, Any]],
-    *,
-    processes: int = 1,
-    saves: bool = True,
-) -> list[Measured]:
-    """Run ours.py or peers.py, as `side` says. The cache is empty, so the run must tokenise."""
-    steps_only = request.get("steps_only", False)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        files = {"output_dir": str(folder / "run"), "result": str(folder / "result.json")}
-        content = {**request, **files, "trials": trials, "saves": saves and not steps_only}
-        (folder / "request.json").write_text(json.dumps(content))
-        variables = {"ISOTRAIN_CACHE": str(folder / "cache")}
-        if request["device"] == "cpu":  # On a GPU, the peers fetch kernels from the Hub.
-            variables["HF_HUB_OFFLINE"] = "1"
+@contextmanager
+def starting_fork_server() -> Iterator[None]:
+    """During the block, start the process that is forked when only a program's steps are timed."""
+    multiprocessing.set_forkserver_preload(_LIBRARIES)
+    # With this variable, looking for a GPU doesn't start CUDA, which can't survive a fork.
+    with environment(_OFFLINE | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
+        multiprocessing.forkserver.ensure_running()
+    yield
+    # Wait for its imports, which would slow the first measurement down.
+    idle = multiprocessing.get_context("forkserver").Process(target=int)
+    idle.start()
+    idle.join()
+
+
+def take_turns(programs: Sequence[Program], deadline: float) -> list[list[Measured]]:
+    """Run each program once, and return the measurements of its trials."""
+    with ExitStack() as cleanup:
+        runs = [cleanup.enter_context(closing(_Run(program))) for program in programs]
+        while unfinished := [run for run in runs if not run.finished]:
+            for run in unfinished:
+                run.take_turn(deadline, alone=len(unfinished) == 1)
+        return [run.measured() for run in runs]
+
+
+class _Run:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._temporary = tempfile.TemporaryDirectory()
+        self._folder = Path(self._temporary.name)
+        self._family: list[psutil.Process] = []
+        self._turns: list[tuple[float, float]] = []
+        self._peak = 0
+        self.finished = False
+
+    def take_turn(self, deadline: float, *, alone: bool) -> None:
+        # A GPU would go on with the work that a suspended program has queued.
+        on_cpu = self._program.request["options"]["device"] == "cpu"
+        shares = on_cpu and not alone
+        began, looks = time.time(), 0
+        if self._turns:
+            self._tell_family(psutil.Process.resume)
+        else:
+            pid, self._exit_code = self._start()
+            self._family = [psutil.Process(pid)]
+        while self._exit_code() is None:
+            if time.time() > deadline:
+                raise OutOfTimeError
+            with suppress(psutil.Error):
+                if looks % 20 == 19:
+                    self._find_family()
+                self._peak = max(self._peak, sum(p.memory_info().rss for p in self._family))
+            looks += 1
+            time.sleep(0.05)
+            # The script keeps this file for as long as its timed steps last.
+            if shares and time.time() - began >= TURN_SECONDS and (self._folder / "timed").exists():
+                self._find_family()
+                self._tell_family(psutil.Process.suspend)
+                break
+        else:
+            self.finished = True
+        self._turns.append((began, time.time()))
+        if self.finished and self._exit_code():
+            raise FailedError((self._folder / "log").read_text(errors="replace")[-6000:])
+
+    def measured(self) -> list[Measured]:
+        return [
+            Measured(
+                [step["tokens"] for step in trial["steps"]],
+                [self._clock(step["ended"]) for step in trial["steps"]],
+                self._program.request["warm_up"],
+                self._clock(time.time()),
+                trial.get("gpu_bytes", self._peak) / 2**20,
+            )
+            for trial in json.loads((self._folder / "result.json").read_text())
+        ]
+
+    def close(self) -> None:
+        if self._family and not self.finished:
+            self._find_family()
+            self._tell_family(psutil.Process.kill)
+            while self._exit_code() is None:
+                time.sleep(0.05)
+        self._temporary.cleanup()
+
+    def _clock(self, moment: float) -> float:
+        return sum(max(0, min(moment, ended) - began) for began, ended in self._turns)
+
+    def _find_family(self) -> None:
+        with suppress(psutil.Error):
+            self._family[1:] = self._family[0].children(recursive=True)
+
+    def _tell_family(self, action: Callable[[psutil.Process], None]) -> None:
+        for process in self._family:
+            with suppress(psutil.NoSuchProcess):
+                action(process)
+
+    def _start(self) -> Started:
+        """Start the script with an empty token cache, so that it must tokenise."""
+        program, folder = self._program, self._folder
+        steps_only = program.request["steps_only"]
+        more = {"trials": program.trials, "saves": program.saves and not steps_only}
+        (folder / "request.json").write_text(json.dumps({**program.request, **more}))
+        variables = _OFFLINE | {"ISOTRAIN_CACHE": str(folder / "cache")}
         launcher = [sys.executable]
-        if processes > 1:
-            launcher += _torchrun(processes, folder)
+        if program.processes > 1:
+            launcher += _torchrun(program.processes, folder)
             variables |= LOOPBACK_COLLECTIVES | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-            variables["OMP_NUM_THREADS"] = str(max(1, usable_cores() // processes))
-        script = Path(__file__).with_name(f"{side}.py")
-        started = time.time()
-        command = [*launcher, str(script), str(folder / "request.json")]
-        start = _fork if steps_only and processes == 1 else _spawn
-        peak = _watch(*start(command, variables, folder / "log"), folder / "log")
-        seconds = time.time() - started
-        results = json.loads((folder / "result.json").read_text())
-    warm_up = request.get("warm_up", 1)
-    return [
-        Measured(steps, started, seconds, steps[-1].get("gpu_bytes", peak) / 2**20, warm_up)
-        for steps in results
-    ]
-
-
-def alternate(
-    contenders: Mapping[str, Callable[[], list[Measured]]], rounds: int
-) -> dict[str, list[Measured]]:
-    """Run the contenders in turn in each round, so that a slow spell tends to affect them all."""
-    results: dict[str, list[Measured]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
-            results[name] += contender()
-    return results
-
-
-def spread(values: Sequence[float], form: str = ",.0f", unit: str = "") -> str:
-    """Format the median, with the range in brackets."""
-    return (
-        f"{statistics.median(values):{form}}{unit} ({min(values):{form}} to {max(values):{form}})"
-    )
-
-
-def ratios(ours: Sequence[Measured], theirs: Sequence[Measured]) -> str:
-    return spread([a.rate / b.rate for a, b in zip(ours, theirs, strict=True)], ".2f", "x")
+            variables["OMP_NUM_THREADS"] = str(max(1, usable_cores() // program.processes))
+        elif program.script == PEERS:  # Given several GPUs, Trainer would multiply its batch.
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+            variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[0]
+        start = _fork if steps_only and program.processes == 1 else _spawn
+        return start([*launcher, str(program.script), str(folder)], variables, folder / "log")
 
 
 def _torchrun(processes: int, folder: Path) -> list[str]:
@@ -130,11 +219,8 @@ def _spawn(command: list[str], variables: dict[str, str], log: Path) -> Started:
 def _fork(command: list[str], variables: dict[str, str], log: Path) -> Started:
     """Like `_spawn`, from a process that has imported the libraries and has run nothing."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_LIBRARIES)
     process = context.Process(target=_run_script, args=(command[1:], variables, log))
-    # With this variable, looking for a GPU doesn't start CUDA, which can't survive a fork.
-    with environment(variables | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
-        process.start()
+    process.start()
     return process.pid, lambda: process.exitcode
 
 
@@ -146,18 +232,3 @@ def _run_script(arguments: list[str], variables: dict[str, str], log: Path) -> N
     sys.argv = arguments
     gc.freeze()  # Or the first full collection copies every page that the libraries use.
     runpy.run_path(arguments[0], run_name="__main__")
-
-
-def _watch(pid: int, exit_code: Callable[[], int | None], log: Path) -> int:
-    process = psutil.Process(pid)
-    family, looks, peak = [process], 0, 0
-    while exit_code() is None:
-        with suppress(psutil.Error):
-            if looks % 20 == 0:
-                family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-        looks += 1
-        time.sleep(0.05)
-    if exit_code():
-        sys.exit(f"A run failed:\n{log.read_text()}")
-    return peak

@@ -1,149 +1,95 @@
-"""What the training benchmarks train: a model, a batch size and a seeded sample of public data."""
+"""What the benchmarks train: a model, a batch size and a kind of text."""
 
-import csv
-import json
-import random
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import cycle, islice
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-Rows = list[dict[str, str]]
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+from benchmarks.speed.corpora import BANKING, GSM8K, WIKITEXT, Corpus
 
 
-def banking(data: Path, name: str = "train.csv") -> Rows:
-    with (data / "banking77" / name).open(newline="", encoding="utf-8") as file:
-        return [{"text": row["text"], "label": row["category"]} for row in csv.DictReader(file)]
+@dataclass(frozen=True)
+class Model:
+    title: str
+    name: str
+    """Its name on the Hub."""
+    config: dict[str, Any]
+    """Its shape, from which to build it with random weights. The rest are the type's defaults."""
 
 
-def wikitext(data: Path) -> Rows:
-    lines = (data / "wikitext2" / "wiki.test.raw").read_text("utf-8").splitlines()
-    return [{"text": line.strip()} for line in lines if line.strip()]
+def _shape(kind: str, layers: int, width: int, heads: int, **more: Any) -> dict[str, Any]:
+    size = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads}
+    return {"model_type": kind} | size | more
 
 
-def labelled_wikitext(data: Path) -> Rows:
-    return [row | {"label": "abcd"[number % 4]} for number, row in enumerate(wikitext(data))]
+def _smollm(size: str, *shape: int, **more: int) -> Model:
+    config = _shape("llama", *shape, vocab_size=49152, tie_word_embeddings=True, **more)
+    return Model(f"SmolLM2-{size}", f"HuggingFaceTB/SmolLM2-{size}", config)
 
 
-def gsm8k(data: Path) -> Rows:
-    rows = map(json.loads, (data / "gsm8k" / "train.jsonl").read_text("utf-8").splitlines())
-    return [{"prompt": row["question"], "completion": row["answer"]} for row in rows]
+MINILM = Model(
+    "MiniLM-L6",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    _shape("bert", 6, 384, 12, intermediate_size=1536),
+)
+BERT = Model("BERT-base", "google-bert/bert-base-uncased", _shape("bert", 12, 768, 12))
+DISTILGPT2 = Model("distilgpt2", "distilbert/distilgpt2", _shape("gpt2", 6, 768, 12))
+GPT2 = Model("GPT-2", "openai-community/gpt2", _shape("gpt2", 12, 768, 12))
+SMOLLM_135M = _smollm("135M", 30, 576, 9, intermediate_size=1536, num_key_value_heads=3)
+SMOLLM_360M = _smollm("360M", 32, 960, 15, intermediate_size=2560, num_key_value_heads=5)
+SMOLLM_1_7B = _smollm("1.7B", 24, 2048, 32, intermediate_size=8192)
 
 
 @dataclass(frozen=True)
 class Work:
-    title: str
-    model: str
+    model: Model
     task: str
-    read: Callable[[Path], Rows]
+    corpus: Corpus
     batch: int
     max_length: int
     steps: int
     """How many steps are timed."""
     sweep_steps: int
-    """The same, for the sweep that tunes the peer and for comparisons between layouts."""
-    micro_batches: tuple[int, ...]
+    """The same, for the sweep that tunes the peer. If it is all, the settings take turns."""
+    passes: tuple[int, ...]
     """The numbers of forward passes per step that the sweep tries for the peer."""
+    rounds: int
     warm_up: int = 1
     """How many steps run before the timed ones."""
 
-    def write(self, data: Path, path: Path, steps: int) -> dict[str, Any]:
-        """Write enough rows for an epoch of `steps` steps, and return the training options.
-
-        The first steps are not timed, so the run continues as many into the second epoch. That
-        way, a sampler that puts the longest rows first is still timed on its longest rows.
-        """
-        rows = self.read(data)
-        random.Random(0).shuffle(rows)
-        # Language modelling cuts the text into equal blocks, so it only needs enough rows.
-        per_example = 3 * self.max_length // 128 if self.task == "causal-lm" else 1
-        rows = list(islice(cycle(rows), steps * self.batch * per_example))
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
-        return {
-            "model": self.model,
-            "task": self.task,
-            "train_data": str(path),
-            "global_batch_size": self.batch,
-            "max_length": self.max_length,
-            "max_steps": steps + self.warm_up,
-            "warm_up": self.warm_up,
-        }
+    @property
+    def title(self) -> str:
+        blocks = f" in blocks of {self.max_length:,}" if self.task == "causal-lm" else ""
+        return f"{self.model.title} on {self.corpus.title}{blocks}, batch {self.batch}"
 
 
-_ON_A_CPU = {
-    "banking": Work(
-        "MiniLM-L6, Banking77", MINILM, "classification", banking, 32, 512, 30, 10, (1, 2, 4)
-    ),
-    "mixed": Work(
-        "MiniLM-L6, mixed lengths",
-        MINILM,
-        "classification",
-        labelled_wikitext,
-        32,
-        256,
-        4,
-        2,
-        (2, 4, 8),
-    ),
-    "sft": Work(
-        "SmolLM2-135M, GSM8K",
-        "HuggingFaceTB/SmolLM2-135M",
-        "sft",
-        gsm8k,
-        16,
-        1024,
-        1,
-        1,
-        (4, 8, 16),
-    ),
-    "blocks": Work(
-        "distilgpt2, blocks of 128",
-        "distilbert/distilgpt2",
-        "causal-lm",
-        wikitext,
-        16,
-        128,
-        1,
-        1,
-        (1, 2, 4),
-    ),
+ON_A_CPU = {
+    "banking": Work(MINILM, "classification", BANKING, 32, 512, 30, 30, (1, 2, 4), rounds=3),
+    "mixed": Work(MINILM, "classification", WIKITEXT, 32, 256, 5, 5, (2, 4, 8), rounds=2),
+    "sft": Work(SMOLLM_135M, "sft", GSM8K, 16, 1024, 5, 1, (4, 8, 16), rounds=1),
+    "blocks": Work(DISTILGPT2, "causal-lm", WIKITEXT, 16, 128, 5, 1, (1, 2, 4, 8), rounds=1),
 }
-_ON_A_GPU = {
-    "banking": replace(
-        _ON_A_CPU["banking"], steps=60, sweep_steps=30, micro_batches=(1,), warm_up=10
-    ),
-    "mixed": replace(
-        _ON_A_CPU["mixed"],
-        title="BERT-base, mixed lengths",
-        model="google-bert/bert-base-uncased",
-        batch=128,
-        max_length=512,
-        steps=30,
-        sweep_steps=10,
-        micro_batches=(1, 2),
-        warm_up=4,
-    ),
-    "sft": replace(
-        _ON_A_CPU["sft"],
-        title="SmolLM2-1.7B, GSM8K",
-        model="HuggingFaceTB/SmolLM2-1.7B",
-        steps=12,
-        sweep_steps=5,
-        micro_batches=(1, 2),
-        warm_up=2,
-    ),
-    "blocks": replace(
-        _ON_A_CPU["blocks"],
-        title="GPT-2, blocks of 1,024",
-        model="openai-community/gpt2",
-        batch=32,
-        max_length=1024,
-        steps=15,
-        sweep_steps=5,
-        micro_batches=(1,),
-        warm_up=2,
-    ),
-}
-WORKS = {"cpu": _ON_A_CPU, "cuda": _ON_A_GPU}
+
+
+def on_a_gpu(memory_bytes: int) -> dict[str, Work]:
+    """The works for a GPU. Training all of SmolLM2-1.7B takes 27 GB, so a small GPU gets less."""
+    large = memory_bytes > 60 * 2**30
+    passes = (1, 2) if large else (2, 4)
+    return {
+        "banking": Work(MINILM, "classification", BANKING, 32, 512, 60, 30, (1,), 2, warm_up=10),
+        "mixed": Work(BERT, "classification", WIKITEXT, 128, 512, 20, 8, passes, 2, warm_up=4),
+        "sft": Work(
+            SMOLLM_1_7B if large else SMOLLM_360M, "sft", GSM8K, 16, 1024, 12, 5, (1, 2), 2, 2
+        ),
+        "blocks": Work(GPT2, "causal-lm", WIKITEXT, 32 if large else 8, 1024, 15, 5, (1, 2), 2, 2),
+    }
+
+
+def tiny() -> dict[str, Work]:
+    """A GPU's works at sizes that show only that the benchmark runs."""
+
+    def shrink(work: Work) -> Work:
+        kind = work.model.config["model_type"]
+        config = _shape(kind, 1, 16, 2, intermediate_size=32, vocab_size=100)
+        model, length = Model(f"tiny-{kind}", "", config), 16 if kind == "gpt2" else 512
+        return Work(model, work.task, work.corpus, 4, length, 5, 1, work.passes[:1], rounds=1)
+
+    return {name: shrink(work) for name, work in on_a_gpu(0).items()}

@@ -1,0 +1,80 @@
+"""The benchmarks' rows: public data from a folder, or random words in rows of the same lengths."""
+
+import csv
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+Rows = list[dict[str, str]]
+_PERCENTILES = (0, 5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99, 100)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    title: str
+    file: str
+    """Its place in the data folder."""
+    read: Callable[[Path], Rows]
+    lengths: dict[str, tuple[int, ...]]
+    """Each text column's number of tokens at `_PERCENTILES`, as measured on the real rows."""
+    classes: int = 0
+
+    def invent(self, count: int, words: list[str]) -> Rows:
+        """Rows of random `words`, which are as unevenly frequent as those of a real text."""
+        generator = np.random.default_rng(0)
+        chances = np.cumsum(1 / np.arange(1, len(words) + 1))
+
+        def text(lengths: tuple[int, ...]) -> str:
+            length = round(np.interp(100 * generator.random(), _PERCENTILES, lengths))
+            drawn = np.searchsorted(chances, chances[-1] * generator.random(length))
+            return "".join(words[index] for index in drawn)
+
+        return [
+            {column: text(lengths) for column, lengths in self.lengths.items()}
+            | ({"label": f"class-{number % self.classes}"} if self.classes else {})
+            for number in range(count)
+        ]
+
+
+def _banking(path: Path) -> Rows:
+    with path.open(newline="", encoding="utf-8") as file:
+        return [{"text": row["text"], "label": row["category"]} for row in csv.DictReader(file)]
+
+
+def _wikitext(path: Path) -> Rows:
+    """Its lines, with arbitrary labels."""
+    lines = filter(None, map(str.strip, path.read_text("utf-8").splitlines()))
+    return [{"text": line, "label": "abcd"[number % 4]} for number, line in enumerate(lines)]
+
+
+def _gsm8k(path: Path) -> Rows:
+    rows = map(json.loads, path.read_text("utf-8").splitlines())
+    return [{"prompt": row["question"], "completion": row["answer"]} for row in rows]
+
+
+BANKING = Corpus(
+    "Banking77",
+    "banking77/train.csv",
+    _banking,
+    {"text": (2, 6, 7, 8, 9, 10, 11, 13, 14, 17, 26, 35, 51, 96)},
+    classes=77,
+)
+WIKITEXT = Corpus(
+    "WikiText",
+    "wikitext2/wiki.test.raw",
+    _wikitext,
+    {"text": (1, 5, 6, 8, 12, 40, 78, 106, 134, 170, 224, 267, 365, 523)},
+    classes=4,
+)
+GSM8K = Corpus(
+    "GSM8K",
+    "gsm8k/train.jsonl",
+    _gsm8k,
+    {
+        "prompt": (19, 32, 36, 42, 47, 52, 56, 61, 67, 76, 89, 101, 129, 194),
+        "completion": (30, 58, 64, 77, 89, 100, 113, 127, 143, 164, 194, 229, 296, 454),
+    },
+)
