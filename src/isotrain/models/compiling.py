@@ -22,6 +22,7 @@ def compiled(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as undo:
         for block in find_blocks(model).values() or [model]:
+            _keep_hooks_outside(block, undo)
             if isinstance(block, GradientCheckpointingLayer) and block.gradient_checkpointing:
                 # torch compiles nothing of a checkpoint that holds a graph break, as dropout is.
                 # So compile what the checkpoint runs. The name is private to transformers.
@@ -37,6 +38,21 @@ def compiled(model: nn.Module) -> Iterator[None]:
                 f"torch could not compile the model: {first_line(error)}. It needs a C++ compiler, "
                 "and Triton on a GPU. Install those, or run the same command without --compile."
             ) from error
+
+
+def _keep_hooks_outside(block: nn.Module, undo: ExitStack) -> None:
+    """zero3 hooks every module, and torch would compile each hook anew for each of them."""
+
+    def restore(hooks: dict[int, Any], key: int, hook: Any) -> None:
+        if key in hooks:  # A hook may have removed itself.
+            hooks[key] = hook
+
+    _, *inside = block.modules()
+    for module in inside:
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                hooks[key] = torch.compiler.disable(hook)
+                undo.callback(restore, hooks, key, hook)
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
