@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from benchmarks.speed import figures, random_models, works
 from benchmarks.speed.corpora import Rows
@@ -83,7 +84,7 @@ class Bench:
             "options": {
                 "model": self.model(work),
                 "task": work.task,
-                "train_data": self.write([{"text": r["text"]} for r in rows] if blocks else rows),
+                "train_data": self.write(self._in_whole_blocks(work, rows) if blocks else rows),
                 "global_batch_size": work.batch,
                 "max_length": work.max_length,
                 "max_steps": steps + work.warm_up,
@@ -100,6 +101,16 @@ class Bench:
         rows = work.corpus.read(self.data / work.corpus.file)
         random.Random(0).shuffle(rows)
         return list(islice(cycle(rows), count))
+
+    def _in_whole_blocks(self, work: Work, rows: Rows) -> Rows:
+        """Fill the last block with one-token rows. Peers would drop a short one."""
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.model(work))
+        texts = [row["text"] for row in rows]
+        documents = tokenizer(texts, verbose=False)["input_ids"]
+        missing = -sum(len(ids) + 1 for ids in documents) % work.max_length
+        # Each row also gets an end token. Both sides drop a single token that is left over.
+        texts += [tokenizer.decode(documents[0][:1])] * ((missing + 1) // 2)
+        return [{"text": text} for text in texts]
 
     def write(self, rows: Rows) -> str:
         path = self.scratch / f"rows-{len(list(self.scratch.iterdir()))}.jsonl"

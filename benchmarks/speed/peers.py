@@ -32,7 +32,7 @@ def encode(options: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]
     if options["task"] == "causal-lm":
         documents = tokenizer([row["text"] for row in rows])["input_ids"]
         stream = [token for ids in documents for token in [*ids, tokenizer.eos_token_id]]
-        blocks = [stream[start : start + limit] for start in range(0, len(stream) - limit, limit)]
+        blocks = [stream[end - limit : end] for end in range(limit, len(stream) + 1, limit)]
         return [{"input_ids": block, "labels": block} for block in blocks], 0
     examples = []
     for row in rows:
