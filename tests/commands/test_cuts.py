@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+import isotrain
 from isotrain.checks.compare import compare
 from isotrain.errors import InputError, RunError
 from isotrain.models.fast import pack
@@ -117,6 +118,28 @@ def test_coarse_rounding_doesnt_hide_that_rows_interact(train, recipe, monkeypat
     monkeypatch.setattr(examining, "_FAINT_INTERACTIONS", ())
     assert "other rows" in train(**options, precision=precision).record["fixed_cut"]
     assert train(**recipe("mixtral"), precision=precision).record["fixed_cut"] is None
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "fixed"),
+    [
+        ("opt", {}, False),
+        ("mixtral", {}, False),
+        ("deberta-v2", {"pooler_hidden_size": 24}, False),
+        ("deberta-v2", {"relative_attention": True, "pooler_hidden_size": 24}, True),
+        ("mixtral", {"router_jitter_noise": 0.001}, True),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, True),
+        ("convbert", {"embedding_size": 24}, True),
+        ("fnet", {}, True),
+        ("xlnet", {}, True),
+        ("yoso", {}, True),
+    ],
+)
+def test_a_plan_expects_the_cut_that_the_run_finds(train, recipe, family, changes, fixed):
+    options = recipe(family, **changes) | {"max_steps": 1}
+    notes = isotrain.plan(**train.options(**options)).notes
+    assert any("has a fixed cut" in note for note in notes) == fixed
+    assert bool(train(**options).record["fixed_cut"]) == fixed
 
 
 def test_a_model_that_pads_its_rows_to_a_multiple_meets_the_same_masks(train, recipe):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 
@@ -64,6 +65,38 @@ def test_a_pass_that_is_too_large_is_the_first_thing_to_go(large):
     options = {"workers": 8, "strategy": "fsdp", "global_batch_size": 512}
     plan = isotrain.plan(**large, **options, micro_batch_tokens=32768)
     assert [each.options for each in plan.alternatives] == [{"micro_batch_tokens": None}]
+
+
+def test_a_fixed_cut_is_planned_at_its_own_size(tmp_path):
+    def plan(**settings):
+        sizes = {"hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 4096}
+        transformers.DebertaV2Config(**sizes, **settings).save_pretrained(tmp_path)
+        return isotrain.plan(model=tmp_path, device="cuda", device_memory=14)
+
+    fixed, free = plan(relative_attention=True), plan(relative_attention=False)
+    assert (fixed.fits, fixed.pass_tokens) == (False, 4096)
+    assert free.fits
+    assert free.pass_tokens < 4096
+    assert any("its passes are fixed at 4,096 tokens" in note for note in free.notes)
+
+
+def test_a_smaller_fixed_cut_is_listed_as_another_model(tmp_path):
+    rotary = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    options = {"model": llama_8b.write_config(tmp_path / "8b", rope_parameters=rotary)}
+    options |= {"device": "cuda", "device_memory": 40, "lora_rank": 16, "global_batch_size": 512}
+    plan = isotrain.plan(**options, micro_batch_tokens=131072)
+    cuts = [each for each in plan.alternatives if "micro_batch_tokens" in each.options]
+    assert [each.changes_model for each in cuts] == [True]
+    assert isotrain.plan(**options | cuts[0].options).fits
+
+
+def test_a_model_that_cant_be_quantised_is_not_sent_to_qlora(tmp_path):
+    transformers.FalconConfig().save_pretrained(tmp_path)
+    options = {"model": tmp_path, "device": "cuda", "device_memory": 80}
+    alternatives = [each.options for each in isotrain.plan(**options).alternatives]
+    assert [each for each in alternatives if "lora_rank" in each] == [{"lora_rank": 16}]
+    with pytest.raises(isotrain.InputError, match=r"its own class, FalconLinear.*Drop --quantize"):
+        isotrain.plan(**options, lora_rank=16, quantize="nf4")
 
 
 def test_exact_runs_are_not_sent_to_fsdp(large):

@@ -9,6 +9,7 @@ import psutil
 
 from isotrain.config.commands import PlanOptions
 from isotrain.config.layout import Placement
+from isotrain.config.resolved import FIXED_CUT_TOKENS
 from isotrain.engine.order import RowOrder
 from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError, gibibytes
@@ -64,6 +65,7 @@ def plan(options: PlanOptions, emit: Listener) -> PlanResult:
         recomputes = forecaster.outline(options).model.supports_gradient_checkpointing
         if options.gradient_checkpointing and not recomputes:
             raise InputError(f"{model.name} doesn't support --gradient-checkpointing.")
+        notes += _fixed_cut_notes(forecaster, options, estimate)
         alternatives = [] if estimate.fits else find_alternatives(forecaster, options)
     settings, count = estimate.settings, estimate.weights.whole
     return PlanResult(
@@ -164,6 +166,23 @@ def _assumed(
         "step. --task, --global-batch-size and --max-length change that."
     )
     return architecture_for(kind, options, config), steps, assumed
+
+
+def _fixed_cut_notes(forecaster: Forecaster, options: PlanOptions, estimate: Estimate) -> list[str]:
+    if forecaster.fixed_tokens(options):
+        return ["This run has a fixed cut, so --micro-batch-tokens is part of its recipe."]
+    if estimate.settings.packed:
+        return []
+    # Only a trial of the real model can tell whether its rows interact.
+    tokens = options.micro_batch_tokens or FIXED_CUT_TOKENS[estimate.settings.device_type]
+    fixed = forecaster.estimate(options.model_copy(update={"micro_batch_tokens": tokens}))
+    if fixed.fits:
+        return []
+    return [
+        "This assumes that the model treats each row by itself. If the run finds that it doesn't, "
+        f"its passes are fixed at {tokens:,} tokens, and a worker needs up to "
+        f"{gibibytes(fixed.peak_bytes)}."
+    ]
 
 
 def _limits(estimate: Estimate, options: PlanOptions) -> list[str]:

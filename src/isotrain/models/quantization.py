@@ -70,15 +70,24 @@ def quantized_layers(adapted: Any) -> dict[str, Any]:
     head = model.get_output_embeddings()
     in_head = set(head.modules()) if head is not None else set()
     owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    return {
+    frozen = {
         name: layer
         for name, layer in model.named_modules()
-        if type(layer) in (nn.Linear, Conv1D)
+        if isinstance(layer, nn.Linear | Conv1D)
         and owners[layer.weight] == 1
         and layer not in in_head
         and _ADAPTER_PARTS.isdisjoint(name.split("."))
         and not is_inside(name, skipped)
     }
+    # A subclass may compute anything, and transformers wouldn't load it in 4 bits either.
+    if plain := {n: layer for n, layer in frozen.items() if type(layer) in (nn.Linear, Conv1D)}:
+        return plain
+    if own := next(iter(frozen.values()), None):
+        raise InputError(
+            f"This model's linear layers are of its own class, {type(own).__name__}, which can't "
+            "be held in 4 bits. Drop --quantize."
+        )
+    raise InputError("This model has no frozen linear layer to hold in 4 bits. Drop --quantize.")
 
 
 def quantize_layers(adapted: Any, dtype: torch.dtype) -> None:
@@ -103,10 +112,6 @@ def with_rounded_layers(adapted: Any, values: Values, dtype: torch.dtype) -> Val
 
 def describe_quantization(adapted: Any) -> str:
     count = sum(layer.weight.numel() for layer in quantized_layers(adapted).values())
-    if not count:
-        raise InputError(
-            "This model has no frozen linear layer to hold in 4 bits. Drop --quantize."
-        )
     share = count / sum(parameter.numel() for parameter in adapted.parameters())
     return (
         f"The frozen linear layers ({share:.0%} of the weights) are held in 4 bits, and the "

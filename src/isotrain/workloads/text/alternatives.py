@@ -12,6 +12,7 @@ Changes = dict[str, Any]
 
 _MOST_WORKERS = 1024
 _LORA_RANK = 16
+_FEWEST_TOKENS = 64
 
 
 def find_alternatives(forecaster: Forecaster, options: TrainOptions) -> list[Alternative]:
@@ -19,6 +20,9 @@ def find_alternatives(forecaster: Forecaster, options: TrainOptions) -> list[Alt
     found = [_first_that_fits(forecaster, options, {}, _worker_counts(forecaster, options))]
     workers = options.worker_range[0]
     if found[0] is None or found[0].options.get("workers", 0) > workers:
+        cuts = _smaller_cuts(forecaster.fixed_tokens(options))
+        fitting = (_first_that_fits(forecaster, options, cut, [workers]) for cut in cuts)
+        found.append(next(filter(None, fitting), None))
         for recipe in _recipes(forecaster, options):
             found.append(_first_that_fits(forecaster, options, recipe, [workers]))
     return [alternative for alternative in found if alternative is not None]
@@ -28,11 +32,11 @@ def _first_that_fits(
     forecaster: Forecaster, options: TrainOptions, recipe: Changes, worker_counts: list[int]
 ) -> Alternative | None:
     try:
-        model = forecaster.outline(options.model_copy(update=recipe)).model
-    except InputError:  # peft can't adapt every model.
+        forecaster.outline(options.model_copy(update=recipe))
+    except InputError:  # Not every model can be adapted or quantised.
         return None
     for workers in worker_counts:
-        for layout in _layouts(options, workers, model.supports_gradient_checkpointing):
+        for layout in _layouts(forecaster, options, workers):
             estimate = forecaster.estimate(options.model_copy(update=recipe | layout))
             if estimate.fits:
                 sizes = estimate.peak_bytes, estimate.pass_tokens
@@ -49,13 +53,13 @@ def _worker_counts(forecaster: Forecaster, options: TrainOptions) -> list[int]:
     return [workers, *(count for count in powers if count > workers)]
 
 
-def _layouts(options: TrainOptions, workers: int, recomputes: bool) -> Iterator[Changes]:
+def _layouts(forecaster: Forecaster, options: TrainOptions, workers: int) -> Iterator[Changes]:
     """From the fastest to the smallest."""
     resized = {} if workers == options.worker_range[0] else {"workers": workers}
     passes: list[Changes] = [{}]
-    # Under --exact, the size of a pass is part of the recipe.
-    if options.micro_batch_tokens and not options.exact:
+    if options.micro_batch_tokens and not forecaster.fixed_tokens(options):
         passes.append({"micro_batch_tokens": None})
+    recomputes = forecaster.outline(options).model.supports_gradient_checkpointing
     if recomputes and not options.gradient_checkpointing:
         passes.append(passes[-1] | {"gradient_checkpointing": True})
     strategies: list[Changes] = [{}]
@@ -64,6 +68,12 @@ def _layouts(options: TrainOptions, workers: int, recomputes: bool) -> Iterator[
     for changes in passes:
         for strategy in strategies:
             yield resized | strategy | changes
+
+
+def _smaller_cuts(fixed_tokens: int | None) -> Iterator[Changes]:
+    tokens = fixed_tokens or 0
+    while (tokens := tokens // 2) >= _FEWEST_TOKENS:
+        yield {"micro_batch_tokens": tokens}
 
 
 def _recipes(forecaster: Forecaster, options: TrainOptions) -> Iterator[Changes]:

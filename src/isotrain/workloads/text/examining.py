@@ -37,7 +37,28 @@ _TOLERANCES = {"fp32": 1e-3, "tf32": 0.1, "bf16": 0.1}
 """Relative differences. Rounding stays well below them, and a wrong mask or row is far above."""
 _FAINT_INTERACTIONS = ("mobilebert", "nystromformer")
 """Padding changes their rows by less than bf16 rounds, and frozen weights may be in bf16."""
+_FAIL_THE_TRIAL = ("canine", "convbert", "fnet", "phimoe", "xlnet", "yoso")
 _INTERACTS = "a row's dropout or result depends on the other rows in its pass"
+
+
+def rows_likely_interact(model: Any) -> bool:
+    """What `Examiner.why_rows_interact` is known to find, for a model that has no weights."""
+    config = model.config.get_text_config()
+    return bool(
+        _interaction_by_design(model)
+        or config.model_type in _FAIL_THE_TRIAL
+        or (config.model_type.startswith("deberta") and getattr(config, "relative_attention", 0))
+        or getattr(config, "router_jitter_noise", 0)
+    )
+
+
+def _interaction_by_design(model: Any) -> str | None:
+    """The interactions that a trial on short rows could miss."""
+    if depends_on_longest_row(model.config):
+        return "the model changes with the longest row in a pass"
+    if any("BatchNorm" in type(module).__name__ for module in model.modules()):
+        return "the model normalises over the rows of a pass"
+    return _INTERACTS if model.config.model_type in _FAINT_INTERACTIONS else None
 
 
 @dataclass(frozen=True)
@@ -68,12 +89,8 @@ class Examiner:
         """Say why a row's result depends on its pass, even with dropout keyed by row."""
         if packer_of(self.model):
             return None
-        if depends_on_longest_row(self.model.config):
-            return "the model changes with the longest row in a pass"
-        if any("BatchNorm" in type(module).__name__ for module in self.model.modules()):
-            return "the model normalises over the rows of a pass"
-        if self.model.config.model_type in _FAINT_INTERACTIONS:
-            return _INTERACTS
+        if reason := _interaction_by_design(self.model):
+            return reason
         with self._in_fp32_if_possible() as precise:
             return self.agree_on(precise._compare_alone_and_together())
 

@@ -13,6 +13,7 @@ from isotrain.engine.plan import Budget, Sharing, pass_tokens, plan_step
 from isotrain.models.building import Architecture, Loaded
 from isotrain.models.fast import depends_on_longest_row
 from isotrain.models.fast.families import family_of
+from isotrain.workloads.text.examining import rows_likely_interact
 from isotrain.workloads.text.footprint import (
     Settings,
     Weights,
@@ -93,6 +94,12 @@ class Forecaster:
             self._outlines[key] = _outline(self._architecture, options)
         return self._outlines[key]
 
+    def fixed_tokens(self, options: TrainOptions) -> int | None:
+        """The limit on a pass, if the run's cut is expected to be part of its recipe."""
+        if options.exact or rows_likely_interact(self.outline(options).model):
+            return options.micro_batch_tokens or FIXED_CUT_TOKENS[self.machine.device_type]
+        return None
+
     def estimate(self, options: TrainOptions) -> Estimate:
         model, weights, packed = self.outline(options)
         settings = replace(settings_of(options, self.machine), packed=packed)
@@ -117,11 +124,9 @@ class Forecaster:
     ) -> tuple[Budget, Sharing]:
         """How the workers would cut their steps into passes."""
         model, weights, packed = self.outline(options)
-        tokens = options.micro_batch_tokens
-        if options.exact or depends_on_longest_row(self._architecture.config):
-            tokens = tokens or FIXED_CUT_TOKENS[settings.device_type]
+        if tokens := self.fixed_tokens(options):
             return Budget(tokens, options.min_micro_batches), Sharing(packed=packed)
-        if tokens is None:
+        if (tokens := options.micro_batch_tokens) is None:
             fixed = fixed_bytes(weights, settings)
             free = available - _runtime(settings, fixed) - fixed
             longest = max(int(lengths.max()) for lengths in self._steps.samples)
