@@ -89,7 +89,7 @@ def measure(strategy: str, model: str, workers: int) -> tuple[float, float, dict
             "strategy": strategy,
             # Two short micro-batches a worker, so that gradients accumulate.
             "global-batch-size": 2 * workers,
-            "min-micro-batches": 2 * workers,
+            "micro-batch-tokens": 32,
             "max-length": 32,
             "max-steps": STEPS,
             "save-steps": 1,
