@@ -16,7 +16,7 @@ from torch import nn
 from isotrain.errors import InputError, did_you_mean
 from isotrain.models import heads
 from isotrain.models.lazy_weights import defer_draws, deferring_copies
-from isotrain.models.source import Source, first_line
+from isotrain.models.source import Source, loading_weights
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -78,7 +78,7 @@ class Architecture:
             stored = self._with_labels(len(self.head_ids)).pretrained(folder)
             drawn = heads.relabel(stored.model, self.output_layers(), self.head_ids, self.config)
             return replace(stored, new_weights=sorted({*stored.new_weights, *drawn}))
-        try:
+        with loading_weights(folder):
             dtype = _stored_dtype(folder)
             with deferring_copies():
                 model, report = getattr(transformers, self.auto_class).from_pretrained(
@@ -89,13 +89,6 @@ class Architecture:
                     output_loading_info=True,
                     use_kernels=False,  # It would fetch code from the hub.
                 )
-        except MemoryError:
-            raise
-        except Exception as error:  # safetensors and torch each have errors of their own.
-            raise InputError(
-                f"Can't load the weights in {folder}: {first_line(error)}. If they are damaged, "
-                "fetch or save them again."
-            ) from error
         if dtype != torch.float32:
             _restore_computed_buffers(model, self.skeleton())
         shapes = {name: tuple(stored) for name, stored, _ in sorted(report["mismatched_keys"])}

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -134,6 +135,20 @@ def _similar_folder(path: Path) -> str:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+@contextmanager
+def loading_weights(place: str | Path) -> Iterator[None]:
+    """Report any failure to read the weights in `place` as bad input."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # safetensors and torch each have errors of their own.
+        raise InputError(
+            f"Can't load the weights in {place}: {first_line(error)}. If they are damaged, "
+            "fetch or save them again."
+        ) from error
 
 
 def load_config(source: Source) -> Any:

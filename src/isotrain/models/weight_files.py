@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from isotrain.errors import InputError
-from isotrain.models.source import Source, first_line
+from isotrain.models.source import Source, loading_weights
 from isotrain.runs.slices import DTYPES
 from isotrain.system.memory import release_freed_memory
 
@@ -66,20 +66,13 @@ def write_weights(
 def read_weights(source: Source) -> dict[str, Tensor]:
     """Memory-map the tensors of a model or an adapter, under the names that its files use."""
     tensors: dict[str, Tensor] = {}
-    try:
+    with loading_weights(source.name):
         for path in source.weight_files():
             if path.suffix == ".bin":
                 # torch can't map its first format, which is not a zip file.
                 tensors |= torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
             else:
                 tensors |= load_file(path)
-    except MemoryError:
-        raise
-    except Exception as error:  # safetensors and torch each have errors of their own.
-        raise InputError(
-            f"Can't load the weights in {source.name}: {first_line(error)}. If they are damaged, "
-            "fetch or save them again."
-        ) from None
     return tensors
 
 
