@@ -54,8 +54,7 @@ class TrainingJob:
 
             checkpoints = record.checkpoints(self.folder)
             step, state = 0, EvaluationState()
-            if checkpoint := resuming.latest_valid(checkpoints, emit):
-                resuming.restore(strategy, checkpoint)
+            if checkpoint := resuming.restore_latest(strategy, checkpoints, emit):
                 step, state = checkpoint.step, checkpoint.evaluation_state
                 emit(Notice(f"Resuming after step {step} of {record.total_steps}."))
 

@@ -96,13 +96,18 @@ class Layout(Placement):
     max_failures: int = option(
         0, "Restart from the last checkpoint this many times when a worker is lost.", ge=0
     )
+    stall_timeout: float | None = option(
+        None,
+        "Seconds without progress before a worker counts as lost. Default: from the step time.",
+        ge=1,
+    )
 
     @model_validator(mode="after")
     def _check_exactness(self) -> Self:
-        if getattr(self, "exact", False) and self.strategy != "ddp":
+        if getattr(self, "exact", False) and self.strategy not in ("ddp", "fsdp"):
             raise ValueError(
-                f"--exact needs --strategy ddp, as {self.strategy} sums gradients in floats, in an "
-                "order that depends on the worker count; drop one of the two"
+                f"--exact needs --strategy ddp or fsdp, as {self.strategy} sums gradients in "
+                "floats, in an order that depends on the worker count; drop one of the two"
             )
         if getattr(self, "exact", False) and self.compile:
             raise ValueError(

@@ -40,6 +40,15 @@ def latest_valid(
     return None
 
 
+def restore_latest(
+    strategy: Strategy, checkpoints: Checkpoints, emit: Listener
+) -> Checkpoint | None:
+    """Load the newest undamaged checkpoint, if there is one. All workers call this together."""
+    if checkpoint := latest_valid(checkpoints, emit):
+        restore(strategy, checkpoint)
+    return checkpoint
+
+
 def restore(strategy: Strategy, checkpoint: Checkpoint) -> None:
     model = strategy.objective.model
     saved = open_state(checkpoint, model)
