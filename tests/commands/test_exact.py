@@ -20,7 +20,7 @@ RECIPE |= {"optimizer": "adamw", "learning_rate": 1e-2, "max_grad_norm": 1}
 
 
 def figures(run):
-    return run.model_bytes, run.column("loss"), run.column("grad_norm")
+    return run.model_bytes, *map(run.column, ["loss", "grad_norm", "state_hash"])
 
 
 @pytest.mark.parametrize(

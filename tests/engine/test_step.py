@@ -64,6 +64,6 @@ def test_a_step_never_waits_for_the_device(monkeypatch, family, lora):
     stepper = step.Stepper(strategy, feed, SimpleNamespace(rate=lambda _: 0.1), keys_dropout=True)
 
     # The step ends by starting a copy of its loss and norm to the host.
-    monkeypatch.setattr(step, "PendingResult", lambda _step, _rate, _tokens, scalars, _: scalars)
+    monkeypatch.setattr(step, "PendingResult", lambda _s, _r, _t, scalars, *_: scalars)
     assert len(feed.plan(1)) > 1
     assert stepper.take(1, step.StopSaveRequest()).is_meta

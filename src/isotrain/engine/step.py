@@ -15,6 +15,7 @@ from isotrain.errors import PassTooLargeError
 from isotrain.events import Listener, Notice
 from isotrain.strategies.base import Strategy
 from isotrain.strategies.objective import PassInfo
+from isotrain.strategies.state_hash import StateSums
 from isotrain.system.memory import is_out_of_memory
 from isotrain.workers import group
 from isotrain.workers.process import free_memory as release_cached_memory
@@ -40,6 +41,8 @@ class StepResult:
     grad_norm: float
     request: StopSaveRequest
     terms: Mapping[str, float]
+    state_hash: str | None = None
+    """In an exact run, the hash of the trained weights after this step."""
 
 
 class PendingResult:
@@ -52,19 +55,21 @@ class PendingResult:
         tokens: int,
         scalars: Tensor,
         terms: Mapping[str, float] | None = None,
+        state: StateSums | None = None,
     ) -> None:
         self._known = step, learning_rate, tokens
         self._terms = terms or {}
         self._scalars = scalars.to("cpu", non_blocking=True)
+        self._state = state and state.to_host()
         self._arrived = torch.cuda.current_stream().record_event() if scalars.is_cuda else None
 
     def wait(self) -> StepResult:
         if self._arrived is not None:
             self._arrived.synchronize()
         grad_norm, loss, *request = self._scalars.tolist()
-        return StepResult(
-            *self._known, loss, grad_norm, StopSaveRequest(*map(bool, request)), self._terms
-        )
+        state_hash = self._state.digest(self._known[0]) if self._state else None
+        requested = StopSaveRequest(*map(bool, request))
+        return StepResult(*self._known, loss, grad_norm, requested, self._terms, state_hash)
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,9 @@ class Stepper:
         totals[0] /= correction
         scalars = torch.cat([grad_norm.float().reshape(1), totals])
         tokens = int(feed.examples.lengths(rows).sum())
-        return PendingResult(step, learning_rate, tokens, scalars, terms)
+        return PendingResult(
+            step, learning_rate, tokens, scalars, terms, self.strategy.state_sums()
+        )
 
     def _accumulate(
         self, step: int, divisor: float, request: StopSaveRequest

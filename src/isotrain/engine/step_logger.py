@@ -55,7 +55,7 @@ class StepLogger:
                 "--warmup-steps or --precision fp32."
             )
         started, self._clock = self._clock, time.perf_counter()
-        record = {
+        record: dict[str, Any] = {
             "step": result.step,
             "epoch": round(result.step / self._stream.steps_per_epoch, 6),
             "loss": result.loss,
@@ -65,6 +65,8 @@ class StepLogger:
             "seconds": round(self._clock - started, 6),
             **result.terms,
         }
+        if result.state_hash:
+            record["state_hash"] = result.state_hash
         self._write(record)
         self._emit(StepFinished(record))
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from isotrain.runs.state import SavedState, StateShare
 from isotrain.strategies.objective import LossOutput, Objective, PassInfo
 from isotrain.strategies.optimizer import UpdateRule
+from isotrain.strategies.state_hash import StateSums
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,10 @@ class Strategy(ABC):
         small fp32 vector `totals` summed over workers, both on the device. The first of `totals`
         is the sum of the losses given to `backward`.
         """
+
+    def state_sums(self) -> StateSums | None:
+        """In an exact run, start hashing the trained weights. All workers call this together."""
+        return None
 
     @abstractmethod
     def state(self) -> StateShare:

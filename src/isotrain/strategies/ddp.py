@@ -104,12 +104,14 @@ class Replicated(Strategy):
         return norm, totals
 
     def state(self) -> StateShare:
-        whole = [Shard(name, tuple(p.shape), 0, p) for name, p in self._parameters.items()]
-        return state_of(self._optimizer, whole, group.rank(), group.world_size())
+        return state_of(self._optimizer, self._whole(), group.rank(), group.world_size())
 
     def restore(self, saved: SavedState) -> None:
         for name, parameter in self._parameters.items():
             restore_tensor(self._optimizer, parameter, saved, name)
+
+    def _whole(self) -> list[Shard]:
+        return [Shard(name, tuple(p.shape), 0, p) for name, p in self._parameters.items()]
 
     def _prepare_sum(self) -> None:
         size = sum(parameter.numel() for parameter in self._dense)

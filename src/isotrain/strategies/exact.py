@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from isotrain.errors import DivergedError, InputError
 from isotrain.strategies.base import Setup
 from isotrain.strategies.ddp import Replicated
+from isotrain.strategies.state_hash import StateSums, sum_state
 from isotrain.system.overrides import environment, replaced
 from isotrain.workers import group
 
@@ -50,6 +51,9 @@ class Exact(Replicated):
 
     def discard_gradients(self) -> bool:
         return False  # Passes of another size would round differently.
+
+    def state_sums(self) -> StateSums:
+        return sum_state(self._whole(), self._gradients.device, replicated=True)
 
     def close(self) -> None:
         self._undo.close()

@@ -15,7 +15,8 @@ from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
 from isotrain.strategies.objective import LossOutput, PassInfo
 
-_RESERVED = ("step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "seconds")
+_RESERVED = ["step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "seconds"]
+_RESERVED += ["state_hash"]
 _CONTRACT = (
     "loss(model, batch) must return (sum, count) or (sum, count, terms), such as "
     '(F.cross_entropy(logits, labels, reduction="sum"), len(labels))'
