@@ -12,6 +12,7 @@ _HOOK = """\
 import ipaddress, sys
 
 RECORD = {record!r}
+ALLOWED = {allowed!r}
 
 
 def is_local(host):
@@ -19,9 +20,9 @@ def is_local(host):
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return host in (None, "", "localhost")
+        return host in (None, "", "localhost", *ALLOWED)
     address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback or address.is_unspecified
+    return address.is_loopback or address.is_unspecified or str(address) in ALLOWED
 
 
 def hook(event, arguments):
@@ -64,12 +65,14 @@ for name in ("connect", "connect_ex", "sendto"):
 class NetworkGuard:
     """Blocks and records each connection, datagram and name look-up that would leave loopback."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, allowed=()):
+        """`allowed` has the names and addresses of the test's own hosts."""
         self._folder = Path(folder) / "network-guard"
         self._folder.mkdir(parents=True)
         self._record = self._folder / "attempts.txt"
         self._record.touch()
-        (self._folder / "sitecustomize.py").write_text(_HOOK.format(record=str(self._record)))
+        hook = _HOOK.format(record=str(self._record), allowed=tuple(allowed))
+        (self._folder / "sitecustomize.py").write_text(hook)
 
     def environment(self, base=None):
         """`base`, by default this process's environment, with the hook added for children."""
