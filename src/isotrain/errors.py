@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from isotrain.credentials import redact
+
 
 class IsotrainError(Exception):
     """The base class of isotrain's errors. `exit_status` is what the command line exits with."""
 
     exit_status = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class InputError(IsotrainError):

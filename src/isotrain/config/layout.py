@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 import yaml
 from pydantic import field_validator, model_validator
 
-from isotrain.config.options import Options, option
+from isotrain.config.options import Options, option, yaml_problem
 from isotrain.config.registry import StrategyName
+from isotrain.credentials import remember
 
 
 class Placement(Options):
@@ -70,7 +71,22 @@ class Placement(Options):
                 return json.loads(str(value))
             return yaml.safe_load(Path(value).expanduser().read_text(encoding="utf-8"))
         except (OSError, ValueError, yaml.YAMLError) as error:
-            raise ValueError(f"give a JSON object, or a JSON or YAML file ({error})") from None
+            # What was taken for a file's name may be NAME=VALUE, so it is not repeated.
+            problem = error.strerror if isinstance(error, OSError) else yaml_problem(error)
+            raise ValueError(f"give a JSON object, or a JSON or YAML file ({problem})") from None
+
+    @field_validator("runtime_env")
+    @classmethod
+    def _check_variables(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Ray would refuse these too, and quote them."""
+        remember(value)
+        variables = (value or {}).get("env_vars") or {}
+        if not isinstance(variables, dict):
+            raise ValueError("write env_vars as an object of names and values")
+        for name, content in variables.items():
+            if not isinstance(content, str):
+                raise ValueError(f"put the value of {name} in env_vars in quotes")
+        return value
 
     @model_validator(mode="after")
     def _check_ray_options(self) -> Self:

@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from isotrain.config.options import Group, flag
+from isotrain.config.options import Group, flag, yaml_problem
+from isotrain.credentials import remember
 from isotrain.errors import InputError, did_you_mean
 
 _SOURCES = ("train_data", "eval_data", "data")
@@ -31,6 +32,11 @@ def load_options(
             raise InputError(f"Unknown option {name!r}.{did_you_mean(name, group.model_fields)}")
         if value is not None:
             values[name] = value
+    for name, value in values.items():
+        if name in _SOURCES and isinstance(value, list | tuple):  # Rows are not options.
+            remember([item for item in value[:10_000] if isinstance(item, os.PathLike)])
+        elif isinstance(value, str | os.PathLike) and name not in ("text", "text_pair"):
+            remember(value)
     try:
         return group.model_validate(values)
     except ValidationError as error:
@@ -48,7 +54,7 @@ def read_config(config: str | os.PathLike[str] | None, group: type[Group]) -> di
     except OSError as error:
         raise InputError(f"Can't read the config file {path}: {error.strerror}.") from None
     except (yaml.YAMLError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+        raise InputError(f"{path} is not valid YAML: {yaml_problem(error)}.") from None
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):
@@ -79,4 +85,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     name = flag(str(problem["loc"][0]))
     if problem["type"] == "missing":
         return f"{name} is required."
+    if name == "--runtime-env":  # Any of its values may be a credential.
+        return f"{name} can't be used: {reason[0].lower()}{reason[1:]}."
     return f"{name} can't be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."

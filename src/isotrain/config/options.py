@@ -1,10 +1,12 @@
 """The base of all option groups."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, cast
 
+import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from isotrain.errors import InputError
@@ -54,6 +56,16 @@ def option(default: Any, description: str, *, tasks: Sequence[str] = (), **limit
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def yaml_problem(error: Exception) -> str:
+    """Say what is wrong with a YAML file and where. The line may hold a credential: leave it out."""
+    if not isinstance(error, yaml.MarkedYAMLError) or not (mark := error.problem_mark):
+        return str(error)
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    # A value that starts with * or ! is quoted as an alias or a tag.
+    problem = re.sub(r"\b(alias|anchor|tag|handle) ['\"].*", r"\1", problem)
+    return f"line {mark.line + 1}, column {mark.column + 1}: {problem}"
 
 
 def as_flags(changes: Mapping[str, object]) -> str:

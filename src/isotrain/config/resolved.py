@@ -6,9 +6,10 @@ stored before an option existed opens with that option's default.
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from isotrain.config.recipe import Batching, CustomSettings, Optimization, Precision, Recipe
+from isotrain.credentials import public
 
 OWN_MODEL = "own-model"
 """The task of a run whose model, data and loss are the user's own code."""
@@ -33,6 +34,12 @@ class ResolvedRecipe(Optimization, Batching):
     """Set only with `best_metric`, because the evaluation steps then affect what is exported."""
     device_type: str
     numerics_version: int
+
+    @field_validator("model", "tokenizer", "train_data", "eval_data", check_fields=False)
+    @classmethod
+    def _drop_credentials(cls, location: str | None) -> str | None:
+        """A recipe is stored and shown. Data and models are opened from the options instead."""
+        return location and public(location)
 
     @property
     def micro_batch_limit(self) -> int:

@@ -15,6 +15,7 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
+from isotrain.credentials import redact
 from isotrain.data.copies import Hashes
 from isotrain.errors import RunError
 from isotrain.system.scratch import cache_root
@@ -40,7 +41,8 @@ class Tally:
 
     def add(self, what: str, place: str, count: int = 1) -> None:
         self.counts[what] = self.counts.get(what, 0) + count
-        self.first_places.setdefault(what, place)
+        if what not in self.first_places:
+            self.first_places[what] = redact(place)  # It is stored, and may name a URL.
 
     def merge(self, other: "Tally") -> None:
         for what, count in other.counts.items():
@@ -144,6 +146,7 @@ def cached(
     key: object, dtypes: dict[str, str], encode: Callable[[], Iterable[Encoded]], source: str = ""
 ) -> TokenCache:
     """Open the cache for `key`. If it is missing or damaged, build it from `encode()` first."""
+    source = redact(source)
     cache = _open_or_build(key, dtypes, encode, source)
     if cache.summary.tally.counts and cache.summary.source != source:
         # The same rows were cached under another name, which the tally's places would show.

@@ -13,6 +13,7 @@ from typing import Any
 import fsspec
 
 from isotrain.config.reading import Reading
+from isotrain.credentials import lacks_credential, public, remember
 from isotrain.data.readers import hub, objects, splits
 from isotrain.data.readers.base import DataFile
 from isotrain.data.readers.files import open_files
@@ -174,6 +175,12 @@ def _resolve(name: str) -> tuple[Any, str]:
         raise InputError("The data path is an empty string. Give a file, a folder or a URL.")
     if "://" not in name:
         return fsspec.filesystem("file"), Path(name).expanduser().absolute().as_posix()
+    if lacks_credential(name):
+        raise InputError(
+            f"{name} lacks its credential, which a run never stores. Give the whole URL, with "
+            "a valid credential in place of ***."
+        )
+    remember(name)
     filesystem, path = fsspec.core.url_to_fs(name)
     return filesystem, path
 
@@ -185,7 +192,7 @@ def _storage_errors(name: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # Each object store's client has its own exception classes.
-        raise InputError(f"Can't open {name[:200]}: {error}") from None
+        raise InputError(f"Can't open {public(name)[:200]}: {error}") from None
 
 
 def _may_be_on_the_hub(name: str) -> bool:

@@ -8,10 +8,16 @@ from importlib import import_module
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
+from isotrain.credentials import redact
 from isotrain.system.overrides import replaced
 
 # Each of these adds a handler of its own that writes to the terminal.
 _LOUD_LIBRARIES = ("transformers", "huggingface_hub", "datasets", "matplotlib", "py.warnings")
+
+
+class RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
 
 
 class LibraryLogs(MemoryHandler):
@@ -20,7 +26,7 @@ class LibraryLogs(MemoryHandler):
     def write_to(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         file = logging.FileHandler(folder / "driver.log", encoding="utf-8")
-        file.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s"))
+        file.setFormatter(RedactingFormatter("%(asctime)s %(name)s %(levelname)s %(message)s"))
         self.setTarget(file)
         self.flush()
 

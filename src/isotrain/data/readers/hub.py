@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from isotrain.credentials import redact
 from isotrain.data.columns import list_names
 from isotrain.data.readers.folders import is_hidden, name_files
 from isotrain.data.readers.objects import DatasetTable
@@ -80,7 +81,7 @@ def open_dataset(
             if Path(location).is_dir()
             else f"{location}: no such file or folder, and it can't be loaded as a hub dataset"
         )
-        raise InputError(f"{problem} ({' '.join(cause.split())[:400]}).{advice}") from None
+        raise InputError(f"{problem} ({' '.join(redact(cause).split())[:400]}).{advice}") from None
     # `datasets` reads CSV through pandas, which turns the label NA into a blank and 01 into 1.
     table = table or open_files([str(path) for path in files[split]])
     notes = _split_notes(location, split, wanted, splits)

@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 from isotrain.config.resolved import CustomRecipe, TextRecipe
+from isotrain.credentials import lacks_credential, without_masked_login
 from isotrain.engine.seeds import generators_restored
-from isotrain.errors import InputError
+from isotrain.errors import InputError, RunError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models import adapters
 from isotrain.models.source import ADAPTER_CONFIG, Source, fetch, is_small_file, load_tokenizer
@@ -93,12 +94,25 @@ class ModelFinder:
             remedy = f"Restore the original, or use {saved.run / MODEL}."
         try:
             finder = replace(self._for_base_of(str(saved.checkpoint.folder)), downloads=True)
-            base = finder(recipe.model, recipe.revision, weights=True, option="The model")
+            base = finder._stored(recipe.model, recipe.revision, weights=True)
         except InputError as error:
             raise InputError(f"{needs} {recipe.model} can't be opened. {error} {remedy}") from None
         if base.fingerprint(weights=True) != saved.record.fingerprints["model"]:
             raise InputError(f"{needs} {base.name} has changed. {remedy}")
         return base.folder
+
+    def _stored(self, name: str, revision: str | None, *, weights: bool) -> Source:
+        """Find a base model by the name that a run or an adapter has for it."""
+        try:
+            return self(without_masked_login(name), revision, weights=weights, option="The model")
+        except (InputError, RunError) as error:
+            if not lacks_credential(name):
+                raise
+            prefix = f"FSSPEC_{name.partition('://')[0].rpartition(':')[2].upper()}"
+            raise InputError(
+                f"{error} Its URL was stored without the credential. Give that through fsspec's "
+                f"settings, such as the variables {prefix}_USERNAME and {prefix}_PASSWORD."
+            ) from None
 
     def _inside_run(self, folder: Folder, *, weights: bool) -> Folder | SavedStep:
         """Replace a run by its model, and a checkpoint's folder by the checkpoint."""
@@ -137,13 +151,13 @@ class ModelFinder:
                 export_checkpoint(saved, base, Outputs(Folder.at(folder)))
         else:
             (saved.run / BLUEPRINT).download(folder)
-        return Source(str(checkpoint.folder), folder, None, _identity(checkpoint))
+        return Source(checkpoint.folder.url, folder, None, _identity(checkpoint))
 
     def _from_adapter(self, adapter: Source, *, weights: bool) -> Source:
         settings = adapters.read_adapter_config(adapter)
         name, finder = settings["base_model_name_or_path"], self._for_base_of(adapter.name)
         try:
-            base = finder(name, settings.get("revision"), weights=weights, option="The model")
+            base = finder._stored(name, settings.get("revision"), weights=weights)
             config = adapters.merged_config(adapter, base)
         except InputError as error:
             raise InputError(
@@ -175,7 +189,7 @@ class ModelFinder:
         if not any(map(folder.has, ("config.json", ADAPTER_CONFIG, "tokenizer_config.json"))):
             raise InputError(f"{folder} holds no run and no model. Check the URL.")
         local = folder.download(self._scratch(), lambda name: weights or is_small_file(name))
-        source = Source(str(folder), local, None)
+        source = Source(folder.url, local, None)
         if weights and not source.weight_files():
             raise InputError(f"{folder} has no weights ({WEIGHTS}). Check the URL.")
         return source

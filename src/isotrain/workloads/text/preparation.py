@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from isotrain.config.commands import TrainOptions
 from isotrain.config.recipe import Columns
 from isotrain.config.resolved import TextRecipe
+from isotrain.credentials import public
 from isotrain.data.cache import TokenCache
 from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener, Notice
@@ -131,7 +132,9 @@ class TextPreparation:
 def _on_pinned_revision(options: TrainOptions, previous: RunRecord | None) -> TrainOptions:
     """Keep a resumed run on the Hub commit that it started from, even if the branch moved."""
     recipe = previous and previous.recipe
-    if not isinstance(recipe, TextRecipe) or options.revision or recipe.model != options.model:
+    if not isinstance(recipe, TextRecipe) or options.revision:
+        return options
+    if recipe.model != public(options.model):
         return options
     return options.model_copy(update={"revision": recipe.revision})
 
