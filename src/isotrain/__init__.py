@@ -15,15 +15,17 @@ if TYPE_CHECKING:
         launch,
         plan,
         predict,
+        replay,
         train,
     )
-    from isotrain.results import LaunchResult, PlanResult, TrainResult
+    from isotrain.results import LaunchResult, PlanResult, ReplayResult, TrainResult
 
 __all__ = [
     "InputError",
     "IsotrainError",
     "LaunchResult",
     "PlanResult",
+    "ReplayResult",
     "RunError",
     "StoppedError",
     "TrainResult",
@@ -35,6 +37,7 @@ __all__ = [
     "launch",
     "plan",
     "predict",
+    "replay",
     "train",
 ]
 

@@ -11,7 +11,7 @@ from isotrain.config.layout import Placement
 from isotrain.config.loading import load_options
 from isotrain.errors import InputError
 from isotrain.progress import watching
-from isotrain.results import LaunchResult, PlanResult, TrainResult
+from isotrain.results import LaunchResult, PlanResult, ReplayResult, TrainResult
 from isotrain.system.imports import importing, imports_frozen
 
 if TYPE_CHECKING:
@@ -85,6 +85,17 @@ def export(checkpoint: Location, output: Location, **options: Any) -> str:
     """
     given = {"checkpoint": checkpoint, "output": output} | options
     return str(_run("export", commands.ExportOptions, None, given))
+
+
+def replay(
+    run: Location, step: int | None = None, *, config: Location | None = None, **options: Any
+) -> ReplayResult:
+    """Take one step of a run again, list its rows by their loss, and compare it with the log.
+
+    isotrain.replay("run", step=1840, workers=2).rows[0].place
+    """
+    given = {"run": run, "step": step} | options
+    return cast(ReplayResult, _run("replay", commands.ReplayOptions, config, given))
 
 
 def launch(

@@ -1,7 +1,7 @@
 """What the commands return."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -63,3 +63,47 @@ class PlanResult:
     """If the run doesn't fit, ways to make it fit. Those that keep the model come first."""
     notes: list[str]
     """What was assumed, and what the estimate leaves out."""
+
+
+@dataclass(frozen=True)
+class ReplayedRow:
+    place: str
+    """Where the row is in the training data, such as "train.csv, line 12"."""
+    last_place: str | None
+    """If the row is a block that joins several texts, where the last of them is."""
+    example: int
+    """The row's number among the run's tokenised examples, counted from 0."""
+    loss: float | None
+    """The row's part of the step's loss. The parts add up to it."""
+    loss_per_target: float | None
+    tokens: int
+    excerpt: str
+
+
+@dataclass(frozen=True)
+class StepDifference:
+    step: int
+    detail: str
+    layout: str
+    """The workers that took this step in the run."""
+
+
+@dataclass(frozen=True)
+class ReplayResult:
+    matches: bool
+    verdict: Literal["identical", "equal within rounding", "diverged", "different", "not comparable"]
+    step: int
+    """The step that was asked for, or an earlier one if the replay diverged there."""
+    first_step: int
+    """The first step that was taken again."""
+    loss: float
+    grad_norm: float
+    state_hash: str | None
+    logged: dict[str, Any] | None
+    """The step's line in metrics.jsonl."""
+    first_difference: StepDifference | None
+    environment: list[str]
+    """How this replay's hardware and software differ from the run's."""
+    notes: list[str]
+    rows: list[ReplayedRow]
+    """The step's rows, with the largest part of the loss first."""

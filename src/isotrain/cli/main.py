@@ -19,6 +19,7 @@ COMMANDS = {
     "export": ("isotrain.cli.commands:export", "Write a checkpoint as a Hugging Face model."),
     "compare": ("isotrain.cli.checks:compare", "Say whether two runs gave the same model."),
     "verify": ("isotrain.cli.checks:verify", "Check that the layout doesn't change the model."),
+    "replay": ("isotrain.cli.replay:replay", "Take one step again, and list its rows by loss."),
     "audit": ("isotrain.cli.audit:audit", "Find distributed bugs in any training script."),
     "report": ("isotrain.cli.checks:report", "Chart one or more runs on an HTML page."),
 }

@@ -148,6 +148,29 @@ class ExportOptions(Display, ExportTarget):
     pass
 
 
+class ReplayTarget(Options):
+    """Replay"""
+
+    run: PathText = option(..., "The folder or URL of a run.")
+    step: int = option(..., "The step to take again, counted from 1.", ge=1)
+    micro_batch_tokens: int | None = option(
+        None, "Most tokens in one forward pass. Default: as in training.", ge=1
+    )
+
+
+class MovedInputs(Options):
+    """Inputs that have moved"""
+
+    train_data: Any = option(None, "The data that the run trained on.")
+    model: PathText | None = option(None, "The model that the run started from.")
+    tokenizer: PathText | None = option(None, "The --tokenizer that the run was given.")
+    chat_template: PathText | None = option(None, "The --chat-template that the run was given.")
+
+
+class ReplayOptions(Display, Reading, Layout, MovedInputs, ReplayTarget):
+    pass
+
+
 class LaunchOptions(Display, Placement):
     output_dir: PathText | None = option(None, "Folder or URL for checkpoints, history and logs.")
     max_failures: int = option(0, "Start again this many times when a worker is lost.", ge=0)

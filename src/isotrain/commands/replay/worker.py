@@ -1,0 +1,128 @@
+"""The job that every worker runs for `isotrain replay`. It only reads the run folder."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from isotrain.commands.replay.recorded import layout_at
+from isotrain.engine import resuming
+from isotrain.engine.order import Indices
+from isotrain.engine.plan import PlannedPass
+from isotrain.engine.step import Stepper, StepResult, StopSaveRequest
+from isotrain.errors import DivergedError, counted
+from isotrain.events import Activity, Listener, Notice
+from isotrain.runs.checkpoints import Checkpoints
+from isotrain.runs.record import RunRecord, library_versions
+from isotrain.runs.storage import Folder
+from isotrain.strategies.objective import LossOutput
+from isotrain.system import progress
+from isotrain.system.memory import TRAINING_ADVICE, out_of_memory_explained
+from isotrain.workers import group
+from isotrain.workers.base import Worker
+from isotrain.workers.machine import describe_device
+from isotrain.workloads.base import Workload
+from isotrain.workloads.stepping import Execution, open_stepper
+
+
+@dataclass(frozen=True)
+class Replayed:
+    steps: list[StepResult]
+    """Every step that was taken. One that is not finite is the last."""
+    examples: Indices
+    """The rows of the last step."""
+    row_losses: dict[int, float]
+    """Each row's summed loss, by its position in `examples`."""
+    device: str
+    hardware: str
+    threads: int
+    versions: dict[str, str]
+    fixed_cut: str | None
+    keys_dropout: bool
+
+
+@dataclass(frozen=True)
+class ReplayJob:
+    folder: Folder
+    record: RunRecord
+    workload: Workload
+    execution: Execution
+    step: int
+
+    def __call__(self, worker: Worker) -> Replayed:
+        emit = worker.emit if worker.rank == 0 else lambda event: None
+        with (
+            out_of_memory_explained(TRAINING_ADVICE),
+            open_stepper(self.workload, self.record, self.execution, worker.device, emit) as stepper,
+        ):
+            steps, rows_done = [], 0
+            for step in range(self._restore(stepper, emit) + 1, self.step + 1):
+                emit(Activity(f"Replaying step {step:,} of {self.step:,}", rows_done))
+                result, passes = self._take(stepper, step)
+                steps.append(result)
+                examples = stepper.feed.stream.draw(step).rows
+                rows_done += len(examples)
+                if not is_finite(result):
+                    break
+            own = {
+                place: loss
+                for places, losses in passes
+                for place, loss in zip(places.tolist(), losses.tolist(), strict=True)
+            }
+            return Replayed(
+                steps,
+                examples,
+                {place: loss for share in group.gather(own) for place, loss in share.items()},
+                worker.device.type,
+                "; ".join(sorted(set(group.gather(describe_device(worker.device))))),
+                torch.get_num_threads(),
+                library_versions(),
+                stepper.fixed_cut,
+                stepper.keys_dropout,
+            )
+
+    def _restore(self, stepper: Stepper, emit: Listener) -> int:
+        """Load the newest usable checkpoint before the step. Returns its step, or 0."""
+        kept = self.record.checkpoints(self.folder)
+        earlier = _Earlier(kept.folder, kept.recipe_fingerprint, before=self.step)
+        checkpoint = resuming.restore_latest(stepper.strategy, earlier, emit)
+        start, origin = 0, "the starting weights, as no earlier checkpoint is left"
+        if checkpoint:
+            start, origin = checkpoint.step, f"the checkpoint of step {checkpoint.step:,}"
+        elif self.step == 1:
+            origin = "the starting weights"
+        emit(Notice(f"Taking {counted(self.step - start, 'step')} from {origin}."))
+        return start
+
+    def _take(self, stepper: Stepper, step: int) -> tuple[StepResult, list[tuple[Indices, Tensor]]]:
+        """Also returns the positions and the losses of the rows in this worker's passes."""
+        passes = []
+
+        def keep(planned: PlannedPass, output: LossOutput) -> None:
+            if output.row_losses is not None:
+                passes.append((planned.places, output.row_losses))
+
+        feed, layout = stepper.feed, layout_at(self.record, step)
+        if stepper.fixed_cut and self.record.fixed_cut and layout and layout.micro_batch_tokens:
+            # A resume may have changed the size, and the recipe holds only the latest.
+            feed.budget = replace(feed.budget, tokens=layout.micro_batch_tokens)
+        request = StopSaveRequest()
+        try:
+            with progress.during("training"):
+                return replace(stepper, on_pass=keep).take(step, request).wait(), passes
+        except DivergedError as error:  # An exact sum has no NaN, so all workers raise this.
+            stepper.emit(Notice(f"{str(error).partition('. ')[0]}."))
+            return StepResult(step, 0.0, 0, math.nan, math.nan, request, {}), passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Earlier(Checkpoints):
+    before: int
+
+    def steps(self) -> list[int]:
+        return [step for step in super().steps() if step < self.before]
+
+
+def is_finite(result: StepResult) -> bool:
+    return math.isfinite(result.loss) and math.isfinite(result.grad_norm)
