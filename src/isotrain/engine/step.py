@@ -1,6 +1,6 @@
 """One training step. Its rows, seeds and learning rate follow from the recipe and its number."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from isotrain.engine.seeds import derive, scrambled, seed_everything, seed_pass
 from isotrain.errors import PassTooLargeError
 from isotrain.events import Listener, Notice
 from isotrain.strategies.base import Strategy
-from isotrain.strategies.objective import PassInfo
+from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.strategies.state_hash import StateSums
 from isotrain.system.memory import is_out_of_memory
 from isotrain.workers import group
@@ -82,6 +82,8 @@ class Stepper:
     keys_dropout: bool = False
     """Whether dropout is drawn by row. Otherwise it is drawn by micro-batch."""
     emit: Listener = lambda event: None
+    on_pass: Callable[[PlannedPass, LossOutput], None] = lambda planned, output: None
+    """Sees each finished pass but the fillers. After running out of memory, rows come again."""
 
     def take(self, step: int, request: StopSaveRequest) -> PendingResult:
         feed = self.feed
@@ -128,6 +130,7 @@ class Stepper:
             totals[0] += loss.detach()
             if planned.index is not None:
                 counted[planned.index] = output.target_count, output.terms
+                self.on_pass(planned, output)
         return totals, counted
 
     def _seed(self, step: int, planned: PlannedPass) -> PassInfo:

@@ -31,6 +31,8 @@ class LossOutput(NamedTuple):
     """Other sums over the batch, to log as means. They need `target_count`."""
     outputs: Mapping[str, Tensor] = {}
     """In evaluation, the tensors that the metrics need. They are joined along the first axis."""
+    row_losses: Tensor | None = None
+    """In training, each row's part of `loss_sum`, without a gradient. `replay` lists them."""
 
 
 Loss = Callable[[Any, Any, PassInfo], LossOutput]

@@ -33,8 +33,12 @@ class NextTokenLoss:
 
     def __call__(self, states: Tensor, targets: Tensor) -> Tensor:
         """Return the summed loss. `states[i]` is the hidden state that predicts `targets[i]`."""
-        loss: Tensor = self._head(states, targets)
-        return loss
+        return self.with_parts(states, targets)[0]
+
+    def with_parts(self, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the summed loss, and each target's loss, which has no gradient."""
+        loss, parts = self._head(states, targets)
+        return loss, parts
 
 
 def _output_layer(model: Any) -> Any:
@@ -46,7 +50,7 @@ def _plain_layer(layer: Any) -> Any:
     return layer.base_layer if hasattr(layer, "trainable_tokens_delta") else layer
 
 
-def _summed_loss(layer: Any, cap: float | None, states: Tensor, targets: Tensor) -> Tensor:
+def _summed_loss(layer: Any, cap: float | None, states: Tensor, targets: Tensor) -> Any:
     weight = trained = _plain_layer(layer).weight
     tokens = None
     if layer is not _plain_layer(layer):
@@ -59,10 +63,7 @@ def _summed_loss(layer: Any, cap: float | None, states: Tensor, targets: Tensor)
     training = torch.is_grad_enabled()
     apply: Any = _ChunkedLoss.apply
     with torch.autocast(device_type, enabled=False):
-        loss: Tensor = apply(
-            states, trained, weight.detach(), tokens, targets, cap, dtype, training
-        )
-    return loss
+        return apply(states, trained, weight.detach(), tokens, targets, cap, dtype, training)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -82,12 +83,12 @@ class _ChunkedLoss(torch.autograd.Function):
         cap: float | None,
         dtype: torch.dtype,
         training: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         for_states, for_weight = (training and needed for needed in context.needs_input_grad[:2])
         kind = "cpu" if states.is_cpu else "cuda"
         chunks = max(1, -(-len(targets) * len(weight) // CHUNK_LOGITS[kind]))
         matrix, loss = weight.to(dtype), states.new_zeros((), dtype=torch.float32)
-        state_gradients, weight_gradient = [], None
+        log_likelihoods, state_gradients, weight_gradient = [], [], None
         buffer = loss.new_empty(-(-len(targets) // chunks), len(weight))
         for rows, wanted in zip(states.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
             logits, width = buffer[: len(rows)], _COLUMNS[kind]
@@ -96,7 +97,8 @@ class _ChunkedLoss(torch.autograd.Function):
             capped = None if cap is None else logits.div_(cap).tanh_()
             logits = logits if capped is None or cap is None else capped * cap
             torch.log_softmax(logits, -1, out=logits)
-            loss -= logits.gather(1, wanted[:, None]).sum()
+            log_likelihoods.append(logits.gather(1, wanted[:, None]))
+            loss -= log_likelihoods[-1].sum()
             if not (for_states or for_weight):
                 continue
             minus_one = logits.new_full((len(rows), 1), -1)
@@ -116,11 +118,13 @@ class _ChunkedLoss(torch.autograd.Function):
                 weight_gradient += grad_logits.T @ rows
         state_gradient = torch.cat(state_gradients).to(states.dtype) if for_states else None
         context.gradients = state_gradient, weight_gradient
-        return loss
+        parts = -torch.cat(log_likelihoods).flatten()
+        context.mark_non_differentiable(parts)
+        return loss, parts
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, scale: Tensor, _parts: Tensor) -> tuple[Tensor | None, ...]:
         # Drop the context's reference, or autograd would copy the gradients before accumulating.
         gradients, context.gradients = context.gradients, None
         return *(None if g is None else g.mul_(scale) for g in gradients), *[None] * 6
