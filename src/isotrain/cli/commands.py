@@ -11,6 +11,7 @@ from isotrain import api
 from isotrain.cli.flags import command, json_flag
 from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
 from isotrain.config.loading import read_config
+from isotrain.credentials import public
 from isotrain.errors import counted
 from isotrain.progress import is_main_process
 from isotrain.progress.formatting import describe_metrics, printable, strict_json
@@ -66,7 +67,7 @@ def predict(**options: Any) -> None:
 def export(**options: Any) -> None:
     """Write a run, a checkpoint or an adapter as a plain Hugging Face model folder."""
     kind = "adapter" if options["adapter_only"] else "model"
-    _print(f"The {kind} is in {api.export(**options)}")
+    _print(f"The {kind} is in {public(api.export(**options))}")
 
 
 def _last_message(result: TrainResult) -> str:
@@ -77,11 +78,11 @@ def _last_message(result: TrainResult) -> str:
     if result.exported_step != result.steps:
         lines.append(f"The best was step {result.exported_step:,}, so its weights were exported.")
     lines += [f"SHA-256 of {name}: {digest}" for name, digest in result.sha256.items()]
-    run = shlex.quote(result.output_dir)
+    run = shlex.quote(public(result.output_dir))
     return "\n".join(
         [
             *lines,
-            f"The model is in {result.model_dir}. Next:",
+            f"The model is in {public(result.model_dir)}. Next:",
             f'  isotrain predict {run} --text "..."',
             f"  isotrain predict {run} --data FILE --output predictions.csv",
             f"  isotrain evaluate {run} --data FILE",

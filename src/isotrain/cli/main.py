@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 
 import click
 
+from isotrain.credentials import redact, redacted_tracebacks
 from isotrain.errors import IsotrainError
 
 # A command is imported only when it is used, which keeps `--help` quick.
@@ -38,7 +39,12 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         try:
-            return super().invoke(ctx)
+            with redacted_tracebacks():
+                try:
+                    return super().invoke(ctx)
+                except click.ClickException as error:  # It may quote a stray argument.
+                    error.message = redact(error.message)
+                    raise
         except IsotrainError as error:
             from isotrain.progress import is_main_process
             from isotrain.progress.formatting import printable
