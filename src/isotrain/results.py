@@ -91,7 +91,9 @@ class StepDifference:
 @dataclass(frozen=True)
 class ReplayResult:
     matches: bool
-    verdict: Literal["identical", "equal within rounding", "diverged", "different", "not comparable"]
+    verdict: Literal[
+        "identical", "equal within rounding", "diverged", "different", "not comparable"
+    ]
     step: int
     """The step that was asked for, or an earlier one if the replay diverged there."""
     first_step: int

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict
-from os.path import commonprefix
 from typing import Any
 
 import click
@@ -59,7 +58,7 @@ def _tabulate(rows: list[ReplayedRow]) -> list[str]:
 def _place(row: ReplayedRow) -> str:
     place = row.place
     if row.last_place:
-        file = commonprefix([place, row.last_place]).rpartition(", ")[0]
+        file = place.rpartition(", ")[0]
         place += f" to {row.last_place.removeprefix(f'{file}, ')}"
     return place.replace("\n", "\\n")
 

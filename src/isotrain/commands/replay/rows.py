@@ -3,6 +3,7 @@
 import math
 
 from isotrain.commands.replay.worker import Replayed
+from isotrain.credentials import redact
 from isotrain.events import Listener
 from isotrain.results import ReplayedRow
 from isotrain.workers.base import Launcher
@@ -30,8 +31,8 @@ def list_rows(
     for position, example in enumerate(cache.read(examples)):
         (first, last), loss = places[position], losses.get(position)
         row = ReplayedRow(
-            place=first,
-            last_place=None if last == first else last,
+            place=redact(first),
+            last_place=None if last == first else redact(last),
             example=int(examples[position]),
             loss=loss and loss / all_targets,
             loss_per_target=loss and loss / targets[position],

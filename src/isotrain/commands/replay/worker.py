@@ -54,7 +54,9 @@ class ReplayJob:
         emit = worker.emit if worker.rank == 0 else lambda event: None
         with (
             out_of_memory_explained(TRAINING_ADVICE),
-            open_stepper(self.workload, self.record, self.execution, worker.device, emit) as stepper,
+            open_stepper(
+                self.workload, self.record, self.execution, worker.device, emit
+            ) as stepper,
         ):
             steps, rows_done = [], 0
             for step in range(self._restore(stepper, emit) + 1, self.step + 1):
