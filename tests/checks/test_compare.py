@@ -4,7 +4,7 @@ import shutil
 import pytest
 from safetensors.torch import save_file
 
-from isotrain.checks.bounds import BOUNDS
+from isotrain.engine.bounds import BOUNDS
 from tests.support.runs import Run, invoke, rewind
 from tests.support.tiny import make_rows, write_rows
 

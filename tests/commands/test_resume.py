@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -234,13 +235,13 @@ def test_a_failed_write_is_explained_and_spares_the_last_checkpoint(
     options, tmp_path, monkeypatch, workers, failing_rank
 ):
     def full_disk(worker):
-        def write_bytes(path, content, real=Path.write_bytes):
-            if worker.rank == failing_rank and path.parent.name == "step-4":
-                real(path, content[:100])
+        def fsync(descriptor, real=os.fsync):
+            file = Path(f"/proc/self/fd/{descriptor}").readlink()
+            if worker.rank == failing_rank and file.parent.name == "step-4":
                 raise OSError(28, "No space left on device")
-            return real(path, content)
+            return real(descriptor)
 
-        return mock.patch.object(Path, "write_bytes", write_bytes)
+        return mock.patch("os.fsync", fsync)
 
     options |= {"workers": workers, "keep_checkpoints": 1, "save_steps": 2}
     with monkeypatch.context() as patch:
@@ -249,6 +250,7 @@ def test_a_failed_write_is_explained_and_spares_the_last_checkpoint(
             run_with(options)
     run = Run(options["output_dir"])
     assert (run.saved_steps, run.record["status"]) == ([2], "failed")
+    assert not run.checkpoint(4).exists()
     expected = run_with(options, workers=1, output_dir=tmp_path / "unbroken")
     assert_same_run(run_with(options, workers=1), expected, weights_within=None)
     assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["step-9"]
@@ -344,8 +346,8 @@ def test_a_run_folder_holds_no_pickle(options):
 
 def test_a_newer_format_is_refused_and_left_alone(options):
     run = rewind(run_with(options), 4)
-    (run.folder / "run.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match=r"has format 2.*Upgrade"):
+    (run.folder / "run.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(InputError, match=r"has format 3.*Upgrade"):
         run_with(options)
     assert run.saved_steps == [1, 2, 3, 4]
 

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from isotrain.runs import slices
+from isotrain.runs import slice_files, slices
 from isotrain.runs.checkpoints import Checkpoints, DamagedCheckpointError, EvaluationState, digest
 from isotrain.runs.state import Slice
 from isotrain.runs.storage import Folder
@@ -16,14 +16,16 @@ def checkpoints(tmp_path):
 
 
 def save(checkpoints, step, pieces=(), best=None):
-    files = slices.write_slices(checkpoints.folder_of(step), pieces)
+    files = slice_files.write_slices(checkpoints.folder_of(step), pieces)
     checkpoints.commit(step, EvaluationState(best_step=best), files, {})
     return checkpoints.open(step)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
 def test_any_range_is_read_back_however_it_was_written(checkpoints, monkeypatch, dtype):
-    monkeypatch.setattr(slices, "_FILE_BYTES", 16)
+    monkeypatch.setattr(slice_files, "_SMALLEST_FILE_BYTES", 2)
+    monkeypatch.setattr(slice_files, "CHUNK_BYTES", 12)
+    monkeypatch.setattr(slices, "READ_BYTES", 24)
     whole = (torch.arange(21) % 5).to(dtype)
     pieces = [Slice("a.b", "weight", (3, 7), i, whole[i:j]) for i, j in [(0, 2), (2, 2), (2, 21)]]
     checkpoint = save(checkpoints, 1, pieces)
@@ -36,7 +38,7 @@ def test_any_range_is_read_back_however_it_was_written(checkpoints, monkeypatch,
 
 
 def test_safetensors_reads_a_file_of_mixed_types_and_names(checkpoints):
-    tensors = {f"größe.{t}": torch.arange(3).to(t) for t in slices.DTYPES.values()}
+    tensors = {f"größe.{t}": torch.arange(3).to(t) for t in slice_files.DTYPES.values()}
     pieces = [Slice(name, "weight", (3,), 0, values) for name, values in reversed(tensors.items())]
     checkpoint = save(checkpoints, 1, pieces)
     (file,) = checkpoint.files

@@ -11,6 +11,7 @@ from moto.s3.exceptions import S3ClientError
 from moto.s3.responses import S3Response
 
 from isotrain import RunError
+from isotrain.runs import retrying
 from isotrain.runs.checkpoints import MANIFEST, Checkpoints, EvaluationState
 from isotrain.runs.metrics import METRICS, MetricsLog
 from isotrain.runs.storage import Folder
@@ -88,7 +89,8 @@ def test_a_download_does_not_skip_a_file(folder, tmp_path):
     assert (folder.download(tmp_path) / "config.json").read_bytes() == b"{}"
 
 
-def test_a_stale_network_mount_does_not_empty_the_metrics(tmp_path):
+def test_a_stale_network_mount_does_not_empty_the_metrics(tmp_path, monkeypatch):
+    monkeypatch.setattr(retrying, "PATIENCE_SECONDS", 0.01)
     (tmp_path / METRICS).write_text('{"step": 1, "loss": 0.5}\n')
     folder, stale = Folder.at(tmp_path), OSError(errno.ESTALE, os.strerror(errno.ESTALE))
     with pytest.raises(RunError, match=r"read .*Stale"), mock.patch("os.stat", side_effect=stale):

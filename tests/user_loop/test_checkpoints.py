@@ -35,6 +35,6 @@ def test_nested_files_are_uploaded_and_downloaded(bucket, source, tmp_path):
 
 
 def test_saving_does_not_create_a_misspelt_bucket(bucket, source):
-    with pytest.raises(RunError, match="Can't write s3://buckett/run"):
+    with pytest.raises(RunError, match="s3://buckett/run: its bucket doesn't exist"):
         Checkpoints(Folder.at("s3://buckett/run"), None, print).save(source, [])
     assert s3fs.S3FileSystem().ls("", refresh=True) == ["bucket"]

@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from isotrain.checks.bounds import BOUNDS, Bounds
+from isotrain.engine.bounds import BOUNDS, Bounds
 from isotrain.errors import InputError
-from isotrain.runs.checkpoints import MANIFEST
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import MODEL, RunRecord, require_record, weight_hashes
 from isotrain.runs.storage import Folder
@@ -62,8 +61,7 @@ class _Run:
 
     @property
     def saved_steps(self) -> set[int]:
-        checkpoints = self.record.checkpoints(self.folder)
-        return {step for step in checkpoints.steps() if checkpoints.folder_of(step).has(MANIFEST)}
+        return set(self.record.checkpoints(self.folder).complete_steps())
 
 
 def compare(first: Folder, second: Folder) -> Comparison:
@@ -113,10 +111,9 @@ def _compare_step(one: Line, other: Line, bounds: Bounds, found: Comparison) -> 
 
     if one["tokens"] != other["tokens"]:
         return Difference(one["step"], "data", both("tokens", "the token count is"))
-    # A float has a fixed number of digits, so a large loss rounds more coarsely.
-    if loss > bounds.loss * max(1, abs(one["loss"]) / 10):
+    if not bounds.allows_loss(one["loss"], other["loss"]):
         return Difference(one["step"], "loss", both("loss", "the loss is"))
-    if norm > bounds.grad_norm:
+    if not bounds.allows_norm(one["grad_norm"], other["grad_norm"]):
         return Difference(one["step"], "gradient", both("grad_norm", "the gradient norm is"))
     if not math.isclose(one["learning_rate"], other["learning_rate"]):
         return Difference(one["step"], "setting", both("learning_rate", "the learning rate is"))

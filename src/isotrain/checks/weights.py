@@ -45,7 +45,6 @@ def exported(model: Folder, cleanup: ExitStack) -> Weights:
 
 
 def saved(checkpoint: Checkpoint) -> Weights:
-    checkpoint.verify()
     reader = SliceReader(checkpoint)
     return {
         name: partial(reader.read, name, WEIGHT, 0, math.prod(shape))

@@ -1,5 +1,6 @@
 """`isotrain export`: write a run, a checkpoint or an adapter as a Hugging Face model folder."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -36,19 +37,21 @@ def export(options: ExportOptions, emit: Listener) -> str:
         _require_lora(folder)
     with library_logs.captured(), ExitStack() as cleanup:
         find = ModelFinder(cleanup, emit)
-        if saved := folder and _checkpoint_at(folder, options, emit):
+
+        def write(saved: SavedStep) -> None:
             emit(Activity(f"Exporting step {saved.checkpoint.step}"))
             model = None if options.adapter_only else destination
             adapter = destination if options.adapter_only else destination / ADAPTER
             to = Outputs(model, adapter, dtype or torch.float32)
             export_checkpoint(saved, find.base_of(saved), to)
-        else:
+
+        if not (folder and _from_checkpoint(folder, write, options, emit)):
             if options.adapter_only:
                 source = find.adapter(options.checkpoint)
             else:
                 source = find(options.checkpoint, weights=True, option="The model")
             publish(destination, lambda to: copy_model(source, to, dtype))
-    return str(destination)
+    return destination.url
 
 
 def _require_lora(folder: Folder) -> None:
@@ -61,21 +64,37 @@ def _require_lora(folder: Folder) -> None:
         )
 
 
-def _checkpoint_at(folder: Folder, options: ExportOptions, emit: Listener) -> SavedStep | None:
+def _from_checkpoint(
+    folder: Folder, write: Callable[[SavedStep], None], options: ExportOptions, emit: Listener
+) -> bool:
+    """Call `write` on the checkpoint that `folder` stands for. False if a model must be copied."""
     record = read_record(folder)
     if record is None:
-        return named_step(folder) if names_a_checkpoint(folder) else None
-    try:
-        saved = chosen_step(folder, record, emit)
-    except DamagedCheckpointError:
-        kept = folder / (ADAPTER if options.adapter_only else MODEL)
-        if not kept.names():
-            raise
-        step = record.exported_step
-        emit(Notice(f"Step {step} has no intact checkpoint, so {kept} is copied."))
-        return None
-    step, state = saved.checkpoint.step, saved.checkpoint.evaluation_state
+        if is_checkpoint := names_a_checkpoint(folder):
+            write(named_step(folder))
+        return is_checkpoint
+    damaged: set[int] = set()
+    while True:
+        try:
+            saved = chosen_step(folder, record, emit, damaged)
+            emit(Notice(_describe_choice(saved)))
+            write(saved)
+            return True
+        except DamagedCheckpointError as error:
+            if record.status != "finished":
+                damaged.add(saved.checkpoint.step)
+                emit(Notice(f"{error} Looking for another checkpoint."))
+                continue
+            kept = folder / (ADAPTER if options.adapter_only else MODEL)
+            if not kept.names():
+                raise
+            step = record.exported_step
+            emit(Notice(f"Step {step} has no intact checkpoint, so {kept} is copied."))
+            return False
+
+
+def _describe_choice(saved: SavedStep) -> str:
+    step, state, record = saved.checkpoint.step, saved.checkpoint.evaluation_state, saved.record
     which = f"the best by {record.recipe.best_metric}" if state.best_step == step else "the newest"
     unfinished = "" if record.status == "finished" else " The run has not finished."
-    emit(Notice(f"Using the checkpoint of step {step}, {which}.{unfinished}"))
-    return saved
+    return f"Using the checkpoint of step {step}, {which}.{unfinished}"

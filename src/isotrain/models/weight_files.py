@@ -13,7 +13,7 @@ from torch import Tensor
 
 from isotrain.errors import InputError
 from isotrain.models.source import Source, loading_weights
-from isotrain.runs.slices import DTYPES
+from isotrain.runs.slice_files import DTYPES
 from isotrain.system.memory import release_freed_memory
 
 SHARD_BYTES = 5 * 10**9

@@ -3,17 +3,16 @@
 import hashlib
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from isotrain.errors import InputError
 from isotrain.runs.storage import Folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-_FILES_AT_ONCE = 4
 
 
 class DamagedCheckpointError(InputError):
@@ -27,7 +26,9 @@ class DamagedCheckpointError(InputError):
 
 class FileEntry(TypedDict):
     bytes: int
+    header_bytes: NotRequired[int]
     sha256: str
+    """Of the header, which holds the data's checksums. In format 1 it is of the whole file."""
 
 
 @dataclass(frozen=True)
@@ -67,22 +68,10 @@ class Checkpoint:
             raise DamagedCheckpointError(folder, f"{MANIFEST} names a file outside the folder")
         return cls(folder, evaluation_state=EvaluationState(**manifest.pop("standing")), **manifest)
 
-    def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Verify the checksums of every `shares`-th file, starting with file number `share`."""
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:  # Hashing releases the GIL.
-            list(threads.map(self._verify_file, sorted(self.files)[share::shares]))
-
-    def _verify_file(self, name: str) -> None:
-        entry = self.files[name]
-        try:
-            size = self.folder.size(name)
-        except FileNotFoundError:
-            raise DamagedCheckpointError(self.folder, f"{name} is missing") from None
-        if size != entry["bytes"]:
-            reason = f"{name} has {size} bytes and should have {entry['bytes']}"
-            raise DamagedCheckpointError(self.folder, reason)
-        if self.folder.sha256(name) != entry["sha256"]:
-            raise DamagedCheckpointError(self.folder, f"{name} doesn't match its checksum")
+    def verify(self) -> None:
+        """Check that the files are there. Their content is checked as it is read."""
+        if missing := sorted(self.files.keys() - set(self.folder.names())):
+            raise DamagedCheckpointError(self.folder, f"{missing[0]} is missing")
 
 
 @dataclass(frozen=True)
@@ -91,6 +80,8 @@ class Checkpoints:
     recipe_fingerprint: str
     damaged_steps: set[int] = field(default_factory=set)
     """Steps that failed verification. `prune` doesn't count them among the checkpoints to keep."""
+    require_lock: Callable[[], None] = lambda: None
+    """Raises if the run no longer owns its folder. It is called before each kind of change."""
 
     def folder_of(self, step: int) -> Folder:
         return self.folder / f"step-{step}"
@@ -112,6 +103,21 @@ class Checkpoints:
             raise DamagedCheckpointError(checkpoint.folder, f"it holds step {checkpoint.step}")
         return checkpoint
 
+    def remove_unfinished(self) -> None:
+        """Free the space that killed saves take up. Nobody may be saving."""
+        self.require_lock()
+        for step in set(self.steps()) - set(self.complete_steps()):
+            self.folder.remove(self.folder_of(step).name)
+        self.folder.abort_uploads()
+
+    def abandon(self, step: int) -> None:
+        """Remove what a failed save wrote, but not an earlier checkpoint of the same step."""
+        self.require_lock()
+        try:
+            self._remove_others(step, self.open(step).files)
+        except DamagedCheckpointError:
+            self._remove(step)
+
     def commit(
         self,
         step: int,
@@ -128,11 +134,10 @@ class Checkpoints:
             "files": dict(sorted(files.items())),
             "optimizer_steps": dict(sorted(optimizer_steps.items())),
         }
-        folder = self.folder_of(step)
-        folder.write_json(MANIFEST, manifest | {"sha256": digest(manifest)})
+        self.require_lock()
+        self.folder_of(step).write_json(MANIFEST, manifest | {"sha256": digest(manifest)})
         self.damaged_steps.discard(step)
-        for stale in set(folder.names()) - {MANIFEST, *files}:
-            folder.remove(stale)
+        self._remove_others(step, files)
 
     def prune(self, newest: int, keep: int) -> None:
         """Delete all but the last `keep` checkpoints up to `newest`, and the best-scoring ones."""
@@ -144,9 +149,17 @@ class Checkpoints:
                     latest.append(self.open(step))
         kept = {step for c in latest for step in (c.step, c.evaluation_state.best_step)}
         for step in set(earlier) - kept - {newest}:
-            # Remove the manifest first, so that a half-removed checkpoint never looks valid.
-            self.folder_of(step).remove(MANIFEST)
-            self.folder.remove(self.folder_of(step).name)
+            self.require_lock()
+            self._remove(step)
+
+    def _remove(self, step: int) -> None:
+        # Remove the manifest first, so that a half-removed checkpoint never looks valid.
+        self.folder_of(step).remove(MANIFEST)
+        self.folder.remove(self.folder_of(step).name)
+
+    def _remove_others(self, step: int, files: dict[str, FileEntry]) -> None:
+        for stale in set(self.folder_of(step).names()) - {MANIFEST, *files}:
+            self.folder_of(step).remove(stale)
 
 
 def digest(value: object) -> str:
@@ -154,8 +167,8 @@ def digest(value: object) -> str:
 
 
 def require_known_format(version: object, folder: Folder) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{folder} has format {version}, and this isotrain reads format {FORMAT_VERSION}. "
-            "Upgrade isotrain to open it."
+            f"{folder} has format {version}, and this isotrain reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade isotrain to open it."
         )

@@ -1,5 +1,6 @@
 """A lock that keeps two runs out of one folder, and that a dead run doesn't keep holding."""
 
+import itertools
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 
@@ -24,13 +26,33 @@ _RENEWALS_PER_LEASE = 10
 logger = logging.getLogger(__name__)
 
 
+class LockLostError(RunError):
+    """Another run has taken the folder over, or its lock was removed."""
+
+
 def hold(
     folder: Folder, emit: Listener, on_lost: Callable[[], None]
-) -> AbstractContextManager[None]:
-    """`on_lost` is called from another thread if a different run takes the folder over."""
+) -> AbstractContextManager[str]:
+    """Lock `folder`, and give a random token that stands for this holder.
+
+    `on_lost` is called from another thread if a different run takes the folder over.
+    """
     if folder.local_path is not None:
         return _file_lock(folder.local_path)
     return _Lease(folder, on_lost).held(emit)
+
+
+def require_held(folder: Folder, token: str) -> None:
+    """Raise LockLostError if the lease of `token` is over. A lock on a disk can't be taken."""
+    if folder.local_path is None and not _read(folder).names(token):
+        raise lost(folder)
+
+
+def lost(folder: Folder) -> LockLostError:
+    return LockLostError(
+        f"This run no longer holds the lock on {folder}, so it has stopped without saving. If no "
+        "other run has taken the folder over, run the same command again."
+    )
 
 
 def _in_use(folder: object, holder: str = "") -> InputError:
@@ -41,8 +63,8 @@ def _in_use(folder: object, holder: str = "") -> InputError:
 
 
 @contextmanager
-def _file_lock(folder: Path) -> Iterator[None]:
-    """The kernel releases this lock when its holder dies."""
+def _file_lock(folder: Path) -> Iterator[str]:
+    """The kernel releases this lock when its holder dies. filelock closes it in forked children."""
     lock = filelock.FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,16 +75,39 @@ def _file_lock(folder: Path) -> Iterator[None]:
         reason = f"Can't write to {folder}: {error.strerror}. Choose another --output-dir."
         raise InputError(reason) from None
     try:
-        yield
+        yield uuid.uuid4().hex
     finally:
         lock.release()
+
+
+class _Seen(NamedTuple):
+    content: bytes | None = None
+    etag: str | None = None
+
+    def names(self, token: str) -> bool:
+        return f'"{token}"'.encode() in (self.content or b"")
+
+    def describe_holder(self) -> str:
+        with suppress(ValueError, KeyError, TypeError):
+            return f" ({json.loads(self.content or b'')['holder']})"
+        return ""
+
+
+def _read(folder: Folder) -> _Seen:
+    try:
+        # The ETag comes first: if the file changes in between, a write with this one is refused.
+        etag = folder.etag(LOCK)
+        return _Seen(folder.read(LOCK), etag)
+    except FileNotFoundError:
+        return _Seen()
 
 
 class _Lease:
     """A lock for object stores: a file that its holder keeps rewriting.
 
     It has expired if it doesn't change for LEASE_SECONDS. A new run watches it for changes instead
-    of reading a timestamp, so the machines' clocks need not agree.
+    of reading a timestamp, so the machines' clocks need not agree. On S3, each write succeeds only
+    if the file is still as its writer last saw it.
     """
 
     def __init__(self, folder: Folder, on_lost: Callable[[], None]) -> None:
@@ -73,61 +118,57 @@ class _Lease:
         self._released = threading.Event()
 
     @contextmanager
-    def held(self, emit: Listener) -> Iterator[None]:
-        self._wait_for_expiry(emit)
+    def held(self, emit: Listener) -> Iterator[str]:
         try:
-            self._write(0)
+            self._write(self._wait_for_expiry(emit), renewal=0)
         except RunError as error:
             raise InputError(f"{error} Check --output-dir and your access to it.") from None
-        # If two runs found the folder free at the same time, the one that wrote last gets it.
+        # If a store ignores conditions and two runs found it free, the last to write gets it.
         time.sleep(self._interval / 3)
-        if not self._is_mine():
-            raise _in_use(self._folder)
+        if not (seen := _read(self._folder)).names(self._token):
+            raise _in_use(self._folder, seen.describe_holder())
         renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
         renewer.start()
         try:
-            yield
+            yield self._token
         finally:
             self._released.set()
-            renewer.join()
-            with suppress(Exception):  # If the store is out of reach, the lease expires instead.
-                if self._is_mine():
-                    self._folder.remove(LOCK)
+            renewer.join(LEASE_SECONDS)  # If the store is out of reach, the lease expires instead.
 
-    def _wait_for_expiry(self, emit: Listener) -> None:
-        first = self._read()
-        if first is None:
-            return
+    def _wait_for_expiry(self, emit: Listener) -> _Seen:
+        first = _read(self._folder)
+        if first.content is None:
+            return first
         emit(Activity(f"Waiting up to {LEASE_SECONDS:.0f} s for an earlier run's lock to expire"))
         deadline = time.monotonic() + LEASE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(self._interval / 3)
-            if (now := self._read()) is None:
-                return
+            if (now := _read(self._folder)).content is None:
+                return now
             if now != first:
-                raise _in_use(self._folder, f" ({json.loads(now)['holder']})")
+                raise _in_use(self._folder, now.describe_holder())
+        return first
 
     def _renew(self) -> None:
-        renewal = 0
-        while not self._released.wait(self._interval):
-            renewal += 1
+        """Keep the lease until it is released, and then remove it."""
+        for renewal in itertools.count(1):
+            released = self._released.wait(self._interval)
             try:
-                if self._read() is not None and not self._is_mine():
-                    self._on_lost()
+                # A missing lock is lost too: another run may have taken it over and finished.
+                if not (seen := _read(self._folder)).names(self._token):
+                    if not self._released.is_set():
+                        self._on_lost()
                     return
-                self._write(renewal)
+                if released:
+                    self._folder.replace_if(LOCK, None, seen.etag)
+                else:
+                    self._write(seen, renewal)
             except Exception:
-                logger.warning("Could not renew the lock on %s", self._folder, exc_info=True)
+                logger.warning("Could not reach the lock on %s", self._folder, exc_info=True)
+            if released:
+                return
 
-    def _is_mine(self) -> bool:
-        return self._token.encode() in (self._read() or b"")
-
-    def _read(self) -> bytes | None:
-        try:
-            return self._folder.read(LOCK)
-        except FileNotFoundError:
-            return None
-
-    def _write(self, renewal: int) -> None:
+    def _write(self, seen: _Seen, renewal: int) -> None:
         holder = f"process {os.getpid()} on {socket.gethostname()}"
-        self._folder.write_json(LOCK, {"holder": holder, "token": self._token, "renewal": renewal})
+        content = json.dumps({"holder": holder, "token": self._token, "renewal": renewal})
+        self._folder.replace_if(LOCK, content.encode(), seen.etag)

@@ -2,9 +2,14 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from isotrain.runs.retrying import retried
 from isotrain.runs.storage import Folder
 from isotrain.system.files import sync, writing
 
@@ -25,20 +30,23 @@ class MetricsLog:
         folder.write(METRICS, b"".join(kept))
         self._path = folder.local_path / METRICS if folder.local_path else None
         self._lines = [] if self._path else kept
+        self._size = sum(map(len, kept))
 
     def append(self, record: dict[str, Any]) -> None:
         if self._path is None:
             self._lines.append(_line(record))
             return
-        with writing(self._path), self._path.open("ab") as file:
-            file.write(_line(record))
+        line = _line(record)
+        with writing(self._path):
+            retried(partial(_write_at, self._path, self._size, line))
+        self._size += len(line)
 
     def make_durable(self) -> None:
         if self._path is None:
             self._folder.write(METRICS, b"".join(self._lines.copy()))
             return
         with writing(self._path):
-            sync(self._path)
+            retried(partial(sync, self._path))
 
 
 def read_metrics(folder: Folder) -> Iterator[dict[str, Any]]:
@@ -55,6 +63,18 @@ def as_strict_json(record: dict[str, Any]) -> dict[str, Any]:
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in record.items()
     }
+
+
+def _write_at(path: Path, offset: int, line: bytes) -> None:
+    """Unlike appending, this can be repeated, and it leaves no half line on a full disk."""
+    try:
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(line)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, offset)
+        raise
 
 
 def _line(record: dict[str, Any]) -> bytes:

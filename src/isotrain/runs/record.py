@@ -2,6 +2,7 @@
 
 import platform
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from typing import Annotated, Any, Literal
 
@@ -11,8 +12,8 @@ from isotrain.config.options import flag
 from isotrain.config.recipe import Columns
 from isotrain.config.resolved import NO_PLAN, ResolvedRecipe, WeightPlan, parse_recipe
 from isotrain.errors import InputError, RunError
+from isotrain.runs import lock
 from isotrain.runs.checkpoints import FORMAT_VERSION, Checkpoints, digest, require_known_format
-from isotrain.runs.lock import LOCK
 from isotrain.runs.resume import CUT_SETTINGS, RESUMABLE_CHANGES, WAS_NOW, changed_settings
 from isotrain.runs.storage import PARTIAL, Folder
 
@@ -113,10 +114,12 @@ class RunRecord(BaseModel):
         return f"{location} (content {checksum[:10]})" if checksum else "not set"
 
     def checkpoints(self, folder: Folder) -> Checkpoints:
-        return Checkpoints(folder / "checkpoints", self.fingerprint)
+        require_lock = partial(_require_lock, folder, self.invocation)
+        return Checkpoints(folder / "checkpoints", self.fingerprint, require_lock=require_lock)
 
     def save(self, folder: Folder) -> None:
-        folder.write_json(RECORD, self.model_dump())
+        # An older run goes on in today's format, and older releases must then leave it alone.
+        folder.write_json(RECORD, self.model_dump() | {"format_version": FORMAT_VERSION})
 
 
 def read_record(folder: Folder) -> RunRecord | None:
@@ -149,7 +152,7 @@ def read_output_folder(folder: Folder) -> RunRecord | None:
         return record
     if folder.local_path is not None and folder.local_path.is_file():
         raise InputError(f"--output-dir {folder} is a file. Name a new or empty folder.")
-    ignorable = (LOCK, PARTIAL, ".DS_Store", "lost+found")
+    ignorable = (lock.LOCK, PARTIAL, ".DS_Store", "lost+found")
     if others := [name for name in folder.names() if not name.startswith(ignorable)]:
         raise InputError(
             f"{folder} is not an isotrain run, and holds {others[0]!r}"
@@ -171,6 +174,14 @@ def library_versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
+
+
+def _require_lock(folder: Folder, invocation: str) -> None:
+    """Workers don't hold the lock themselves, and on a cluster they can outlive their driver."""
+    with suppress(FileNotFoundError):
+        if f'"{invocation}"'.encode() in folder.read(RECORD):
+            return
+    raise lock.lost(folder)
 
 
 class _Versioned(BaseModel):

@@ -41,4 +41,7 @@ class SavedState(Protocol):
         """The parts saved under `name`; none if it is frozen."""
 
     def read(self, name: str, part: str, start: int, stop: int) -> Tensor:
-        """Elements `start` to `stop` of the flattened tensor, on the CPU."""
+        """Elements `start` to `stop` of the flattened tensor.
+
+        A strategy asks once for each part, and for the range that it holds.
+        """

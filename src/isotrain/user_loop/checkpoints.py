@@ -167,9 +167,6 @@ def _upload(files: dict[str, Path], target: Folder) -> None:
             (links / name).parent.mkdir(parents=True, exist_ok=True)
             (links / name).symlink_to(file.absolute())
         target.upload(links)
-    if target.local_path:
-        for name in files:
-            sync(target.local_path / name)
 
 
 def _digest(file: Path) -> str:

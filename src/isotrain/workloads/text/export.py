@@ -129,8 +129,7 @@ def _open_model(task: Task, weights: Path | None, saved: SavedStep) -> tuple[Any
     if model is None or not all(parameter.requires_grad for parameter in model.parameters()):
         seed_everything(recipe.seed, "weights")
         model = adapt(load(task.architecture, weights, plan, recipe.seed), recipe, plan)
-    state = resuming.open_state(saved.checkpoint, model)
-    resuming.restore_buffers(model, state)
+    state = resuming.open_weights(saved.checkpoint, model)
     trained: dict[Tensor, str] = {p: n for n, p in model.named_parameters() if p.requires_grad}
 
     def values(parameter: Tensor) -> Tensor:

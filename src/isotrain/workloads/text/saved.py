@@ -1,8 +1,10 @@
-"""Find and verify the checkpoint that a command was given, or that stands for a run."""
+"""Find the checkpoint that a command was given, or that stands for a run.
+
+Only its manifest is checked here. Damage to its tensors shows when they are read.
+"""
 
 from dataclasses import dataclass
 
-from isotrain.engine import resuming
 from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
 from isotrain.runs.checkpoints import Checkpoint, DamagedCheckpointError
@@ -30,25 +32,32 @@ def named_step(location: Folder) -> SavedStep:
             f"There is no checkpoint {location}. The run has: {names}. A run keeps only its "
             "newest checkpoints and its best one."
         )
-    return _verified(run, record, by_folder[location])
+    return SavedStep(run, record, checkpoints.open(by_folder[location]))
 
 
-def chosen_step(run: Folder, record: RunRecord, emit: Listener) -> SavedStep:
-    """The step that RUN/model holds, or that it would hold if the run ended now."""
+def chosen_step(
+    run: Folder, record: RunRecord, emit: Listener, damaged: set[int] | None = None
+) -> SavedStep:
+    """The step that RUN/model holds, or that it would hold if the run ended now.
+
+    An unfinished run's `damaged` steps are passed over, and any that are found are added to them.
+    """
+    checkpoints, damaged = record.checkpoints(run), set() if damaged is None else damaged
     if record.status == "finished" and record.exported_step:
-        return _verified(run, record, record.exported_step)
-    newest = resuming.latest_valid(record.checkpoints(run), emit, alone=True)
-    if newest is None:
-        raise InputError(f"{run} has no intact checkpoint. Let it train for longer.")
-    if (best := newest.evaluation_state.best_step) not in (None, newest.step):
+        return SavedStep(run, record, checkpoints.open(record.exported_step))
+
+    def intact(step: int | None, consequence: str) -> Checkpoint | None:
+        if step is None or step in damaged:
+            return None
         try:
-            return _verified(run, record, best)
+            return checkpoints.open(step)
         except DamagedCheckpointError as error:
-            emit(Notice(f"{error} That step was the best."))
-    return SavedStep(run, record, newest)
+            damaged.add(step)
+            emit(Notice(f"{error} {consequence}"))
+            return None
 
-
-def _verified(run: Folder, record: RunRecord, step: int) -> SavedStep:
-    checkpoint = record.checkpoints(run).open(step)
-    checkpoint.verify()
-    return SavedStep(run, record, checkpoint)
+    for step in reversed(checkpoints.steps()):
+        if newest := intact(step, "Looking for an earlier checkpoint."):
+            best = intact(newest.evaluation_state.best_step, "That step was the best.")
+            return SavedStep(run, record, best or newest)
+    raise InputError(f"{run} has no intact checkpoint. Let it train for longer.")
