@@ -17,7 +17,6 @@ from isotrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedCheckpoint
 from isotrain.runs.slices import Range, SliceReader, read_headers
 from isotrain.runs.state import WEIGHT
 from isotrain.strategies.base import Strategy
-from isotrain.strategies.ddp import Replicated
 from isotrain.strategies.optimizer import full_shape, trainable_parameters
 from isotrain.system import progress
 from isotrain.workers import group
@@ -75,7 +74,7 @@ class _Share:
         self._values: dict[Range, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}
         self._lengths: list[dict[str, int]] = []
-        if isinstance(strategy, Replicated) and group.world_size() > 1:
+        if strategy.replicates_state and group.world_size() > 1:
             self._lengths = group.gather({n: len(s.values) for n, s in self._weights.items()})
 
     def load(self) -> None:

@@ -28,8 +28,8 @@ READING_VERSION = 2
 
 # These say where to find an input. Its content is fingerprinted instead, so a resumed run may use a
 # moved file or a renamed column.
-_LOCATIONS = {"model", "revision", "tokenizer", "chat_template", "train_data", "eval_data"}
-_LOCATIONS |= Columns.model_fields.keys()
+LOCATIONS = {"model", "revision", "tokenizer", "chat_template", "train_data", "eval_data"}
+LOCATIONS |= Columns.model_fields.keys()
 _LIBRARIES = (
     "isotrain",
     "torch",
@@ -80,14 +80,14 @@ class RunRecord(BaseModel):
     """For a run with --exact, the checksum of each file of exported weights."""
 
     def compute_fingerprint(self) -> str:
-        binding = self.recipe.model_dump(exclude=_LOCATIONS | RESUMABLE_CHANGES)
+        binding = self.recipe.model_dump(exclude=LOCATIONS | RESUMABLE_CHANGES)
         return digest([binding, self.fingerprints])
 
     def differences(self, new: "RunRecord", form: str = WAS_NOW) -> dict[str, str]:
         """Describe each difference in `new`, by name. `form` takes a label and both values."""
-        current = new.recipe.model_dump(exclude=_LOCATIONS)
+        current = new.recipe.model_dump(exclude=LOCATIONS)
         # A recipe leaves out some settings when they are not set.
-        left_out = self.recipe.model_dump(exclude=_LOCATIONS).keys() - current.keys()
+        left_out = self.recipe.model_dump(exclude=LOCATIONS).keys() - current.keys()
         current |= dict.fromkeys(sorted(left_out & type(new.recipe).model_fields.keys()))
         # A setting that this run doesn't have is compared only if the user gave it.
         known = self.recipe.model_fields_set | (current.keys() - new.defaulted)

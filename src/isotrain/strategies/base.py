@@ -48,6 +48,8 @@ class Strategy(ABC):
     """Whether workers must all run the same number of forward and backward passes."""
     shards_weights: ClassVar[bool] = False
     """Whether a weight is whole only while its module runs."""
+    replicates_state: ClassVar[bool] = False
+    """Whether every worker holds, and so restores, all the weights and the optimiser's state."""
     objective: Objective
 
     @classmethod  # noqa: B027

@@ -22,6 +22,7 @@ class Replicated(Strategy):
     """
 
     lockstep = False
+    replicates_state = True
 
     def __init__(self, setup: Setup) -> None:
         self.objective = setup.build()
