@@ -54,6 +54,6 @@ class TensorBoard:
 
     def _write(self, record: Mapping[str, Any]) -> None:
         for name, value in record.items():
-            if name != "step" and value is not None:
+            if name != "step" and isinstance(value, int | float):
                 tag = name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}"
                 self._writer.add_scalar(tag, value, record["step"])
