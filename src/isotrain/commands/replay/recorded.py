@@ -64,7 +64,7 @@ class RecordedRun:
             )
         # What isotrain chose is left out, so that it is chosen in the same way again.
         chosen = Recipe.model_fields.keys() - self.record.defaulted - _EVALUATION
-        given = {name: getattr(recipe, name) for name in chosen} | {"task": recipe.task}
+        given = {name: getattr(recipe, name) for name in chosen}
         if recipe.device_type == "cpu":
             given["device"] = "cpu"
             if layout and recipe.exact:
@@ -74,11 +74,11 @@ class RecordedRun:
         return load_options(TrainOptions, None, given)
 
     def require_same_inputs(self, now: RunRecord) -> None:
-        for name, subject in (("model", "weights"), ("train_data", "examples")):
+        for name, verb in (("model", "is not the model"), ("train_data", "doesn't give the rows")):
             if now.fingerprints[name] != self.record.fingerprints[name]:
                 raise InputError(
-                    f"{flag(name)} {getattr(now.recipe, name)} gives other {subject} than the run "
-                    "had, so its steps can't be taken again."
+                    f"{flag(name)} {getattr(now.recipe, name)} {verb} that the run had, so its "
+                    "steps can't be taken again."
                 )
 
     @contextmanager

@@ -45,8 +45,8 @@ def judge(
         if reason := _why_masks_differ(record, layout, replayed):
             verdict = "not comparable"
             notes.append(
-                f"{reason}, so dropout drew other masks. That explains the difference, which is no "
-                "sign of a fault. The rows are the step's, and their losses are this replay's."
+                f"{reason}, so dropout may have drawn other masks, and the difference is no sign "
+                "of a fault. The rows are the step's, and their losses are this replay's."
             )
         else:
             verdict = "different"
