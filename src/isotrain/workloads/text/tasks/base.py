@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor
+from torch.nn.functional import nll_loss
 
 from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Tally, TokenCache
@@ -235,6 +236,13 @@ def logits_of(model: Any, batch: Batch, device: torch.device | None = None) -> T
         inputs["use_cache"] = False
     logits: Tensor = model(**inputs).logits
     return logits.float()
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed cross-entropy of padded rows, and each row's part of it, without a gradient."""
+    scores, wanted = logits.flatten(0, 1).log_softmax(-1), targets.flatten()
+    each = nll_loss(scores.detach(), wanted, reduction="none")
+    return nll_loss(scores, wanted, reduction="sum"), each.view(len(logits), -1).sum(1)
 
 
 def is_language_model(config: Any) -> bool:

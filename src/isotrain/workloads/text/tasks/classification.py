@@ -86,9 +86,10 @@ class Classification(LabelledTask, SequenceTask):
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         logits, targets = logits_of(model, batch), batch["labels"]
-        loss = (cross_entropy(logits, targets, reduction="none") * batch["weights"]).sum()
+        losses = cross_entropy(logits, targets, reduction="none") * batch["weights"]
+        loss = losses.sum()
         if model.training:
-            return LossOutput(loss)
+            return LossOutput(loss, row_losses=losses.detach())
         return LossOutput(loss, outputs={"pairs": torch.stack([targets, logits.argmax(-1)], dim=1)})
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:

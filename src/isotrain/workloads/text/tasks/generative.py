@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import cross_entropy
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
@@ -27,6 +26,7 @@ from isotrain.workloads.text.tasks.base import (
     logits_of,
     pad,
     position_limit,
+    token_losses,
 )
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 
@@ -89,19 +89,24 @@ class GenerativeTask(PredictingTask):
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         # No mask is needed: padding is on the right, and tokens attend only to earlier ones.
-        inputs = {"input_ids": batch["input_ids"]}
+        ids = batch["input_ids"]
+        inputs = {"input_ids": ids}
         next_token_loss, packer = next_token_loss_of(model), packer_of(model)
         if next_token_loss is None:
-            logits = logits_of(model, inputs).flatten(0, 1)
-            targets = batch["targets"].new_full((len(logits),), IGNORED)
+            targets = batch["targets"].new_full((ids.numel(),), IGNORED)
             targets.index_copy_(0, batch["supervised"], batch["targets"])
-            return LossOutput(cross_entropy(logits, targets, reduction="sum"))
+            loss, row_losses = token_losses(logits_of(model, inputs), targets)
+            return LossOutput(loss, row_losses=row_losses if model.training else None)
         if packer is None:
             states = next_token_loss.body(**inputs, use_cache=False).last_hidden_state
             states = states.flatten(0, 1).index_select(0, batch["supervised"])
         else:
             states = packer.hidden_states(batch).index_select(0, batch["supervised_when_packed"])
-        return LossOutput(next_token_loss(states, batch["targets"]))
+        loss, parts = next_token_loss.with_parts(states, batch["targets"])
+        if not model.training:
+            return LossOutput(loss)
+        padded = parts.new_zeros(ids.numel()).index_copy_(0, batch["supervised"], parts)
+        return LossOutput(loss, row_losses=padded.view_as(ids).sum(1))
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         perplexity = math.exp(evaluation.loss) if evaluation.loss < 700 else math.inf

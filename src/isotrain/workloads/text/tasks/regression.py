@@ -95,9 +95,10 @@ class Regression(SequenceTask):
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         predicted, targets = logits_of(model, batch).squeeze(-1), batch["labels"]
-        loss = (predicted - targets).square().sum()
+        losses = (predicted - targets).square()
+        loss = losses.sum()
         if model.training:
-            return LossOutput(loss)
+            return LossOutput(loss, row_losses=losses.detach())
         return LossOutput(loss, outputs={"pairs": torch.stack([targets, predicted], dim=1)})
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:

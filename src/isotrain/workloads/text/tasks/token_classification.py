@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 import torch
-from torch.nn.functional import cross_entropy
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
@@ -20,7 +19,7 @@ from isotrain.errors import InputError
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks import labels
-from isotrain.workloads.text.tasks.base import IGNORED, Batch, Encoder, logits_of, pad
+from isotrain.workloads.text.tasks.base import IGNORED, Batch, Encoder, logits_of, pad, token_losses
 from isotrain.workloads.text.tasks.entities import TagScheme
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.labelled import LabelledTask
@@ -170,9 +169,9 @@ class TokenClassification(LabelledTask, PredictingTask):
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         logits, targets = logits_of(model, batch), batch["labels"]
-        loss = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+        loss, row_losses = token_losses(logits, targets)
         if model.training:
-            return LossOutput(loss)
+            return LossOutput(loss, row_losses=row_losses)
         tagged = targets != IGNORED
         pairs = torch.stack([targets, logits.argmax(-1)], dim=-1)[tagged]
         outputs = {"pairs": pairs, "words": tagged.sum(dim=1), "parts": batch["parts"]}
