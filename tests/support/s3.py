@@ -2,11 +2,14 @@
 
 import contextlib
 import logging
+import socket
+from unittest import mock
 
 import pytest
 import s3fs
 from moto.core.base_backend import BackendDict
-from moto.server import ThreadedMotoServer
+from moto.server import DomainDispatcherApplication, ThreadedMotoServer
+from werkzeug import Request, Response
 
 
 @contextlib.contextmanager
@@ -27,3 +30,31 @@ def bucket():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         s3fs.S3FileSystem().mkdir("bucket")
         yield "s3://bucket"
+
+
+@contextlib.contextmanager
+def intercepted(handle=lambda request, serve: serve()):
+    """The server answers with `handle(request, serve)`. Yields the (request, response) pairs."""
+    real, seen = DomainDispatcherApplication.__call__, []
+
+    def application(self, environ, start_response):
+        request = Request(environ, shallow=True, populate_request=False)
+
+        def serve():
+            return Response.from_app(lambda *call: real(self, *call), environ, buffered=True)
+
+        response = handle(request, serve)
+        seen.append((request, response))
+        return response(environ, start_response)
+
+    with mock.patch.object(DomainDispatcherApplication, "__call__", application):
+        yield seen
+
+
+def error(status, code):
+    return Response(f"<Error><Code>{code}</Code><Message>{code}</Message></Error>", status)
+
+
+def hang_up(request):
+    request.environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+    return Response()

@@ -4,34 +4,43 @@ import shutil
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from isotrain.errors import IsotrainError
 from isotrain.runs.record import LOGS
+from isotrain.runs.retrying import retried
 from isotrain.runs.storage import PARTIAL, Folder
 from isotrain.system.files import sync, writing
 from isotrain.system.scratch import scratch_folder
 
 
 def publish(destination: Folder, write: Callable[[Path], object]) -> None:
-    """Call `write` on a staging folder, then move it to `destination` once it is complete."""
-    if destination.local_path is None:
-        with scratch_folder() as staging:
-            with writing(staging):
-                write(staging)
-            destination.upload(staging, last="config.json")
-        return
-    staging = destination.local_path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
-    try:
+    """Call `write` on a staging folder, then move it to `destination` once it is complete.
+
+    After a storage error that may pass, `write` is called again on an empty folder.
+    """
+    if destination.local_path is not None:
         with writing(destination):
-            staging.mkdir(parents=True)
+            retried(partial(_publish_on_disk, destination.local_path, write))
+        return
+    with scratch_folder() as staging:
+        with writing(staging):
             write(staging)
-            for file in staging.iterdir():
-                # safetensors makes its files private, so others couldn't read a shared folder.
-                file.chmod(staging.stat().st_mode & 0o666)
-                sync(file)
-            destination.parent.remove(destination.name)
-            staging.rename(destination.local_path)
+        destination.upload(staging, last="config.json")
+
+
+def _publish_on_disk(destination: Path, write: Callable[[Path], object]) -> None:
+    staging = destination.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
+    try:
+        staging.mkdir(parents=True)
+        write(staging)
+        for file in staging.iterdir():
+            # safetensors makes its files private, so others couldn't read a shared folder.
+            file.chmod(staging.stat().st_mode & 0o666)
+            sync(file)
+        Folder(str(destination.parent)).remove(destination.name)
+        staging.rename(destination)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -31,7 +31,12 @@ _CODES = {
 # By name, because botocore and aiohttp are optional, and don't derive these from Python's own.
 _CLASSES = {
     *("ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError"),
-    *("ResponseParserError", "ClientConnectionError", "ClientPayloadError"),
+    *(
+        "ResponseParserError",
+        "ClientConnectionError",
+        "ClientPayloadError",
+        "FlexibleChecksumError",
+    ),
 }
 _jitter = random.SystemRandom()  # A draw from the global generator would change the training.
 

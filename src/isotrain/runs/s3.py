@@ -12,6 +12,8 @@ from isotrain.runs.retrying import retried, server_answer
 PROTOCOLS = ("s3", "s3a")
 _PART_BYTES = 16 << 20
 _MOST_PARTS = 10_000
+_SEND_SECONDS = 15.0
+_SLOWEST_BYTES_A_SECOND = 128 << 10
 
 
 def connect(url: str) -> tuple[Any, str]:
@@ -38,13 +40,13 @@ def upload(filesystem: Any, path: str, size: int, pieces: Iterable[bytes | memor
     call = partial(filesystem.call_s3, **_address(filesystem, path))
     parts = _regrouped(pieces, part_bytes(size))
     if size <= _PART_BYTES:
-        call("put_object", Body=b"".join(parts))
+        call("put_object", **_sending(b"".join(parts)))
         return
     call = partial(call, UploadId=call("create_multipart_upload")["UploadId"])
     try:
         sent = []
         for number, part in enumerate(parts, 1):
-            answer = retried(partial(call, "upload_part", PartNumber=number, Body=part))
+            answer = retried(partial(call, "upload_part", PartNumber=number, **_sending(part)))
             sent.append({"PartNumber": number, "ETag": answer["ETag"]})
         complete = partial(call, "complete_multipart_upload", MultipartUpload={"Parts": sent})
         retried(complete)
@@ -69,8 +71,8 @@ def replace_if(filesystem: Any, path: str, content: bytes | None, etag: str | No
     An `etag` of None stands for no object. Only reading it back tells whose write won, since a
     repeated request is refused if its first try went through.
     """
-    method = ("delete_object",) if content is None else ("put_object", {"Body": content})
-    call = partial(filesystem.call_s3, *method, **_address(filesystem, path))
+    method, body = ("delete_object", {}) if content is None else ("put_object", _sending(content))
+    call = partial(filesystem.call_s3, method, **body, **_address(filesystem, path))
     try:
         call(**{"IfMatch": etag} if etag else {"IfNoneMatch": "*"})
     except OSError as error:
@@ -79,6 +81,11 @@ def replace_if(filesystem: Any, path: str, content: bytes | None, etag: str | No
             call()
         elif status != 412 and code != "NoSuchKey":
             raise
+
+
+def _sending(body: bytes | bytearray) -> dict[str, Any]:
+    """The client limits its wait for an answer, but not for a server that has stopped reading."""
+    return {"Body": body, "timeout": _SEND_SECONDS + len(body) / _SLOWEST_BYTES_A_SECOND}
 
 
 def _address(filesystem: Any, path: str) -> dict[str, str]:
