@@ -2,8 +2,8 @@ import json
 from unittest import mock
 
 from isotrain import InputError
+from isotrain.commands import train as train_command
 from isotrain.engine import step
-from isotrain.workers.machine import Hardware
 from tests.support.runs import before_the_job, flags, invoke
 
 
@@ -26,6 +26,7 @@ def test_with_exact_every_layout_must_give_the_same_bytes(train):
     found = json.loads(invoke("verify", *flags(options), "--json").stdout)
     assert found["passed"]
     assert [trial["comparison"]["verdict"] for trial in found["trials"]] == ["identical"] * 3
+    assert found["trials"][1]["layout"] == "2 workers, fsdp"
 
 
 def test_control_dropout_that_depends_on_the_worker_fails(train, monkeypatch):
@@ -45,13 +46,13 @@ def test_a_mistake_in_the_recipe_is_bad_input(train):
 
 
 def test_a_layout_that_the_hardware_cannot_hold_is_not_tried(train, monkeypatch):
-    def two_gpus(wanted, workers_here):
-        if workers_here > 2:
+    def train_unless_sharded(options, *rest, real=train_command.train):
+        if options.strategy == "fsdp":
             raise InputError("Not enough GPUs")
-        return Hardware("cpu")
+        return real(options, *rest)
 
-    monkeypatch.setattr("isotrain.workers.local.local_hardware", two_gpus)
+    monkeypatch.setattr(train_command, "train", train_unless_sharded)
     done = invoke("verify", *flags(train.options("sft", exact=True, workers=2, steps=4)))
     assert done.exit_code == 0, done.output
-    assert "3 workers, ddp: Not enough GPUs" in done.stdout
+    assert "2 workers, fsdp: Not enough GPUs" in done.stdout
     assert "Every layout that was tried gave the same bytes" in done.stdout

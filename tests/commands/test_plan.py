@@ -99,10 +99,10 @@ def test_a_model_that_cant_be_quantised_is_not_sent_to_qlora(tmp_path):
         isotrain.plan(**options, lora_rank=16, quantize="nf4")
 
 
-def test_exact_runs_are_not_sent_to_fsdp(large):
-    alternatives = isotrain.plan(**large, exact=True).alternatives
-    assert alternatives
-    assert all(each.changes_model and "strategy" not in each.options for each in alternatives)
+def test_exact_runs_are_sent_to_fsdp(large):
+    first = isotrain.plan(**large, exact=True).alternatives[0]
+    assert (first.options["strategy"], first.changes_model) == ("fsdp", False)
+    assert isotrain.plan(**large | first.options, exact=True).fits
 
 
 def test_cpu_workers_share_the_machine(tiny):

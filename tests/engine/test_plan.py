@@ -49,6 +49,21 @@ def test_rows_are_sorted_and_the_count_is_a_multiple_of_the_minimum(lengths, bud
 
 
 @seeded
+@given(row_lengths, budgets, st.integers(1, 12), st.booleans())
+def test_exact_workers_take_one_workers_micro_batches_in_turn(lengths, budget, workers, packed):
+    sharing = Sharing(packed=packed, exact=True)
+    [alone] = plan(lengths, budget, 1, sharing)
+    assert sorted(place for each in alone for place in each.places) == list(range(len(lengths)))
+    assert len(alone) % budget.min_micro_batches == 0 or len(alone) == len(lengths)
+    for each in alone:
+        tokens = pass_tokens(np.array(lengths)[each.places], packed=packed)
+        assert tokens <= budget.tokens or len(each.places) == 1
+    expected = [(index, each.places.tolist()) for index, each in enumerate(alone)]
+    for rank, own in enumerate(plan(lengths, budget, workers, sharing)):
+        assert [(each.index, each.places.tolist()) for each in own] == expected[rank::workers]
+
+
+@seeded
 @given(row_lengths, budgets, st.integers(1, 12))
 def test_workers_share_the_same_micro_batches_evenly(lengths, budget, workers):
     costs = [piece.padded_tokens for piece in pieces_of(lengths, budget)]

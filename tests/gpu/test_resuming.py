@@ -25,7 +25,7 @@ EXACT = {"exact": True, "optimizer": "adamw", "learning_rate": 1e-3, "max_grad_n
 
 
 def figures(run):
-    return run.model_bytes, run.column("loss"), run.column("grad_norm")
+    return run.model_bytes, *map(run.column, ["loss", "grad_norm", "state_hash"])
 
 
 @pytest.mark.parametrize("changes", [{}, {"save_steps": 1}, {"strategy": "fsdp"}])
@@ -56,7 +56,7 @@ def test_a_killed_worker_restarts_and_gives_the_same_model(train, large, monkeyp
         ("sft", {"lora_rank": 2, "lora_dropout": 0.1}),
     ],
 )
-def test_exact_gives_the_same_bytes_again_after_a_resume_and_on_two_workers(
+def test_exact_gives_the_same_bytes_again_after_a_resume_and_on_other_layouts(
     train, large, task, changes
 ):
     options = large(task) | EXACT | changes | {"save_steps": 4}
@@ -65,6 +65,8 @@ def test_exact_gives_the_same_bytes_again_after_a_resume_and_on_two_workers(
     assert figures(train(task, **options)) == expected
     assert figures(train(task, **options, output_dir=rewind(run, 4).folder)) == expected
     assert figures(train(task, **options, workers=2)) == expected
+    sharded = {"workers": 3, "strategy": "fsdp", "output_dir": rewind(run, 4).folder}
+    assert figures(train(task, **options, **sharded)) == expected
 
 
 def test_a_run_moves_between_the_device_and_the_cpu(train):

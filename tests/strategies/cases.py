@@ -25,6 +25,7 @@ class Case:
     frozen_dtype: torch.dtype = torch.float32
     checkpointing: bool = False
     known_family: bool = False
+    exact: bool = False
     micro_batches: tuple[int, ...] = (5, 3, 4, 1)
     """How many each step has. One is fewer than the workers."""
     heads: tuple[int, ...] = (0,)
@@ -111,6 +112,27 @@ class Reentrant(Odd):
         return self.head(self.layers[2](self.layers[1](hidden)))
 
 
+class Mixer(nn.Linear):
+    def forward(self, hidden, skip):
+        skip = skip[0] if isinstance(skip, list) else skip
+        return super().forward(hidden * skip).tanh() + skip.sin() + 0.3 * skip
+
+
+class Skips(Odd):
+    """Every block uses one tensor three times, and its shards begin at odd places."""
+
+    def __init__(self, wrap=lambda skip: skip):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(VOCABULARY, 43), nn.Linear(43, 11)
+        self.layers, self.wrap = nn.ModuleList(Mixer(43, 43) for _ in range(3)), wrap
+
+    def forward(self, tokens, head):
+        hidden = skip = self.embedding(tokens)
+        for layer in self.layers:
+            hidden = layer(hidden, skip=self.wrap(skip))
+        return self.head(hidden)
+
+
 class Forked(nn.Module):
     """Two heads of one size, so that mixing up their gradients would raise no error."""
 
@@ -171,6 +193,16 @@ def lora():
     return get_peft_model(LlamaForSequenceClassification(config).bfloat16(), adapter)
 
 
+def bart():
+    """One table serves the encoder, the decoder and the output layer."""
+    from transformers import BartConfig, BartForConditionalGeneration
+
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 24}
+    sizes = {f"{side}coder_{name}": n for side in ("en", "de") for name, n in sizes.items()}
+    config = BartConfig(vocab_size=VOCABULARY, d_model=16, max_position_embeddings=20, **sizes)
+    return BartForConditionalGeneration(config)
+
+
 def language_model(model_type):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
@@ -198,6 +230,9 @@ MODELS = {
     **{name: partial(language_model, name) for name in ARCHITECTURES},
     "odd": Odd,
     "reentrant": Reentrant,
+    "skips": Skips,
+    "skips-in-a-list": lambda: Skips(lambda skip: [skip]),
+    "bart": bart,
     "gpt2": gpt2,
     "lora": lora,
     "forked": lambda: Forked(as_blocks=False),

@@ -55,16 +55,16 @@ def open_strategy(name, case):
         )
     )
     setup = Setup(build, rule, torch.device("cpu"), case.frozen_dtype)
-    return open_with_buckets(name, setup, case.bucket_elements)
+    return open_with_buckets(name, setup, case.bucket_elements, exact=case.exact)
 
 
-def open_with_buckets(name, setup, elements):
+def open_with_buckets(name, setup, elements, *, exact=False):
     """Tiny models need tiny buckets to take the paths that large ones do."""
     with (
         patch.dict(BUCKET_ELEMENTS, cpu=elements),
         patch.dict(buckets.BUCKET_ELEMENTS, cpu=elements),
     ):
-        return closing(strategy_class(name)(setup))
+        return closing(strategy_class(name, exact=exact)(setup))
 
 
 def train(name, case, *, stop=None, after=None):

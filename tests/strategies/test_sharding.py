@@ -10,8 +10,7 @@ from isotrain.config.recipe import Optimization
 from isotrain.errors import InputError
 from isotrain.strategies import strategy_class
 from isotrain.strategies.base import Setup
-from isotrain.strategies.blocks import find_blocks
-from isotrain.strategies.fsdp import copy_views
+from isotrain.strategies.blocks import copy_views, find_blocks
 from isotrain.strategies.objective import LossOutput, Objective
 from isotrain.strategies.optimizer import UpdateRule
 from tests.strategies import cases
@@ -36,7 +35,7 @@ def objective_of(model):
     return Objective(model, lambda model, batch, _: LossOutput(model(batch["inputs"]).sum()), None)
 
 
-def most_whole_layers(strategy):
+def most_whole_layers(strategy, exact):
     """How many layers' whole weights were in memory at once, while loading and while running."""
     storages, counts = weakref.WeakSet(), []
 
@@ -50,7 +49,7 @@ def most_whole_layers(strategy):
             note(parameter)
 
     setup = WatchedSetup(lambda: objective_of(Stack()), RULE, torch.device("cpu"))
-    with open_with_buckets(strategy, setup, elements=16) as opened:
+    with open_with_buckets(strategy, setup, elements=16, exact=exact) as opened:
         loading = max(counts)
         storages.clear()
         counts.clear()
@@ -65,10 +64,11 @@ def most_whole_layers(strategy):
 
 # Each of gloo's two threads can keep a finished collective's tensor for a moment.
 @pytest.mark.parametrize(
-    ("strategy", "allowed"), [("ddp", {6}), ("fsdp", {1}), ("zero3", {1, 2, 3})]
+    ("strategy", "exact", "allowed"),
+    [("ddp", False, {6}), ("fsdp", False, {1}), ("fsdp", True, {1}), ("zero3", False, {1, 2, 3})],
 )
-def test_layers_are_let_go_after_use_and_each_worker_saves_its_part(pool, strategy, allowed):
-    loading, running, saved = on_workers(pool, 2, lambda: most_whole_layers(strategy))
+def test_layers_are_let_go_after_use_and_each_worker_saves_its_part(pool, strategy, exact, allowed):
+    loading, running, saved = on_workers(pool, 2, lambda: most_whole_layers(strategy, exact))
     assert {loading, running} <= allowed
     assert saved == 3 * 6 * 8 * 8 // 2  # Half of the weights and of AdamW's two moments.
 

@@ -88,14 +88,13 @@ def verify(options: VerifyOptions, emit: Listener) -> Verification:
 
 
 def _other_layouts(given: _Layout, *, exact: bool) -> Iterator[_Layout]:
-    """Yield another worker count, then another strategy or, with `exact`, a third count."""
+    """Yield another worker count, then another strategy."""
     # A sharded model may not fit on one worker.
     fewer = 1 if given.strategy == "ddp" else given.workers - 1
     yield replace(given, workers=fewer if given.workers > 1 else 2)
-    if exact:
-        yield replace(given, workers=3 if given.workers < 3 else given.workers - 1)
-    elif given.strategy == "fsdp":
-        yield _Layout(max(given.workers, 2), "zero3" if find_spec("deepspeed") else "ddp")
+    if given.strategy == "fsdp":
+        has_zero = not exact and find_spec("deepspeed")
+        yield _Layout(max(given.workers, 2), "zero3" if has_zero else "ddp")
     else:
         yield _Layout(max(given.workers, 2), "fsdp")
 

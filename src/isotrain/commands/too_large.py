@@ -83,5 +83,5 @@ def _refusal(options: TrainOptions, launcher: Launcher, model: Source) -> str | 
 
 
 def _floor(count: Count, settings: Settings) -> int:
-    # Part of --exact's sums is never touched, so it may not take memory.
+    # --exact keeps no second copy of a sparse table's gradient.
     return sum(state_bytes(count, replace(settings, exact=False)).values())

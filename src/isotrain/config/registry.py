@@ -23,6 +23,9 @@ STRATEGIES = {
 }
 """The modules are under isotrain.strategies."""
 
+EXACT_STRATEGIES = {"ddp": "exact_ddp:ExactReplicated", "fsdp": "exact_fsdp:ExactSharded"}
+"""The forms that --exact uses."""
+
 TRACKERS = {"tensorboard": "tensorboard:TensorBoard"}
 """The modules are under isotrain.trackers."""
 

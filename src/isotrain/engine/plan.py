@@ -43,6 +43,8 @@ class Sharing:
     """The model skips padding, so under a free cut a pass costs only its real tokens."""
     lockstep: bool = False
     """Every worker must run the same number of passes."""
+    exact: bool = False
+    """The workers take the micro-batches in turn, which is the order of their sum."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,13 @@ def plan_step(
         filler = np.array([lengths.argmin()])
     else:
         budget = replace(budget, min_micro_batches=workers) if sharing.free_cut else budget
-        micro_batches = make_micro_batches(np.arange(len(lengths)), lengths, budget)
-        costs = [each.padded_tokens for each in micro_batches]
-        shares = [[(n, micro_batches[n].rows) for n in own] for own in deal(costs, workers)]
-        filler = micro_batches[-1].rows
+        pieces = cut_step(lengths, budget, sharing)
+        if sharing.exact:
+            dealt = [list(range(worker, len(pieces), workers)) for worker in range(workers)]
+        else:
+            dealt = deal([len(p) * max(1, int(lengths[p].max())) for p in pieces], workers)
+        shares = [[(n, pieces[n]) for n in own] for own in dealt]
+        filler = pieces[-1]
     most = max(map(len, shares)) if sharing.lockstep else 0
 
     def plan_share(share: list[tuple[int, Indices]]) -> list[PlannedPass]:
@@ -80,6 +85,22 @@ def plan_step(
         ]
 
     return [plan_share(share) for share in shares]
+
+
+def cut_step(lengths: Indices, budget: Budget, sharing: Sharing) -> list[Indices]:
+    """The places of each micro-batch's rows, in a cut that ignores the workers."""
+    if not (sharing.exact and sharing.packed):
+        return [each.rows for each in make_micro_batches(np.arange(len(lengths)), lengths, budget)]
+    # Workers wait for each other after every micro-batch, so these get equal shares of the tokens.
+    costs, unit = np.maximum(lengths, 1).tolist(), budget.min_micro_batches
+
+    def fits(count: int) -> bool:
+        shares = deal(costs, count)
+        return all(len(own) == 1 or lengths[own].sum() <= budget.tokens for own in shares)
+
+    counts = [*range(unit, len(costs), unit), len(costs)]
+    count = counts[bisect_left(counts, True, hi=len(counts) - 1, key=fits)]
+    return [np.array(own, np.int64) for own in deal(costs, count)]
 
 
 def pass_tokens(lengths: Indices, *, packed: bool) -> int:

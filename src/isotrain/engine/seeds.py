@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 NUMERICS_VERSION = 3
 """Increase it when micro-batching or any random draw changes. Older runs resume with a notice."""
+EXACT_NUMERICS_VERSION = NUMERICS_VERSION + 1
+"""That of exact runs, which also changes with the rounding of their sums."""
 
 
 def derive(*key: int | str) -> int:

@@ -2,8 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from isotrain.strategies.objective import LossOutput
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -24,6 +27,17 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
         for name, block in candidates.items()
         if (inside := _count_uses(block)) and all(uses[key] == inside[key] for key in inside)
     }
+
+
+def copy_views(_unit: nn.Module, _inputs: object, output: object) -> Any:
+    """Clone outputs that are views: an in-place write to a view would drop FSDP2's hook on it."""
+    if isinstance(output, LossOutput):
+        return output._replace(loss_sum=copy_views(_unit, _inputs, output.loss_sum))
+    if type(output) is tuple:
+        return tuple(copy_views(_unit, _inputs, item) for item in output)
+    if isinstance(output, Tensor) and output.requires_grad and output._base is not None:
+        return output.clone()
+    return output
 
 
 def _outermost(

@@ -18,6 +18,8 @@ _PLAIN_FUNCTIONS = ("isotrain.", "torch._functorch.")
 class Buckets:
     """Every worker sends every bucket once a step, in one order, whatever passes it ran."""
 
+    _sent_when_alone = False
+
     def __init__(self, parameters: Sequence[Tensor], gradients: Tensor) -> None:
         """`gradients` holds those of `parameters` end to end, in the order of sending."""
         limit = BUCKET_ELEMENTS["cpu" if gradients.is_cpu else "cuda"]
@@ -30,8 +32,9 @@ class Buckets:
             sizes[-1] += parameter.numel()
             self._bucket_of[id(parameter)] = len(sizes) - 1
             parameter.register_post_accumulate_grad_hook(self._on_gradient)
-        self._buckets = gradients.split(sizes) if sizes and group.world_size() > 1 else ()
-        self._sent: list[dist.Work] = []
+        sends = group.world_size() > 1 or self._sent_when_alone
+        self._buckets = gradients.split(sizes) if sizes and sends else ()
+        self._sent: list[dist.Work | None] = []
         self._awaited: list[set[int]] | None = None
         self._kept = 0
 
@@ -54,7 +57,7 @@ class Buckets:
     def wait(self) -> None:
         """End the step. On a GPU it is the stream that waits, and not the host."""
         self.send_rest()
-        for work in self._sent:
+        for work in filter(None, self._sent):
             work.wait()
         self._sent, self._kept = [], 0
 
@@ -70,7 +73,11 @@ class Buckets:
         return self._bucket_of.get(id(parameter), self._kept) < self._kept
 
     def _send_next(self) -> None:
-        self._sent.append(dist.all_reduce(self._buckets[len(self._sent)], async_op=True))
+        self._sent.append(self._send(len(self._sent)))
+
+    def _send(self, index: int) -> dist.Work | None:
+        work: dist.Work = dist.all_reduce(self._buckets[index], async_op=True)
+        return work
 
     def _on_gradient(self, parameter: Tensor) -> None:
         bucket = self._bucket_of[id(parameter)]

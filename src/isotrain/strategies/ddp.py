@@ -34,7 +34,7 @@ class Replicated(Strategy):
         self._optimizer = setup.rule.build(self.objective.model)
 
         parameters: list[Tensor] = list(self._parameters.values())
-        sparse = {table.weight for table in _make_embeddings_sparse(self.objective, setup.device)}
+        sparse = self._sparse_tables(setup.device)
         tables = [p for p in parameters if p in sparse]
         # A backward pass finishes the gradients in about this order.
         self._dense = [p for p in reversed(parameters) if p not in sparse]
@@ -88,7 +88,7 @@ class Replicated(Strategy):
             if not flags.all()
         }
         totals, gradients = self._sum_over_workers(totals, looked_up)
-        norm = self._divide_and_clip(list(gradients.values()), divisor)
+        norm = self._rule.divide_and_clip(list(gradients.values()), divisor, self._norm)
         for table, rows in looked_up.items():
             if gradients[table] is not self._views[table]:
                 self._views[table].index_copy_(0, rows, gradients[table])
@@ -114,6 +114,9 @@ class Replicated(Strategy):
     def _whole(self) -> list[Shard]:
         return [Shard(name, tuple(p.shape), 0, p) for name, p in self._parameters.items()]
 
+    def _sparse_tables(self, device: torch.device) -> set[Tensor]:
+        return {table.weight for table in make_embeddings_sparse(self.objective, device)}
+
     def _prepare_sum(self) -> None:
         size = sum(parameter.numel() for parameter in self._dense)
         self._buckets = Buckets(self._dense, self._gradients[:size])
@@ -131,15 +134,8 @@ class Replicated(Strategy):
         self._buckets.wait()
         return totals, gradients
 
-    def _divide_and_clip(self, gradients: list[Tensor], divisor: float) -> Tensor:
-        if divisor != 1:
-            torch._foreach_div_(gradients, divisor)
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if self._rule.recipe.max_grad_norm:
-            factor = self._rule.clip_factor(norm)
-            if not factor.is_cpu or factor != 1:  # On a GPU, the comparison would force a sync.
-                torch._foreach_mul_(gradients, factor)
-        return norm
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(gradients)
 
     def _clear_gradients(self) -> None:
         self._gradients.zero_()
@@ -147,7 +143,7 @@ class Replicated(Strategy):
             parameter.grad = view
 
 
-def _make_embeddings_sparse(model: nn.Module, device: torch.device) -> list[nn.Embedding]:
+def make_embeddings_sparse(model: nn.Module, device: torch.device) -> list[nn.Embedding]:
     """Use sparse gradients, to avoid zeroing and adding a whole table for every micro-batch."""
     # Only in transformers' models: other code may read a table's gradient and expect it dense.
     owners = [m for m in model.modules() if type(m).__module__.startswith("transformers.")]

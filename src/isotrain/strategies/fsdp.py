@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from isotrain.errors import InputError
 from isotrain.runs.state import SavedState, StateShare
 from isotrain.strategies.base import Setup, Strategy, uncached_casts
-from isotrain.strategies.blocks import find_blocks
+from isotrain.strategies.blocks import copy_views, find_blocks
 from isotrain.strategies.half_gathers import gather_matrices_in
 from isotrain.strategies.lockstep import ModuleOrder, require_same_gradients
 from isotrain.strategies.objective import LossOutput, PassInfo
@@ -28,6 +28,7 @@ class FullySharded(Strategy):
     """Each block is gathered only while it runs. The rest, such as embeddings, is one FSDP unit."""
 
     lockstep = shards_weights = True
+    _optimizer_class = ShardOptimizer
 
     def __init__(self, setup: Setup) -> None:
         self._rule = setup.rule
@@ -44,9 +45,7 @@ class FullySharded(Strategy):
                     gather_matrices_in(self.objective.autocast, block)
 
             self._parameters = trainable_parameters(self.objective.model)
-            self._optimizer = ShardOptimizer(
-                setup.rule, [_own_rows(name, p) for name, p in self._parameters.items()]
-            )
+            self._optimizer = self._optimizer_class(setup.rule, self._shards())
             self._order = ModuleOrder(blocks)
             self._gathered_names: dict[Tensor, str] = {}
             for name, block in {"": self.objective.model, **blocks}.items():
@@ -96,6 +95,9 @@ class FullySharded(Strategy):
             del self.objective, self._parameters, self._optimizer, self._gathered_names
             process.free_memory(self._device)
 
+    def _shards(self) -> list[Shard]:
+        return [_own_rows(name, parameter) for name, parameter in self._parameters.items()]
+
 
 def _shard(units: list[nn.Module], setup: Setup) -> None:
     """Load and shard one unit at a time, so only one is ever unsharded. The last is the root."""
@@ -128,17 +130,6 @@ def _frozen_scalars(model: nn.Module) -> set[nn.Parameter]:
                 f"(1,), use --freeze {name}, or use --strategy zero3."
             )
     return {parameter for parameter in model.parameters() if parameter.ndim == 0}
-
-
-def copy_views(_unit: nn.Module, _inputs: object, output: object) -> Any:
-    """Clone outputs that are views: an in-place write to a view would drop FSDP2's hook on it."""
-    if isinstance(output, LossOutput):
-        return output._replace(loss_sum=copy_views(_unit, _inputs, output.loss_sum))
-    if type(output) is tuple:
-        return tuple(copy_views(_unit, _inputs, item) for item in output)
-    if isinstance(output, Tensor) and output.requires_grad and output._base is not None:
-        return output.clone()
-    return output
 
 
 def _learn_gathered_names(

@@ -1,6 +1,6 @@
 """The optimiser and the clipping rule that every strategy applies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,19 @@ class UpdateRule:
         if self.recipe.optimizer == "sgd":
             return torch.optim.SGD(groups, lr=0.0, fused=True)
         return torch.optim.AdamW(groups, lr=0.0, fused=True)
+
+    def divide_and_clip(
+        self, gradients: list[Tensor], divisor: float, measure: Callable[[list[Tensor]], Tensor]
+    ) -> Tensor:
+        """Returns the norm before clipping, which `measure` finds."""
+        if gradients and divisor != 1:
+            torch._foreach_div_(gradients, divisor)
+        norm = measure(gradients)
+        if gradients and self.recipe.max_grad_norm:
+            factor = self.clip_factor(norm)
+            if not factor.is_cpu or factor != 1:  # On a GPU, the comparison would force a sync.
+                torch._foreach_mul_(gradients, factor)
+        return norm
 
     def clip_factor(self, norm: Tensor) -> Tensor:
         """What `torch.nn.utils.clip_grad_norm_` multiplies gradients by."""

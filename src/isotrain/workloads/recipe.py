@@ -6,7 +6,7 @@ from typing import TypeVar
 from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.config.recipe import CustomSettings, Recipe
 from isotrain.config.resolved import FIXED_CUT_TOKENS, CustomRecipe, TextRecipe
-from isotrain.engine.seeds import NUMERICS_VERSION
+from isotrain.engine.seeds import EXACT_NUMERICS_VERSION, NUMERICS_VERSION
 from isotrain.errors import counted
 from isotrain.runs.record import READING_VERSION, RunRecord, library_versions
 from isotrain.workers.machine import Hardware
@@ -71,7 +71,7 @@ def make_record(
         "best_metric": best_metric and best_metric.removeprefix("eval_"),
         "eval_steps": options.eval_steps if best_metric else None,
         "device_type": device,
-        "numerics_version": NUMERICS_VERSION,
+        "numerics_version": EXACT_NUMERICS_VERSION if options.exact else NUMERICS_VERSION,
     }
     built_in = isinstance(options, TrainOptions)
     given = dict(options.only(Recipe) if built_in else options.only(CustomSettings))

@@ -10,7 +10,7 @@ from torch import nn
 from isotrain.config.resolved import ResolvedRecipe
 from isotrain.engine.feed import Examples, Feed
 from isotrain.engine.order import RowOrder
-from isotrain.engine.plan import Budget, Sharing, make_micro_batches
+from isotrain.engine.plan import Budget, Sharing, cut_step
 from isotrain.engine.schedule import Schedule
 from isotrain.engine.seeds import draws_random_numbers, generators_restored, seed_everything
 from isotrain.engine.step import Stepper
@@ -84,9 +84,9 @@ def open_stepper(
         else:
             tokens = execution.pass_tokens or recipe.micro_batch_tokens or traits.fitting_tokens
             budget = Budget(min(filter(None, group.gather(tokens))))
-        _warn_of_idle_workers(examples, order, budget if fixed_cut else None, announce)
+        sharing = Sharing(not fixed_cut, traits.packed, strategy.lockstep, recipe.exact)
+        _warn_of_idle_workers(examples, order, budget, sharing, announce)
 
-        sharing = Sharing(not fixed_cut, traits.packed, strategy.lockstep)
         loaders, last = workload.loader_processes, record.total_steps
         feed = Feed(examples, order, recipe.seed, budget, device, sharing, loaders, last)
         cleanup.enter_context(closing(feed))
@@ -109,14 +109,14 @@ def _why_the_cut_is_fixed(
 
 
 def _warn_of_idle_workers(
-    examples: Examples, order: RowOrder, fixed: Budget | None, emit: Listener
+    examples: Examples, order: RowOrder, budget: Budget, sharing: Sharing, emit: Listener
 ) -> None:
     workers, rows = group.world_size(), min(order.global_batch_size, order.rows)
     fewest, unit, settings = rows, "rows", ["--global-batch-size"] * (rows < workers)
-    if fixed and workers > 1:
+    if not sharing.free_cut and workers > 1:
         full_steps = max(1, order.rows // order.global_batch_size)
         steps = map(order.rows_of, range(1, min(full_steps, _STEPS_SAMPLED_FOR_IDLING) + 1))
-        fewest = min(len(make_micro_batches(each, examples.lengths(each), fixed)) for each in steps)
+        fewest = min(len(cut_step(examples.lengths(each), budget, sharing)) for each in steps)
         unit, settings = "micro-batches", [*settings, "--min-micro-batches"]
     if fewest < workers:
         emit(

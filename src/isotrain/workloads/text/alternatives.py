@@ -63,7 +63,7 @@ def _layouts(forecaster: Forecaster, options: TrainOptions, workers: int) -> Ite
     if recomputes and not options.gradient_checkpointing:
         passes.append(passes[-1] | {"gradient_checkpointing": True})
     strategies: list[Changes] = [{}]
-    if workers > 1 and options.strategy != "fsdp" and not options.exact:
+    if workers > 1 and options.strategy != "fsdp":
         strategies.append({"strategy": "fsdp"})
     for changes in passes:
         for strategy in strategies:

@@ -110,10 +110,12 @@ def state_bytes(count: Count, settings: Settings) -> dict[str, int]:
     def share(size: float, sharded: bool) -> int:
         return math.ceil(size / settings.workers if sharded else size)
 
+    gradients = share(fp32, sharding.gradients)
+    if settings.exact and not sharding.gradients:
+        gradients += share(fp32, True)  # A micro-batch's gradient, and a share of the step's sum.
     return {
         "weights": share(count.size(settings), sharding.weights),
-        # --exact sums the gradients in 64-bit integers as well.
-        "gradients": share(fp32 * (3 if settings.exact else 1), sharding.gradients),
+        "gradients": gradients,
         "optimizer": share(2 * fp32 if settings.optimizer == "adamw" else 0, sharding.optimizer),
     }
 

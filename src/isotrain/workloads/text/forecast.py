@@ -125,7 +125,9 @@ class Forecaster:
         """How the workers would cut their steps into passes."""
         model, weights, packed = self.outline(options)
         if tokens := self.fixed_tokens(options):
-            return Budget(tokens, options.min_micro_batches), Sharing(packed=packed)
+            return Budget(tokens, options.min_micro_batches), Sharing(
+                packed=packed, exact=options.exact
+            )
         if (tokens := options.micro_batch_tokens) is None:
             fixed = fixed_bytes(weights, settings)
             free = available - _runtime(settings, fixed) - fixed
