@@ -115,6 +115,16 @@ def test_a_resume_warns_of_other_threads_hardware_and_versions(train, capsys):
         assert cause in warning
 
 
+def test_a_run_from_before_the_ordered_sum_resumes_with_a_notice(train, capsys):
+    run = rewind(train("classification", **RECIPE, save_steps=6), 6)
+    record = run.record
+    record["recipe"]["numerics_version"] = 3
+    (run.folder / "run.json").write_text(json.dumps(record))
+    train("classification", **RECIPE, output_dir=run.folder)
+    assert "was 3, now 4. The rows and dropout's masks are the same" in capsys.readouterr().err
+    assert run.record["layouts"][1]["first_step"] == 7
+
+
 def test_zero_is_refused(train):
     with pytest.raises(InputError, match="--exact needs --strategy ddp or fsdp"):
         train("classification", exact=True, strategy="zero2")

@@ -12,6 +12,10 @@ RESUMABLE_CHANGES = CUT_SETTINGS | {"numerics_version"}
 
 WAS_NOW = "{} was {}, now {}"
 OTHER_MASKS = "The rows are the same, but dropout draws other masks from here on."
+_OTHER_ROUNDING = (
+    "The rows and dropout's masks are the same, but sums round differently from here on, so the "
+    "weights will not have the bytes of an unbroken run."
+)
 
 
 def changed_settings(
@@ -36,4 +40,6 @@ def check_resume(changes: Mapping[str, str], holder: object, remedy: str) -> lis
             f"{holder} holds a run with other settings:\n{lines}To resume it, use the earlier "
             f"values. To train with the new ones, {remedy}."
         )
-    return [f"{line}. {OTHER_MASKS}" for line in changes.values()]
+    # From 3 to 4, only the sums of exact runs changed.
+    only_sums = WAS_NOW.format("numerics_version", 3, 4)
+    return [f"{c}. {_OTHER_ROUNDING if c == only_sums else OTHER_MASKS}" for c in changes.values()]

@@ -24,7 +24,9 @@ ALIGNMENT = 64
 are left over at a tensor's ends differently, so those must be the same ones on every layout."""
 
 
-def refusing_running_statistics(setup: Setup) -> Setup:
+def prepared(setup: Setup) -> Setup:
+    """Has the model checked and its embeddings made sparse, before FSDP2 changes its classes."""
+
     def build() -> Objective:
         objective = setup.build()
         for name, module in objective.model.named_modules():
@@ -33,6 +35,7 @@ def refusing_running_statistics(setup: Setup) -> Setup:
                     f"--exact can't train this model: the running statistics of {name} depend on "
                     "which micro-batches a worker sees. Use a norm without them, or drop --exact."
                 )
+        make_embeddings_sparse(objective, setup.device)
         return objective
 
     return replace(setup, build=build)
@@ -56,9 +59,10 @@ def deterministic_kernels() -> Iterator[None]:
 
 
 def sparse_tables(model: nn.Module, device: torch.device) -> set[Tensor]:
-    """Make embeddings sparse as ddp does. Returns their weights, except those that are tied."""
+    """The weights of a CPU's sparse embeddings, except those that are tied."""
     uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
-    return {t.weight for t in make_embeddings_sparse(model, device) if uses[t.weight] == 1}
+    tables = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.sparse]
+    return {table for table in tables if device.type == "cpu" and uses[table] == 1}
 
 
 def group_gradients_by_block(model: nn.Module) -> None:

@@ -28,7 +28,7 @@ class ExactReplicated(Replicated):
         self._losses: list[Tensor] = []
         self._rounds_left = True
         self._looked_up: dict[Tensor, Tensor] = {}
-        super().__init__(exact.refusing_running_statistics(setup))
+        super().__init__(exact.prepared(setup))
         exact.group_gradients_by_block(self.objective.model)
         for block in find_blocks(self.objective.model).values():
             block.register_forward_hook(copy_views)  # As under fsdp: kernels depend on strides.

@@ -87,7 +87,7 @@ class ExactSharded(FullySharded):
     _optimizer: AlignedOptimizer
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(exact.refusing_running_statistics(setup))
+        super().__init__(exact.prepared(setup))
         model = self.objective.model
         tables = exact.sparse_tables(model, setup.device)
         self._tables = {name for name, p in self._parameters.items() if p in tables}
