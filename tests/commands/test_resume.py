@@ -18,7 +18,15 @@ from isotrain.commands import supervising
 from isotrain.config.registry import STRATEGIES
 from isotrain.runs import lock
 from isotrain.runs.storage import Folder
-from tests.support.runs import Run, assert_same_run, before_the_job, largest_difference, rewind
+from tests.support.runs import (
+    Run,
+    assert_same_run,
+    before_the_job,
+    interrupted_at,
+    largest_difference,
+    rewind,
+    wait_until,
+)
 from tests.support.tiny import make_rows, write_rows
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -377,3 +385,54 @@ def test_a_checkpoint_of_format_1_still_resumes(
     assert [use["first_step"] for use in run.record["layouts"]] == [1, 4]
     assert_same_run(run, finished, weights_within=None)
     assert largest_difference(run.weights, finished.weights) < 1e-5
+    manifests = [json.loads((run.checkpoint(n) / "manifest.json").read_text()) for n in (3, 6)]
+    assert [each["format_version"] for each in (*manifests, run.record)] == [1, 2, 2]
+
+
+def test_a_checkpoint_of_format_2_still_resumes(tmp_path, monkeypatch):
+    """Two workers saved it, with the recipe of format 1's fixture. Never regenerate it."""
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "copy"))
+    shutil.rmtree("run")
+    shutil.copytree(FIXTURE.with_name("format-2") / "run", "run")
+    isotrain.train("recipe.yaml", threads_per_worker=1, device="cpu")
+    run, finished = Run("run"), Run("finished")
+    assert [use["first_step"] for use in run.record["layouts"]] == [1, 4]
+    assert largest_difference(run.weights, finished.weights) < 1e-5
+
+
+def test_damage_to_a_checkpoint_of_format_1_is_still_found(tmp_path):
+    run = Run(shutil.copytree(FIXTURE / "run", tmp_path / "run"))
+    flip_a_bit(next(run.checkpoint(3).glob("*.safetensors")))
+    with pytest.raises(InputError, match="doesn't match its checksum"):
+        isotrain.export(run.checkpoint(3), tmp_path / "model")
+
+
+def test_an_export_reads_the_weights_once_and_passes_over_damaged_ones(options, tmp_path, capsys):
+    run, sizes = rewind(run_with(options), 4), []
+
+    def read(folder, name, start, stop, real=Folder.read_exactly):
+        sizes.append((stop - start) * (folder.name == "step-3" and start > 0))
+        return real(folder, name, start, stop)
+
+    (file,) = run.checkpoint(4).glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-20_000] + bytes(20_000))
+    with mock.patch.object(Folder, "read_exactly", read):
+        isotrain.export(run, tmp_path / "model")
+    assert f"{run.checkpoint(4)} is damaged" in capsys.readouterr().err
+    saved = {name: t for (name, part), t in run.state(3)[0].items() if part == "weight"}
+    exported = {name: t.flatten() for name, t in Run(tmp_path).weights.items()}
+    assert largest_difference(exported, saved) == 0
+    assert sum(sizes) == sum(tensor.nbytes for tensor in saved.values())
+
+
+def test_workers_whose_folder_another_run_has_taken_save_and_prune_nothing(options, monkeypatch):
+    run = Run(options["output_dir"])
+
+    def take_over(worker):
+        wait_until(lambda: run.saved_steps == [2])
+        Folder.at(run.folder).write_json("run.json", run.record | {"invocation": "another"})
+
+    before_the_job(monkeypatch, interrupted_at(4, take_over))
+    with pytest.raises(RunError, match="no longer holds the lock"):
+        run_with(options, save_steps=2, keep_checkpoints=1)
+    assert [path.name for path in run.folder.glob("checkpoints/*")] == ["step-2"]

@@ -1,13 +1,18 @@
+import hashlib
 import json
+import tracemalloc
 
 import pytest
 import safetensors.torch
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from isotrain.runs import slice_files, slices
+from isotrain import InputError
+from isotrain.runs import s3, slice_files, slices
 from isotrain.runs.checkpoints import Checkpoints, DamagedCheckpointError, EvaluationState, digest
 from isotrain.runs.state import Slice
 from isotrain.runs.storage import Folder
+from tests.support import llama_8b
 
 
 @pytest.fixture
@@ -77,3 +82,68 @@ def test_a_checkpoint_copied_from_another_run_is_not_used(checkpoints):
     save(checkpoints, 1)
     with pytest.raises(DamagedCheckpointError, match="different recipe"):
         Checkpoints(checkpoints.folder, "another").open(1)
+
+
+@pytest.mark.parametrize("workers", [1, 8, 64])
+def test_an_8b_checkpoint_is_four_files_a_worker_within_the_limits_of_s3(tmp_path, workers):
+    config = AutoConfig.from_pretrained(llama_8b.write_config(tmp_path / "model"))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    share = [
+        Slice(name, part, tuple(weights.shape), 0, weights.flatten().chunk(workers)[0])
+        for name, weights in model.named_parameters()
+        for part in ("weight", "exp_avg", "exp_avg_sq")
+    ]
+    sizes = [sum(s.values.nbytes for s in file) for file in slice_files.split_into_files(share)]
+    assert (len(sizes), sum(sizes)) == (4, 12 * llama_8b.WEIGHTS // workers)
+    assert {s3.part_bytes(size) for size in sizes} == {16 << 20}
+    assert max(sizes) / s3.part_bytes(max(sizes)) < 10_000
+    # safetensors refuses a header of 100 MB.
+    assert max(sizes) / slice_files.CHUNK_BYTES * slice_files.CHECKSUM_DIGITS < 10**6
+
+
+def test_the_largest_file_that_s3_takes_has_few_enough_parts():
+    largest = 5 * 2**40
+    assert largest / 10_000 <= s3.part_bytes(largest) <= 5 * 2**30
+
+
+def test_a_save_holds_no_file_in_memory(checkpoints):
+    pieces = [Slice(str(n), "weight", (1 << 22,), 0, torch.ones(1 << 22)) for n in range(4)]
+    tracemalloc.start()
+    save(checkpoints, 1, pieces)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+def test_damage_to_any_byte_of_a_file_is_found(checkpoints, monkeypatch):
+    monkeypatch.setattr(slice_files, "CHUNK_BYTES", 8)
+    checkpoint = save(checkpoints, 1, [Slice("a", "weight", (5,), 0, torch.rand(5))])
+    (path,) = checkpoint.folder.local_path.glob("*.safetensors")
+    content = path.read_bytes()
+    flipped = [content[:n] + bytes([byte ^ 1]) + content[n + 1 :] for n, byte in enumerate(content)]
+    for damaged in (*flipped, content[:-1], content + b" "):
+        path.write_bytes(damaged)
+        with pytest.raises(DamagedCheckpointError, match=path.name):
+            slices.SliceReader(checkpoint).read("a", "weight", 0, 5)
+
+
+def test_a_failed_save_spares_an_earlier_checkpoint_of_the_same_step(checkpoints):
+    checkpoint = save(checkpoints, 1, [Slice("a", "weight", (1,), 0, torch.ones(1))])
+    checkpoint.folder.write("another.safetensors", b"")
+    checkpoints.abandon(1)
+    assert set(checkpoint.folder.names()) == {"manifest.json", *checkpoint.files}
+
+
+def test_a_later_format_is_not_taken_for_damage_or_pruned(checkpoints):
+    """Every release checks a manifest's checksum in this way before it looks at the format."""
+    folder = save(checkpoints, 1).folder
+    manifest = json.loads(folder.read("manifest.json"))
+    checksum = manifest.pop("sha256")
+    assert checksum == hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    manifest["format_version"] += 1
+    folder.write_json("manifest.json", manifest | {"sha256": digest(manifest)})
+    save(checkpoints, 2)
+    with pytest.raises(InputError, match="Upgrade isotrain"):
+        checkpoints.prune(2, keep=2)
+    assert checkpoints.complete_steps() == [1, 2]
