@@ -42,10 +42,17 @@ def hold(
     return _Lease(folder, on_lost).held(emit)
 
 
-def require_held(folder: Folder, token: str) -> None:
-    """Raise LockLostError if the lease of `token` is over. A lock on a disk can't be taken."""
-    if folder.local_path is None and not _read(folder).names(token):
-        raise lost(folder)
+def require_held(folder: Folder, token: str, noted_in: str | None = None) -> None:
+    """Raise LockLostError unless the holder of `token` still has the folder.
+
+    A lock on a disk can't be taken from a live driver, but workers may outlive theirs. They give
+    the file in which each driver notes its token.
+    """
+    name = noted_in if folder.local_path is not None else LOCK
+    with suppress(FileNotFoundError):
+        if name is None or token.encode() in folder.read(name):
+            return
+    raise lost(folder)
 
 
 def lost(folder: Folder) -> LockLostError:
@@ -85,7 +92,7 @@ class _Seen(NamedTuple):
     etag: str | None = None
 
     def names(self, token: str) -> bool:
-        return f'"{token}"'.encode() in (self.content or b"")
+        return token.encode() in (self.content or b"")
 
     def describe_holder(self) -> str:
         with suppress(ValueError, KeyError, TypeError):

@@ -1,17 +1,18 @@
 """The checkpoints that a launched function reports. Each is complete once it has a manifest."""
 
-import hashlib
 import json
 import re
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from isotrain.errors import InputError, RunError
 from isotrain.events import Listener, Notice
+from isotrain.runs.retrying import retried
 from isotrain.runs.storage import PARTIAL, Folder
 from isotrain.system.files import sync, writing
 from isotrain.system.scratch import scratch_folder
@@ -39,8 +40,15 @@ class StoredCheckpoint:
 
 
 class Checkpoints:
-    def __init__(self, folder: Folder, keep: int | None, emit: Listener) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        keep: int | None,
+        emit: Listener,
+        require_lock: Callable[[], None] = lambda: None,
+    ) -> None:
         self._folder, self._keep, self._emit = folder, keep, emit
+        self._require_lock = require_lock
         self._notices: set[str] = set()
 
     def newest(self) -> StoredCheckpoint | None:
@@ -92,29 +100,41 @@ class Checkpoints:
             _upload({name: own[name] for name in own if owners[name] == group.rank()}, staging)
             return {name: _digest(own[name]) for name in repeated & own.keys()}
 
-        self._warn_of_conflicts(group.on_every_worker(upload), owners)
         sizes = {name: listings[rank][name][0] for name, rank in sorted(owners.items())}
-        group.on_first_worker(lambda: self._commit(staging, final, sizes, history))
+        try:
+            self._warn_of_conflicts(group.on_every_worker(upload), owners)
+            group.on_first_worker(lambda: self._commit(staging, final, sizes, history))
+        except RunError:
+            with suppress(RunError):
+                group.on_first_worker(self._remove_unfinished)
+            raise
         return final
 
     def _next_number(self) -> int:
+        self._remove_unfinished()
+        return max(self._numbers(), default=0) + 1
+
+    def _remove_unfinished(self) -> None:
+        self._require_lock()
         for name in self._folder.names():
             unfinished = _NAME.fullmatch(name) and not self._folder.local_path
             if name.startswith(PARTIAL) or (unfinished and not (self._folder / name).has(MANIFEST)):
                 self._folder.remove(name)
-        return max(self._numbers(), default=0) + 1
+                (self._folder / name).abort_uploads()
 
     def _commit(
         self, staging: Folder, final: Folder, sizes: dict[str, int], history: History
     ) -> None:
+        self._require_lock()
         staging.write(MANIFEST, json.dumps({"file_bytes": sizes, "history": history}).encode())
         if staging.local_path and final.local_path:
             with writing(final):
-                staging.local_path.rename(final.local_path)
+                retried(partial(staging.local_path.rename, final.local_path))
                 sync(final.local_path.parent)
         if self._keep:
             ours = [n for n in self._numbers() if (self._folder / _name(n)).has(MANIFEST)]
             for number in ours[: -self._keep]:
+                self._require_lock()
                 (self._folder / _name(number)).remove(MANIFEST)
                 self._folder.remove(_name(number))
 
@@ -170,5 +190,4 @@ def _upload(files: dict[str, Path], target: Folder) -> None:
 
 
 def _digest(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+    return Folder(str(file.parent)).sha256(file.name)
