@@ -24,13 +24,14 @@ from isotrain.system.memory import TRAINING_ADVICE
 from isotrain.system.signals import stopping_on_signals
 from isotrain.trackers import tracker_class
 from isotrain.workers.base import Launcher, Supervision
+from isotrain.workers.stalls import StalledError
 from isotrain.workloads.base import Preparation
 from isotrain.workloads.recipe import describe_plan
 from isotrain.workloads.stepping import Execution
 
 
 class Interrupts:
-    """The first signal during training saves a checkpoint and stops. Any other stops at once."""
+    """The first signal during training saves a checkpoint and stops. Ctrl-C then stops at once."""
 
     def __init__(self, emit: Listener) -> None:
         self.stop = threading.Event()
@@ -46,7 +47,7 @@ class Interrupts:
         if at_once:
             return False
         # Print from a thread, because the signal may have interrupted another print.
-        notice = Notice("Saving a checkpoint and stopping. Interrupt again to stop without one.")
+        notice = Notice("Saving a checkpoint and stopping. Press Ctrl-C to stop without one.")
         threading.Thread(target=self._emit, args=(notice,), daemon=True).start()
         return True
 
@@ -118,9 +119,10 @@ class Supervisor:
                     listen(Restarting(f"{error.problem} {smaller}"))
                 gc.collect()  # A worker in this process leaves its model in reference cycles.
         except WorkerLostError as error:
+            advice = "" if isinstance(error, StalledError) else f" {TRAINING_ADVICE}"
             raise WorkerLostError(
                 f"{error}\nRun the same command again to resume from the last checkpoint, or add "
-                f"--max-failures to restart automatically. {TRAINING_ADVICE}"
+                f"--max-failures to restart automatically.{advice}"
             ) from None
         finally:
             self.interrupts.training = False

@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,14 +14,17 @@ from isotrain.engine.evaluation import evaluate
 from isotrain.engine.feed import Feed
 from isotrain.engine.loop import Intervals, Loop
 from isotrain.engine.saving import Saver
+from isotrain.engine.speed import timing_passes
 from isotrain.engine.step_logger import StepLogger
 from isotrain.errors import StoppedError
 from isotrain.events import Notice, TrainingStarted
 from isotrain.runs.checkpoints import EvaluationState
 from isotrain.runs.metrics import MetricsLog
 from isotrain.runs.record import RunRecord, read_record
+from isotrain.runs.speeds import SpeedLog
 from isotrain.runs.storage import Folder
 from isotrain.strategies.base import Strategy
+from isotrain.system import progress
 from isotrain.system.memory import TRAINING_ADVICE, out_of_memory_explained
 from isotrain.workers import group
 from isotrain.workers.base import Worker
@@ -45,6 +49,8 @@ class TrainingJob:
         emit = worker.emit if worker.rank == 0 else lambda event: None
         record, workload, settings = self.record, self.workload, self.bookkeeping
         with ExitStack() as cleanup:
+            cleanup.enter_context(progress.during("starting"))
+            group.lift_timeout()
             cleanup.enter_context(out_of_memory_explained(TRAINING_ADVICE))
             require_shared(self.folder, self._written_by_this_driver, "--output-dir")
             stepper = cleanup.enter_context(
@@ -67,6 +73,15 @@ class TrainingJob:
             if (examples := workload.examples("eval_data")) is not None:
                 held_out = cleanup.enter_context(closing(feed.for_evaluation(examples)))
                 evaluator = partial(self._evaluate, strategy, held_out, worker)
+            timer = cleanup.enter_context(timing_passes(strategy, feed))
+            speeds = SpeedLog(self.folder, step + 1, emit)
+
+            def report(metrics: dict[str, Any], checkpoint: str | None) -> None:
+                found = group.gather(timer.speed())
+                if worker.rank == 0:
+                    speeds.write(found)
+                worker.report(metrics, checkpoint)
+
             eval_steps = settings.eval_steps or feed.stream.steps_per_epoch
             loop = Loop(
                 stepper,
@@ -76,7 +91,7 @@ class TrainingJob:
                 evaluator,
                 best,
                 worker.stop_requested,
-                worker.report,
+                report,
             )
             if any(group.gather(worker.stop_requested())):
                 raise StoppedError("Stopped before training began. Nothing was lost.")

@@ -34,6 +34,11 @@ class Placement(Options):
     cluster_timeout: float = option(
         120, "Seconds to wait for a Ray cluster to have room for the workers.", gt=0
     )
+    stall_timeout: float | None = option(
+        None,
+        "Seconds without progress before a worker counts as lost. Default: from the step time.",
+        ge=1,
+    )
 
     @property
     def worker_range(self) -> tuple[int, int]:
@@ -111,11 +116,6 @@ class Layout(Placement):
     compile: bool = option(False, "Compile the model's layers: a slower start, and faster steps.")
     max_failures: int = option(
         0, "Restart from the last checkpoint this many times when a worker is lost.", ge=0
-    )
-    stall_timeout: float | None = option(
-        None,
-        "Seconds without progress before a worker counts as lost. Default: from the step time.",
-        ge=1,
     )
 
     @model_validator(mode="after")

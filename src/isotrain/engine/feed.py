@@ -1,7 +1,7 @@
 """Read and collate the rows of one worker's passes, for training or for evaluation."""
 
 from collections import UserDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
@@ -17,6 +17,7 @@ from isotrain.engine.order import Draw, Indices, RowOrder, Stream
 from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step, split_pass
 from isotrain.engine.prefetch import Prefetcher
 from isotrain.engine.seeds import seed_everything
+from isotrain.system import progress
 from isotrain.workers import group
 
 _EVALUATION_WINDOW = 2048
@@ -74,6 +75,8 @@ class Feed:
         self._read = partial(read_batch, self.examples, self.seed)
         self._prefetcher = Prefetcher(self._read, self.loader_processes)
         self._next_step: int | None = None
+        self.on_pass: Callable[[PlannedPass], None] = lambda planned: None
+        """Called before each pass's rows are read."""
 
     def plan(self, step: int) -> list[PlannedPass]:
         """This worker's passes in `step`."""
@@ -92,6 +95,8 @@ class Feed:
             self._prefetcher.start(each.draw for later in steps for each in self.plan(later))
         self._next_step = None  # If the caller stops early, the next call restarts prefetching.
         for planned in self.plan(step):
+            progress.advance()
+            self.on_pass(planned)
             batch = self._prefetcher.take() if self.loader_processes else self._read(planned.draw)
             yield planned, batch if self.device.type == "cpu" else to_device(batch, self.device)
         self._next_step = step + 1

@@ -11,6 +11,7 @@ from isotrain.engine.step import Stepper, StopSaveRequest
 from isotrain.engine.step_logger import StepLogger
 from isotrain.errors import StoppedError
 from isotrain.runs.checkpoints import EvaluationState
+from isotrain.system import progress
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class Loop:
             step += 1
             overdue = time.monotonic() - self.saver.saved_at >= self.intervals.save_seconds
             request = StopSaveRequest(stop=self.stop_requested(), save=overdue)
-            pending = self.stepper.take(step, request)
-            state = self._after_step(step, state, self.logger.add(pending))
+            with progress.during("training"):
+                request = self.logger.add(self.stepper.take(step, request))
+            with progress.during("saving"):
+                state = self._after_step(step, state, request)
         self.saver.wait()
         self.report(self.logger.latest, self.saver.newest)
         return step, state
@@ -54,7 +57,8 @@ class Loop:
         if self.evaluate and (step % self.intervals.eval_steps == 0 or self._is_last(step, state)):
             # On a GPU, this step's requests arrive only with a flush.
             stop, overdue = map(max, request, self.logger.flush())
-            metrics = self.evaluate(step)
+            with progress.during("evaluating"):
+                metrics = self.evaluate(step)
             state = replace(state, evaluation_owed=metrics is None)
             if metrics is None:
                 stop = True

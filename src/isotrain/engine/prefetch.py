@@ -1,7 +1,10 @@
 """Read batches in other processes, ahead of the worker that needs them."""
 
+import os
 import pickle
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,4 +84,14 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _leave_interrupts_to_the_driver(_loader: int) -> None:
+    """The worker needs its batches until it has saved. Only its own SIGTERM ends a loader."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":  # Elsewhere, Python can't tell who sent a signal.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_on_sigterm_from, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_on_sigterm_from(worker: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != worker:
+        pass
+    os._exit(0)

@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
-Phase = Literal["starting", "training", "evaluating", "saving"]
+Phase = Literal["starting", "training", "evaluating", "saving", "running"]
+"""A worker is "running" while it is in a user's own function."""
 
 _STEPS_REMEMBERED = 100
 
 
 @dataclass
 class Progress:
-    phase: Phase = "starting"
+    phase: Phase | None = None
     count: int = 0
     step_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_STEPS_REMEMBERED))
 
@@ -29,8 +30,10 @@ def advance() -> None:
 
 @contextmanager
 def during(phase: Phase) -> Iterator[None]:
-    """Mark one step, evaluation or save."""
+    """Mark a piece of work. Each block of "training" is one step."""
     before, current.phase, began = current.phase, phase, time.monotonic()
+    if phase == "starting":
+        current.step_seconds.clear()  # They are another job's.
     advance()
     try:
         yield

@@ -10,13 +10,21 @@ from isotrain.errors import StoppedError
 
 @contextmanager
 def stopping_on_signals(advice: str, defer: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Raise StoppedError on a signal, unless `defer()` returns True: the block will stop itself."""
+    """Raise StoppedError on a signal, unless `defer()` returns True: the block will stop itself.
+
+    After the first signal, SIGTERM is ignored. Schedulers send it to every process and launchers
+    pass it on, so a second one would only cut short the save or the clean-up.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
-    def handle(_number: int, _frame: object) -> None:
-        if not defer():
+    signalled = False
+
+    def handle(number: int, _frame: object) -> None:
+        nonlocal signalled
+        repeated, signalled = signalled, True
+        if not (repeated and number == signal.SIGTERM) and not defer():
             raise KeyboardInterrupt  # A library's `except Exception` can't swallow this.
 
     previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}

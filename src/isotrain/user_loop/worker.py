@@ -12,6 +12,7 @@ from isotrain.errors import InputError, StoppedError, did_you_mean
 from isotrain.events import HistoryReplaced, Listener, Notice, Printed, Reported
 from isotrain.results import LaunchResult
 from isotrain.runs.storage import Folder
+from isotrain.system import progress
 from isotrain.system.scratch import scratch_folder
 from isotrain.user_loop.base import CurrentWorker, Location, plain_metrics
 from isotrain.user_loop.checkpoints import Checkpoints, History
@@ -39,6 +40,7 @@ class LaunchJob:
 
     def __call__(self, worker: Worker) -> LaunchResult:
         with ExitStack() as cleanup:
+            cleanup.enter_context(progress.during("running"))
             cleanup.enter_context(as_under_torchrun(worker))
             current = _LaunchedWorker(self, worker, cleanup)
             if self.folder_was_chosen:

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -12,6 +13,10 @@ from isotrain.system.failures import as_failure
 
 Value = TypeVar("Value")
 
+TIMEOUT = timedelta(days=7)
+"""For collectives whose workers are watched for stalls. torch's own limit can't tell a worker that
+is stuck from one that is copying or uploading, and names neither."""
+
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -19,6 +24,11 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def lift_timeout() -> None:
+    if world_size() > 1 and dist.group.WORLD is not None:
+        dist.group.WORLD.set_timeout(TIMEOUT)
 
 
 def sum_in_place(tensor: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """One worker, in the driver's own process: the quickest start, and a debugger works."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 
-from isotrain.events import Event
+from isotrain.events import Event, Listener, Notice
 from isotrain.system.failures import error_context
 from isotrain.workers.base import Item, Launcher, Load, Result, Supervision, Worker
+from isotrain.workers.heartbeat import heartbeat_seconds, repeating, take_heartbeat
 from isotrain.workers.machine import (
     Hardware,
     claim_device,
@@ -15,6 +18,7 @@ from isotrain.workers.machine import (
     threads_for,
     torch_threads,
 )
+from isotrain.workers.stalls import StallMonitor
 
 
 class InProcessLauncher(Launcher):
@@ -25,7 +29,11 @@ class InProcessLauncher(Launcher):
 
     def run(self, job: Callable[[Worker], Result], supervision: Supervision) -> Result:
         worker = DriverWorker(0, 1, self._device(), supervision)
-        with torch_threads(threads_for(self.placement, 1)), error_context("Worker 0"):
+        with (
+            torch_threads(threads_for(self.placement, 1)),
+            _stalls_announced(supervision.on_event),
+            error_context("Worker 0"),
+        ):
             return job(worker)
 
     def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:
@@ -40,6 +48,24 @@ class InProcessLauncher(Launcher):
 
     def _device(self) -> torch.device:
         return claim_device(self.hardware().device_type, 0)
+
+
+def _stalls_announced(emit: Listener) -> AbstractContextManager[None]:
+    """The user's own process is never ended: it may only be paused in a debugger."""
+    monitor, working = StallMonitor([0], None), threading.current_thread()
+    announced = None
+
+    def check() -> None:
+        nonlocal announced
+        heartbeat = take_heartbeat(working)
+        monitor.hear(0, heartbeat)
+        if (stall := monitor.check()) and announced != heartbeat.work_done:
+            announced = heartbeat.work_done
+            emit(
+                Notice(f"{stall}\nThe run goes on waiting. With --max-failures, it would restart.")
+            )
+
+    return repeating(check, heartbeat_seconds(None), "watchdog")
 
 
 class DriverWorker(Worker):

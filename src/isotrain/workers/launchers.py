@@ -19,12 +19,13 @@ def open_launcher(placement: Placement, *, restartable: bool = False) -> Launche
     """Choose the launcher for `placement`. Use it in a `with` block.
 
     If `restartable`, even one worker gets its own process, so that the driver survives its death.
+    So it does with a `stall_timeout`, since only another process can end a worker that is stuck.
     """
     if under_torchrun():
         name = "torchrun"
     elif placement.uses_ray:
         name = "ray"
-    elif placement.worker_range == (1, 1) and not restartable:
+    elif placement.worker_range == (1, 1) and not (restartable or placement.stall_timeout):
         name = "in-process"
     else:
         name = "local"

@@ -41,7 +41,7 @@ class LocalLauncher(Launcher):
         while True:
             try:
                 with self.worker_group(self._size, self.hardware().device_type) as group:
-                    return group.run(job, supervision, self._threads)
+                    return group.run(job, supervision, self._threads, self.placement.stall_timeout)
             except WorkerLostError as lost:
                 failures += 1
                 if failures > supervision.max_failures or supervision.stop.is_set():
@@ -53,7 +53,7 @@ class LocalLauncher(Launcher):
         # The launcher ends the group too, in case the caller abandons this iterator.
         with self._cleanup.enter_context(contextlib.ExitStack()) as stack:
             group = stack.enter_context(new_group)
-            yield from group.map(load, items, logs, self._threads)
+            yield from group.map(load, items, logs, self._threads, self.placement.stall_timeout)
 
     def worker_group(
         self, size: int, device_type: str

@@ -9,7 +9,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from datetime import timedelta
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,9 +26,8 @@ from isotrain.workers import group, machine
 from isotrain.workers.base import Item, Launcher, Load, Result, Supervision, Worker
 from isotrain.workers.in_process import DriverWorker
 from isotrain.workers.machine import Hardware
+from isotrain.workers.watchdog import Board, FolderBoard, watching_peers
 
-# The other workers wait for as long as the leader (rank 0) tokenises or exports.
-_CONTROL_TIMEOUT = timedelta(days=7)
 _ITEMS_PER_ROUND_PER_WORKER = 4
 
 
@@ -58,6 +57,7 @@ class TorchrunLauncher(Launcher):
         device_type = self.hardware().device_type
         self._device = machine.claim_device(device_type, int(os.environ.get("LOCAL_RANK", 0)))
         self._world = _world(device_type)
+        self._cleanup.enter_context(self._world.watched(self.placement.stall_timeout))
         threads = machine.threads_for(self.placement, self._workers_here)
         self._cleanup.enter_context(machine.torch_threads(threads))
         accelerate = machine.accelerate_environment(device_type)
@@ -150,9 +150,16 @@ class _World:
     def __init__(self, device_type: str) -> None:
         self.broken: IsotrainError | None = None
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        self._jobs = 0
+        self._jobs = self._watches = 0
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = PrefixStore(f"isotrain-{attempt}", self._open_store())
+        store = self._open_store()
+        self._store = PrefixStore(f"isotrain-{attempt}", store)
+        # A connection of its own, because a store's client serves one call at a time.
+        self._board: Board = (
+            FolderBoard(Path(store.path).with_name("isotrain-heartbeats"))
+            if isinstance(store, FileStore)
+            else self._store.clone()
+        )
         if not dist.is_initialized():
             dist.init_process_group(
                 machine.BACKENDS[device_type],
@@ -161,7 +168,14 @@ class _World:
                 world_size=self._size,
             )
             atexit.register(self._close)
-        self.control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+        # The other workers wait for as long as the leader (rank 0) tokenises or exports.
+        self.control = dist.new_group(backend="gloo", timeout=group.TIMEOUT)
+
+    def watched(self, timeout: float | None) -> AbstractContextManager[None]:
+        """Call this on all workers. In its block, a stall makes the process exit."""
+        self._watches += 1
+        name = f"heartbeat-{self._watches}"
+        return watching_peers(self._board, name, self._rank, self._size, timeout)
 
     def scatter(self, payloads: list[bytes] | None) -> bytes:
         box: list[Any] = [None]

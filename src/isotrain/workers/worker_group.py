@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ from isotrain.errors import IsotrainError, WorkerError, WorkerLostError
 from isotrain.system.failures import first_cause, grace_seconds, pickled
 from isotrain.workers.base import Item, Load, Result, Supervision, Worker
 from isotrain.workers.fork_server import ForkServer, describe_exit
+from isotrain.workers.heartbeat import Heartbeat, heartbeat_seconds
 from isotrain.workers.machine import LOOPBACK_COLLECTIVES, accelerate_environment
+from isotrain.workers.stalls import StalledError, StallMonitor
 from isotrain.workers.worker_process import WorkerSpec
 
 _POLL_SECONDS = 0.05
@@ -54,13 +57,19 @@ class WorkerGroup:
         self._scratch = Path(tempfile.mkdtemp(dir=server.scratch))
 
     def run(
-        self, job: Callable[[Worker], Result], supervision: Supervision, threads: int
+        self,
+        job: Callable[[Worker], Result],
+        supervision: Supervision,
+        threads: int,
+        stall_timeout: float | None = None,
     ) -> Result:
         results: dict[int, Result] = {}
         failures: list[IsotrainError] = []
         deadline, stopping = math.inf, False
         with self._closed_on_error():
-            self._begin("run", job, supervision.log_dir, threads, supervision.stop.is_set())
+            self._begin(
+                "run", job, supervision.log_dir, threads, stall_timeout, supervision.stop.is_set()
+            )
             while len(results) + len(failures) < self.size and time.monotonic() < deadline:
                 if supervision.stop.is_set() and not stopping:
                     stopping = True
@@ -71,7 +80,9 @@ class WorkerGroup:
                         supervision.on_event(pickle.loads(event))
                     case rank, "result", result:
                         results[rank] = pickle.loads(result)
-                    case _, "failure", failure:
+                        self._monitor.forget(rank)
+                    case rank, "failure", failure:
+                        self._monitor.forget(rank)
                         # Wait before raising: this may be a connection error caused by another
                         # worker's death, and `_receive` will then raise that death instead.
                         failures.append(failure)
@@ -84,7 +95,12 @@ class WorkerGroup:
         raise first_cause(failures)
 
     def map(
-        self, load: Load[Item, Result], items: Iterable[Item], log_dir: Path, threads: int
+        self,
+        load: Load[Item, Result],
+        items: Iterable[Item],
+        log_dir: Path,
+        threads: int,
+        stall_timeout: float | None = None,
     ) -> Iterator[Result]:
         source = iter(items)
         # Each worker first replies to `load`, so a failed load is seen even with no items.
@@ -92,7 +108,7 @@ class WorkerGroup:
         finished: dict[int | None, bytes] = {}
         sent = yielded = 0
         with self._closed_on_error():
-            self._begin("load", load, log_dir, threads)
+            self._begin("load", load, log_dir, threads, stall_timeout)
             while True:
                 room = self.size * _ITEMS_AHEAD_PER_WORKER - (sent - yielded)
                 for item in itertools.islice(source, room):
@@ -130,18 +146,28 @@ class WorkerGroup:
             raise
 
     def _begin(
-        self, kind: str, work: object, log_dir: Path, threads: int, stopped: bool = False
+        self,
+        kind: str,
+        work: object,
+        log_dir: Path,
+        threads: int,
+        stall_timeout: float | None,
+        stopped: bool = False,
     ) -> None:
         payload = pickled(work)
         log_dir.mkdir(parents=True, exist_ok=True)
-        specs = [self._spec(rank, log_dir, threads, stopped) for rank in range(self.size)]
+        self._monitor = StallMonitor(range(self.size), stall_timeout)
+        seconds = heartbeat_seconds(stall_timeout)
+        specs = [self._spec(rank, log_dir, threads, seconds, stopped) for rank in range(self.size)]
         for spec in specs[len(self._children) :]:
             self._children.append(_Child(spec, self._server, self._inbox))
         for child, spec in zip(self._children, specs, strict=True):
             child.log = spec.log
             child.send(kind, payload, spec)
 
-    def _spec(self, rank: int, log_dir: Path, threads: int, stopped: bool) -> WorkerSpec:
+    def _spec(
+        self, rank: int, log_dir: Path, threads: int, seconds: float, stopped: bool
+    ) -> WorkerSpec:
         environment = {
             **shared_environment(self.size, threads),
             **accelerate_environment(self.device_type),
@@ -153,6 +179,7 @@ class WorkerGroup:
             device_type=self.device_type,
             threads=threads,
             stopped=stopped,
+            heartbeat_seconds=seconds,
             log=log_dir.absolute() / f"worker-{rank}.log",
             store=self._scratch / "store",
             cwd=Path.cwd(),
@@ -161,7 +188,11 @@ class WorkerGroup:
         )
 
     def _receive(self) -> Message | None:
-        """The next message, or None after a short wait. Raises if a worker has died."""
+        """The next message, or None after a short wait. Raises if a worker has died or stalled."""
+        for rank, child in enumerate(self._children):
+            self._monitor.hear(rank, child.heartbeat)
+        if stall := self._monitor.check():
+            raise StalledError(stall)
         try:
             rank, kind, content = self._inbox.get(timeout=_POLL_SECONDS)
         except queue.Empty:
@@ -176,19 +207,23 @@ class _Child:
         self, spec: WorkerSpec, server: ForkServer, inbox: queue.SimpleQueue[Message]
     ) -> None:
         self.log = spec.log
+        self.heartbeat: Heartbeat | None = None
         self._connection, theirs = Pipe()
         with theirs:
             self.process = server.fork(theirs)
         self._reader = threading.Thread(target=self._read, args=(spec.rank, inbox), daemon=True)
         self._reader.start()
+        # A frozen worker reads nothing, and the driver must stay free to notice that.
+        self._sender = ThreadPoolExecutor(1)
 
     def send(self, kind: str, payload: bytes = b"", spec: WorkerSpec | None = None) -> None:
-        with contextlib.suppress(ConnectionError):  # The reader reports a dead worker.
-            self._connection.send((kind, payload, spec))
+        """A failure to send is ignored, because the reader reports a dead worker."""
+        self._sender.submit(self._connection.send, (kind, payload, spec))
 
     def wait(self) -> None:
         self.process.wait()
         self._reader.join(timeout=5)
+        self._sender.shutdown(cancel_futures=True)
         self._connection.close()
 
     def cause_of_death(self) -> str:
@@ -200,7 +235,10 @@ class _Child:
         try:
             while True:
                 kind, content = self._connection.recv()
-                inbox.put((rank, kind, content))
+                if kind == "heartbeat":
+                    self.heartbeat = content
+                else:
+                    inbox.put((rank, kind, content))
         except (EOFError, OSError):
             pass
         finally:

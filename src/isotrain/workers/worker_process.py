@@ -9,6 +9,7 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ import cloudpickle
 from isotrain.events import Event
 from isotrain.system.failures import as_failure
 from isotrain.workers.base import Worker
+from isotrain.workers.heartbeat import heartbeat_seconds, take_heartbeat
 from isotrain.workers.machine import BACKENDS, claim_device
 
 
@@ -33,6 +35,7 @@ class WorkerSpec:
     device_type: str
     threads: int
     stopped: bool
+    heartbeat_seconds: float
     log: Path
     store: Path
     """The file through which the workers find each other."""
@@ -54,6 +57,7 @@ class ChildWorker(Worker):
         )
         self._sending = threading.Lock()
         self._stop = False
+        self._heartbeat_seconds = heartbeat_seconds(None)
         self._terminated = False
         self._function: Callable[[Any], Any] | None = None
 
@@ -68,6 +72,7 @@ class ChildWorker(Worker):
         signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
         while True:
             kind, payload, spec = self._requests.get()
             try:
@@ -126,6 +131,11 @@ class ChildWorker(Worker):
         except ConnectionError:
             self._exit_with_driver()
 
+    def _send_heartbeats(self) -> None:
+        while True:
+            self._send("heartbeat", take_heartbeat(threading.main_thread()))
+            time.sleep(self._heartbeat_seconds)
+
     def _listen(self) -> None:
         try:
             # The parent ends with the driver. Without it, nothing would end this process.
@@ -136,7 +146,7 @@ class ChildWorker(Worker):
                         self._stop = True
                         continue
                     if spec:
-                        self._stop = spec.stopped
+                        self._stop, self._heartbeat_seconds = spec.stopped, spec.heartbeat_seconds
                     self._requests.put((kind, payload, spec))
         finally:
             self._exit_with_driver()

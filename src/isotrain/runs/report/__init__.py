@@ -8,6 +8,7 @@ from typing import Any
 from isotrain.runs.confusions import read_confusions
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import RunRecord, require_record
+from isotrain.runs.speeds import read_slow_workers
 from isotrain.runs.storage import Folder
 
 REPORT = "report.html"
@@ -50,6 +51,7 @@ def write_report(folders: Sequence[Folder], to: Folder) -> None:
         charts=_charts(runs),
         results=_side_by_side([run.record.metrics for run in runs]),
         recipe=_side_by_side([run.record.recipe.model_dump() for run in runs]),
+        slow=[(run, *found) for run in runs for found in read_slow_workers(run.folder)],
         classes=[(run, *found) for run in runs if (found := _classes(run))],
     )
     to.parent.write(to.name, page.encode(errors="replace"))

@@ -15,6 +15,7 @@ from isotrain.workers.ray.capacity import Slots, any_node_lost, live_nodes
 from isotrain.workers.ray.connection import fetch, on_node, worker_lost
 from isotrain.workers.ray.coordinator import ACTOR_OPTIONS, Coordinator
 from isotrain.workers.ray.spec import AttemptSpec
+from isotrain.workers.stalls import StalledError, StallMonitor
 
 _POLL_SECONDS = 0.1
 _HEARTBEAT_TIMEOUT_SECONDS = 15.0
@@ -36,6 +37,7 @@ class Attempt:
         self._results: dict[int, Any] = {}
         self._failures: dict[int, IsotrainError] = {}
         self._last_heard: dict[int, float] = {}
+        self._monitor = StallMonitor(range(spec.workers), spec.stall_timeout)
         self._pending: Any = None
         self._deadline = math.inf
         self._finished = self._growing = self._stopping = False
@@ -54,6 +56,8 @@ class Attempt:
                     self._require_workers_alive()
                     break
                 self._exchange()
+                if stall := self._monitor.check():
+                    raise StalledError(stall)
                 if self._supervision.stop.is_set() and not self._nodes:
                     raise StoppedError("Stopped before the workers had started.")
                 self._watch_for_capacity()
@@ -103,13 +107,16 @@ class Attempt:
             match kind:
                 case "alive":
                     self._last_heard[rank] = time.monotonic()
+                    self._monitor.hear(rank, content)
                 case "node":
                     self._nodes[rank] = content
                 case "event":
                     self._supervision.on_event(pickle.loads(content))
                 case "result":
                     self._results[rank] = pickle.loads(content)
+                    self._monitor.forget(rank)
                 case "failure":
+                    self._monitor.forget(rank)
                     self._failures[rank] = content
                     self._deadline = min(self._deadline, time.monotonic() + grace_seconds(content))
                 case "finished":

@@ -13,11 +13,11 @@ from typing import Any
 
 import ray
 
+from isotrain.workers.heartbeat import Heartbeat, heartbeat_seconds
 from isotrain.workers.ray.spec import AttemptSpec
 
 # The driver waits in `exchange` on one thread, and the other serves the workers.
 ACTOR_OPTIONS = {"max_concurrency": 2, "enable_task_events": False}
-_LONGEST_WAIT_SECONDS = 1.0
 
 
 class Coordinator:
@@ -27,7 +27,7 @@ class Coordinator:
         self._changed = threading.Condition()
         self._early: dict[tuple[int, int], tuple[str, Any]] = {}
         self._delivered: Counter[int] = Counter()
-        self._heard: set[int] = set()
+        self._heard: dict[int, Heartbeat] = {}
         self._stop = self._shutting_down = False
         self._pointers = 0
         self._ending: tuple[str, Any] | None = None
@@ -41,10 +41,11 @@ class Coordinator:
         Polling would take time from the workers on the driver's node, and delay their events.
         """
         with self._changed:
-            self._changed.wait_for(lambda: self._messages or self._ending, _LONGEST_WAIT_SECONDS)
+            longest = heartbeat_seconds(self._spec.stall_timeout)
+            self._changed.wait_for(lambda: self._messages or self._ending, longest)
             messages, self._messages = self._messages, []
-            messages += [(rank, "alive", None) for rank in self._heard]
-            self._heard = set()
+            messages += [(rank, "alive", beat) for rank, beat in self._heard.items()]
+            self._heard = {}
             return [*messages, (0, *self._ending)] if self._ending else messages
 
     def request_stop(self) -> None:
@@ -63,9 +64,9 @@ class Coordinator:
                 self._delivered[rank] += 1
             self._changed.notify()
 
-    def heartbeat(self, rank: int) -> tuple[bool, bool]:
+    def heartbeat(self, rank: int, beat: Heartbeat) -> tuple[bool, bool]:
         with self._changed:
-            self._heard.add(rank)
+            self._heard[rank] = beat
         return self._stop, self._shutting_down
 
     def shut_down(self) -> bool:

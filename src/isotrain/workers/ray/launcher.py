@@ -23,6 +23,7 @@ from isotrain.workers.ray.connection import RayLog, check_address, connected, fe
 from isotrain.workers.ray.private_node import PrivateNode
 from isotrain.workers.ray.shared_folder import ClusterFolder
 from isotrain.workers.ray.spec import AttemptSpec, WorkerShape
+from isotrain.workers.stalls import StalledError
 
 _MOST_PREPROCESS_TASKS = 32
 
@@ -93,7 +94,14 @@ class RayLauncher(Launcher):
                 prefix="isotrain-", dir=scratch, ignore_cleanup_errors=True
             ) as storage:
                 settings = self._train_environment()
-                spec = AttemptSpec(workers, shape, Path(storage), settings, self._modules)
+                spec = AttemptSpec(
+                    workers,
+                    shape,
+                    Path(storage),
+                    settings,
+                    self._modules,
+                    self.placement.stall_timeout,
+                )
                 attempt = Attempt(spec, most, supervision)
                 try:
                     result: Result = attempt.run(payload)
@@ -105,7 +113,8 @@ class RayLauncher(Launcher):
                     if fewest < most and attempt.lost_a_node():
                         reason = "A node left the cluster."
                     elif (failures := failures + 1) <= supervision.max_failures:
-                        reason = str(lost).partition(". ")[0] + "."
+                        stalled = isinstance(lost, StalledError)
+                        reason = str(lost) if stalled else str(lost).partition(". ")[0] + "."
                     else:
                         raise
                 else:

@@ -26,3 +26,4 @@ class AttemptSpec:
     environment: dict[str, str]
     modules: Sequence[str]
     """What the job will import."""
+    stall_timeout: float | None = None

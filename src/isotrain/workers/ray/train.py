@@ -23,9 +23,8 @@ from isotrain.system.failures import as_failure
 from isotrain.system.imports import import_all
 from isotrain.workers import machine
 from isotrain.workers.base import Worker
+from isotrain.workers.heartbeat import heartbeat_seconds, take_heartbeat
 from isotrain.workers.ray.spec import AttemptSpec
-
-_HEARTBEAT_SECONDS = 1.0
 
 
 class _SharedGpus(Backend):
@@ -94,7 +93,8 @@ class RayWorker(Worker):
     def work(self) -> None:
         node = ray.get_runtime_context().get_node_id()
         job, self._stop = ray.get(self._coordinator.check_in.remote(self.rank, node))
-        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        working = threading.current_thread()
+        threading.Thread(target=self._send_heartbeats, args=(working,), daemon=True).start()
         try:
             gc.freeze()  # As on local workers, collections then skip the libraries' objects.
             import_all(["torch"])
@@ -117,15 +117,16 @@ class RayWorker(Worker):
     def _post(self, kind: str, content: object) -> Any:
         return self._coordinator.post.remote(self.rank, next(self._numbers), kind, content)
 
-    def _send_heartbeats(self) -> None:
+    def _send_heartbeats(self, working: threading.Thread) -> None:
         try:
             while True:
-                self._stop, shutting_down = ray.get(self._coordinator.heartbeat.remote(self.rank))
+                answer = self._coordinator.heartbeat.remote(self.rank, take_heartbeat(working))
+                self._stop, shutting_down = ray.get(answer)
                 if shutting_down:
                     if not self._failed:
                         break
                     self._shutting_down.set()
-                time.sleep(_HEARTBEAT_SECONDS)
+                time.sleep(heartbeat_seconds(self._spec.stall_timeout))
         finally:
             os._exit(1)  # The driver has died or ended this attempt, so write nothing more.
 

@@ -1,0 +1,94 @@
+"""What a worker says about itself every second, from a thread of its own."""
+
+import itertools
+import os
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from isotrain.system import progress
+
+Frame = tuple[str, int, str]
+"""A file, a line in it, and a function."""
+
+_FRAMES_SENT = 30
+_COMPILERS = (
+    f"torch{os.sep}_dynamo{os.sep}convert_frame",
+    f"torch{os.sep}_inductor{os.sep}compile",
+)
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    number: int
+    host: str
+    pid: int
+    phase: progress.Phase | None
+    compiling: bool
+    work_done: int
+    collectives: int
+    """How many collectives it has begun. Workers that wait for another have begun more."""
+    slowest_step: float | None
+    stacks: dict[str, list[Frame]]
+    """By thread name, with the innermost frame last."""
+
+
+def heartbeat_seconds(stall_timeout: float | None) -> float:
+    return min(1.0, stall_timeout / 5) if stall_timeout else 1.0
+
+
+def take_heartbeat(working: threading.Thread) -> Heartbeat:
+    """Describe this process, whose job runs on the thread `working`."""
+    frames, stacks = sys._current_frames(), {}
+    for thread in [working, *(t for t in threading.enumerate() if t.name == "checkpoint")]:
+        if (frame := frames.get(thread.ident or 0)) is not None:
+            walk = traceback.walk_stack(frame)
+            stacks[thread.name] = [(f.f_code.co_filename, n, f.f_code.co_name) for f, n in walk]
+    files = {file for stack in stacks.values() for file, _, _ in stack}
+    now = progress.current
+    return Heartbeat(
+        number=next(_numbers),
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        phase=now.phase,
+        compiling=any(compiler in file for file in files for compiler in _COMPILERS),
+        work_done=now.count,
+        collectives=collectives_begun(),
+        slowest_step=max(now.step_seconds.copy(), default=None),
+        stacks={name: stack[:_FRAMES_SENT][::-1] for name, stack in stacks.items()},
+    )
+
+
+def collectives_begun() -> int:
+    """Counted over the groups that hold every worker. Only private names of torch's tell this."""
+    # The worker may not have imported torch yet, or may be doing so now.
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    groups = list(world.pg_map) if world else []
+    size = max((group.size() for group in groups), default=0)
+    backends = {g._get_backend(d) for g in groups if g.size() == size for d in g._device_types}
+    counted = (backend for backend in backends if backend.name() in ("gloo", "nccl"))
+    return sum(backend._get_sequence_number_for_group() for backend in counted)
+
+
+@contextmanager
+def repeating(action: Callable[[], None], seconds: float, name: str) -> Iterator[None]:
+    """Call `action` now, and then every `seconds`, on another thread until the block ends."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        action()
+        while not ended.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, name=name, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(seconds)  # It may be stuck on a broken link.
