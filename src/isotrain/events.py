@@ -4,12 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from isotrain.credentials import redact
+
 
 @dataclass(frozen=True)
 class Notice:
     """A message for the user, such as a default that was chosen or rows that were truncated."""
 
     text: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", redact(self.text))
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,9 @@ class Activity:
 
     text: str
     done: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", redact(self.text))
 
 
 @dataclass(frozen=True)

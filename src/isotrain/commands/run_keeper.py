@@ -11,6 +11,7 @@ from isotrain.runs import lock
 from isotrain.runs.older_reading import refuse_other_examples
 from isotrain.runs.record import MODEL, LayoutUse, RunRecord, library_versions, read_output_folder
 from isotrain.runs.resume import OTHER_MASKS, changed_settings, check_resume
+from isotrain.runs.scrubbing import scrub
 from isotrain.runs.storage import PARTIAL, Folder
 
 _LIBRARIES = ("isotrain", "torch", "transformers", "peft", "numpy")
@@ -42,6 +43,7 @@ class RunKeeper:
 
         cleanup.enter_context(lock.hold(self.folder, self._emit, on_lost))
         self.record = self._reconcile(read_output_folder(self.folder), wanted)
+        scrub(self.folder)
         if self.record.status != "finished":
             for name in self.folder.names():
                 if name.startswith(PARTIAL):

@@ -116,6 +116,7 @@ class Supervisor:
                         raise
                     execution = replace(execution, pass_tokens=error.smaller_tokens)
                     smaller = f"Passes now have at most {error.smaller_tokens:,}."
+                    launcher.held.restore()
                     listen(Restarting(f"{error.problem} {smaller}"))
                 gc.collect()  # A worker in this process leaves its model in reference cycles.
         except WorkerLostError as error:
@@ -154,6 +155,7 @@ class Supervisor:
     def _export(self, record: RunRecord) -> None:
         # If a worker ran in this process, its model is still in memory: hooks form cycles.
         gc.collect()
+        self.launcher.held.restore()
         checkpoint = record.checkpoints(self.folder).open(record.exported_step or 0)
         checkpoint.verify()
         self.preparation.export(self.folder, record, checkpoint)
@@ -169,8 +171,8 @@ class Supervisor:
 
     def _result(self, record: RunRecord, *, trained: bool) -> TrainResult:
         return TrainResult(
-            output_dir=str(self.folder),
-            model_dir=str(self.folder / MODEL),
+            output_dir=self.folder.url,
+            model_dir=(self.folder / MODEL).url,
             steps=record.final_step or 0,
             exported_step=record.exported_step or 0,
             metrics=record.metrics,

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -53,7 +54,7 @@ class PassTimer:
         """Start the clock if it is stopped, and stop it if it is running."""
         if self._marks is not None:
             on_gpu = self._feed.device.type == "cuda"
-            mark: _HostMark = torch.cuda.Event(enable_timing=True) if on_gpu else _HostMark()
+            mark: Any = torch.cuda.Event(enable_timing=True) if on_gpu else _HostMark()
             mark.record()
             self._marks.append(mark)
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from isotrain.credentials import redacted_tracebacks
 from isotrain.events import Listener
 from isotrain.progress.lines import Lines
 
@@ -16,13 +17,14 @@ def is_main_process() -> bool:
 
 @contextmanager
 def watching(*, quiet: bool, bar: bool = True) -> Iterator[Listener]:
-    if quiet or not is_main_process():
-        yield lambda event: None
-    elif bar and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-        from isotrain.progress.bar import Bar  # Only a terminal needs rich, which is slow to load.
+    with redacted_tracebacks():
+        if quiet or not is_main_process():
+            yield lambda event: None
+        elif bar and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+            from isotrain.progress.bar import Bar  # Rich is slow to load.
 
-        display = Bar()
-        with display.progress:
-            yield display.show
-    else:
-        yield Lines().show
+            display = Bar()
+            with display.progress:
+                yield display.show
+        else:
+            yield Lines().show

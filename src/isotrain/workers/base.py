@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from isotrain.config.layout import Placement
 from isotrain.events import Event, Listener
+from isotrain.workers.held_files import HeldFiles
 from isotrain.workers.machine import Hardware
 
 if TYPE_CHECKING:
@@ -73,12 +74,15 @@ class Launcher(ABC):
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self._cleanup = ExitStack()
+        self.held = HeldFiles()
+        """The cached files that were shared. Restore them before workers start again."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+        with closing(self.held):
+            self._cleanup.close()
 
     @contextmanager
     def warming_up(self, modules: Sequence[str]) -> Iterator[None]:
@@ -118,6 +122,7 @@ class Launcher(ABC):
 
     def share(self, folder: Path) -> SharedFolder:
         """Make `folder` readable by every worker. Its files must not change afterwards."""
+        self.held.hold(folder)
         return LocalFolder(folder)
 
 

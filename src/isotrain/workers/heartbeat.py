@@ -70,9 +70,12 @@ def collectives_begun() -> int:
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     groups = list(world.pg_map) if world else []
     size = max((group.size() for group in groups), default=0)
-    backends = {g._get_backend(d) for g in groups if g.size() == size for d in g._device_types}
-    counted = (backend for backend in backends if backend.name() in ("gloo", "nccl"))
-    return sum(backend._get_sequence_number_for_group() for backend in counted)
+    whole = [group for group in groups if group.size() == size]
+    try:
+        backends = {group._get_backend(each) for group in whole for each in group._device_types}
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    except RuntimeError:  # A user's own backend may not count them.
+        return 0
 
 
 @contextmanager

@@ -61,9 +61,7 @@ def _stalls_announced(emit: Listener) -> AbstractContextManager[None]:
         monitor.hear(0, heartbeat)
         if (stall := monitor.check()) and announced != heartbeat.work_done:
             announced = heartbeat.work_done
-            emit(
-                Notice(f"{stall}\nThe run goes on waiting. With --max-failures, it would restart.")
-            )
+            emit(Notice(f"{stall}\nThe run waits. With --max-failures, it would restart."))
 
     return repeating(check, heartbeat_seconds(None), "watchdog")
 

@@ -46,6 +46,7 @@ class LocalLauncher(Launcher):
                 failures += 1
                 if failures > supervision.max_failures or supervision.stop.is_set():
                     raise
+                self.held.restore()
                 supervision.on_event(Restarting(str(lost)))
 
     def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:

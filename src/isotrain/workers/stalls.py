@@ -105,9 +105,8 @@ class StallMonitor:
         named = [self._name(rank) for rank in ranks[:_WORKERS_NAMED]]
         more = f" and {len(ranks) - len(named)} more" if len(ranks) > len(named) else ""
         beat = self._workers[ranks[0]].heartbeat
-        doing = (
-            f" while {'compiling' if beat.compiling else beat.phase}" if beat and beat.phase else ""
-        )
+        phase = beat and ("compiling" if beat.compiling else beat.phase)
+        doing = f" while {phase}" if phase else ""
         lines = [
             f"Worker{'s' * (len(ranks) > 1)} {', '.join(named)}{more} {what}{doing}. "
             "If such a pause is normal for this work, raise --stall-timeout."

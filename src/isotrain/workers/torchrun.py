@@ -65,8 +65,10 @@ class TorchrunLauncher(Launcher):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._cleanup:
+        try:
             self._end_map()
+        finally:
+            super().__exit__(*exception)
 
     def hardware(self) -> Hardware:
         return machine.local_hardware(self.placement.device, self._workers_here)
@@ -152,13 +154,13 @@ class _World:
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._jobs = self._watches = 0
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = self._open_store()
+        store: Any = self._open_store()  # torch's stubs lack `path` and `clone`.
         self._store = PrefixStore(f"isotrain-{attempt}", store)
         # A connection of its own, because a store's client serves one call at a time.
         self._board: Board = (
             FolderBoard(Path(store.path).with_name("isotrain-heartbeats"))
-            if isinstance(store, FileStore)
-            else self._store.clone()
+            if hasattr(store, "path")
+            else PrefixStore(f"isotrain-{attempt}", store.clone())
         )
         if not dist.is_initialized():
             dist.init_process_group(

@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -19,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from isotrain.credentials import print_traceback
 from isotrain.events import Event
 from isotrain.system.failures import as_failure
 from isotrain.workers.base import Worker
@@ -80,7 +80,7 @@ class ChildWorker(Worker):
                     self._apply(spec)
                 self._send("result", cloudpickle.dumps(self._handle(kind, payload)))
             except BaseException as error:
-                traceback.print_exc()
+                print_traceback()
                 self._send("failure", as_failure(error, f"Worker {self.rank}"))
             self._terminated = False
 

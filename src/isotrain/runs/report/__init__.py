@@ -1,13 +1,16 @@
 """report.html: a self-contained page about one run or several."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+from isotrain.errors import RunError
 from isotrain.runs.confusions import read_confusions
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import RunRecord, require_record
+from isotrain.runs.scrubbing import scrub
 from isotrain.runs.speeds import read_slow_workers
 from isotrain.runs.storage import Folder
 
@@ -43,6 +46,9 @@ def write_report(folders: Sequence[Folder], to: Folder) -> None:
         _Run(name, _COLOURS[index % len(_COLOURS)], folder, require_record(folder), _curves(folder))
         for index, (name, folder) in enumerate(zip(names, folders, strict=True))
     ]
+    for folder in folders:
+        with suppress(RunError):  # The folder may be read-only.
+            scrub(folder)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["figure"] = _figure
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")

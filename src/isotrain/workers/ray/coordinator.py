@@ -7,12 +7,12 @@ actor owns all that Ray Train starts: killing it, or the driver, ends the worker
 import json
 import os
 import threading
-import traceback
 from collections import Counter
 from typing import Any
 
 import ray
 
+from isotrain.credentials import print_traceback
 from isotrain.workers.heartbeat import Heartbeat, heartbeat_seconds
 from isotrain.workers.ray.spec import AttemptSpec
 
@@ -88,7 +88,7 @@ class Coordinator:
 
             self._ending = "finished", fit(self._spec, myself)
         except BaseException as error:
-            traceback.print_exc()
+            print_traceback()
             self._ending = "broken", str(error) or repr(error)
         with self._changed:
             self._changed.notify()

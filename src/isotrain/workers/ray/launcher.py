@@ -120,6 +120,7 @@ class RayLauncher(Launcher):
                 else:
                     self.reports = attempt.reports
                     return result
+            self.held.restore()
             supervision.on_event(Restarting(reason))
 
     def map(self, load: Load[Item, Result], items: Iterable[Item], logs: Path) -> Iterator[Result]:
@@ -146,7 +147,8 @@ class RayLauncher(Launcher):
         return self._cleanup.enter_context(contextlib.closing(stream))
 
     def share(self, folder: Path) -> SharedFolder:
-        return super().share(folder) if self._node else ClusterFolder.of(folder)
+        local = super().share(folder)
+        return local if self._node else ClusterFolder.of(folder)
 
     def connect(self) -> None:
         """Connect at once, so that the user's Ray Data and later launchers use this Ray."""

@@ -7,7 +7,6 @@ import os
 import pickle
 import threading
 import time
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 
+from isotrain.credentials import print_traceback
 from isotrain.events import Event
 from isotrain.system.failures import as_failure
 from isotrain.system.imports import import_all
@@ -105,7 +105,7 @@ class RayWorker(Worker):
             result = pickle.loads(job)(self)
             payload = cloudpickle.dumps(result if self.rank == 0 else None)
         except BaseException as error:
-            traceback.print_exc()
+            print_traceback()
             failure = as_failure(error, f"Worker {self.rank}")
             self._failed = True
             self._post("failure", failure)

@@ -1,0 +1,156 @@
+"""The rules by which a stall is judged, on a clock that the tests move."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from isotrain.workers import group
+from isotrain.workers.heartbeat import Heartbeat, collectives_begun, take_heartbeat
+from isotrain.workers.stalls import StallMonitor
+
+STEPPING = Heartbeat(0, "host", 7, "training", False, 0, 0, 0.5, {"main": [("a.py", 3, "work")]})
+
+
+class Watch:
+    def __init__(self, timeout=None, workers=2, **settings):
+        self.now = 0.0
+        self.monitor = StallMonitor(range(workers), timeout, clock=lambda: self.now, **settings)
+
+    def until_stall(self, *workers, seconds=5000):
+        """Each worker is a function from the time to its changed fields, or to None if silent."""
+        for tick in range(seconds):
+            for rank, worker in enumerate(workers):
+                if (fields := worker(tick)) is not None:
+                    self.monitor.hear(rank, replace(STEPPING, number=self.now, **fields))
+            self.now += 1
+            if stall := self.monitor.check():
+                return tick, stall
+        return None, None
+
+
+def stuck(**fields):
+    return lambda tick: fields
+
+
+def frozen(**fields):
+    return lambda tick: None if tick else fields
+
+
+@pytest.mark.parametrize(
+    ("timeout", "fields", "seconds"),
+    [
+        (None, {}, 60),
+        (None, {"slowest_step": 45.0}, 450),
+        (None, {"slowest_step": None}, 1800),
+        (None, {"phase": "evaluating"}, 600),
+        (None, {"phase": "saving"}, 600),
+        (None, {"phase": "saving", "slowest_step": 100.0}, 1000),
+        (None, {"phase": "starting"}, 1800),
+        (None, {"compiling": True}, 1800),
+        (None, {"phase": "running"}, None),
+        (5, {}, 5),
+        (5, {"slowest_step": 45.0}, 5),
+        (5, {"phase": "evaluating"}, 5),
+        (5, {"phase": "saving"}, 5),
+        (5, {"phase": "running"}, 5),
+        (5, {"phase": "starting"}, 1800),
+        (5, {"compiling": True}, 1800),
+        (3000, {"phase": "starting"}, 3000),
+        (5, {"phase": None}, None),
+    ],
+)
+def test_the_worker_that_others_wait_for_is_named_after_the_time_for_its_work(
+    timeout, fields, seconds
+):
+    waiting = stuck(**fields | {"collectives": 1, "compiling": False})
+    when, stall = Watch(timeout).until_stall(waiting, stuck(**fields))
+    assert when == seconds
+    if seconds:
+        assert stall.startswith(f"Worker 1 (process 7 on host) made no progress for {seconds} s")
+        assert stall.endswith('File "a.py", line 3, in work')
+
+
+@pytest.mark.parametrize(
+    ("timeout", "phase", "seconds"),
+    [(None, "training", 60), (None, "saving", 60), (None, "running", 600), (5, "starting", 5)],
+)
+def test_a_silent_worker_is_named_even_if_it_was_ahead(timeout, phase, seconds):
+    ahead = frozen(phase=phase, collectives=9)
+    when, stall = Watch(timeout).until_stall(ahead, stuck(phase=phase))
+    assert when == seconds
+    assert stall.startswith(f"Worker 0 (process 7 on host) did not answer for {seconds} s")
+
+
+def test_waiting_for_a_worker_that_advances_is_no_stall():
+    uploading = lambda tick: {"phase": "saving", "work_done": tick // 4}  # noqa: E731
+    assert Watch(5).until_stall(stuck(collectives=1), uploading) == (None, None)
+
+
+def test_a_long_start_is_no_stall_while_its_stack_changes():
+    def loading(tick):
+        return {"phase": "starting", "stacks": {"main": [("a.py", tick // 900, "load")]}}
+
+    assert Watch(5).until_stall(stuck(phase="starting", collectives=1), loading) == (None, None)
+
+
+def test_a_users_function_may_work_for_long_while_nobody_waits():
+    working = stuck(phase="running")
+    assert Watch(5).until_stall(working, working) == (None, None)
+
+
+def test_workers_stuck_at_one_point_are_all_named():
+    stall = Watch(5, workers=6).until_stall(*[stuck()] * 6)[1]
+    assert stall.startswith("Workers 0 (process 7 on host), 1 (")
+    assert "3 (process 7 on host) and 2 more made no progress" in stall
+
+
+def test_a_worker_that_never_started_is_named():
+    when, stall = Watch(5).until_stall(stuck(phase="starting"), lambda tick: None)
+    assert (when, stall[:39]) == (1800, "Worker 1 (not started) made no progress")
+
+
+def test_time_for_which_the_whole_job_was_suspended_does_not_count():
+    watch = Watch(5)
+    assert watch.until_stall(stuck(), stuck(), seconds=1) == (None, None)
+    watch.now += 3600
+    assert watch.monitor.check() is None
+
+
+def test_a_finished_worker_may_be_silent():
+    watch = Watch(5)
+    watch.monitor.forget(0)
+    assert watch.until_stall(frozen(), lambda tick: {"work_done": tick}) == (None, None)
+
+
+def test_a_watcher_of_one_worker_does_not_judge_progress():
+    assert Watch(5, workers=1, sees_all=False).until_stall(stuck()) == (None, None)
+
+
+def test_torch_counts_the_collectives_of_every_whole_group(pool):
+    def job(worker):
+        whole, part = dist.new_group(backend="gloo"), dist.new_group([0], backend="gloo")
+        before = collectives_begun()
+        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(torch.ones(1), group=whole)
+        if worker.rank == 0:
+            dist.all_reduce(torch.ones(1), group=part)
+        begun = collectives_begun() - before
+        dist.destroy_process_group(whole)
+        dist.destroy_process_group(part)
+        return group.gather(begun)
+
+    assert pool.run(2, job) == [2, 2]
+
+
+def test_a_heartbeat_tells_when_torch_is_compiling():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(take_heartbeat(threading.current_thread()).compiling)
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert [*seen, take_heartbeat(threading.current_thread()).compiling] == [True, False]
