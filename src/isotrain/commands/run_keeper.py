@@ -1,6 +1,5 @@
 """Lock a run folder, and keep its run.json up to date."""
 
-import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -31,24 +30,23 @@ class RunKeeper:
     def __init__(self, folder: Folder, emit: Listener) -> None:
         self.folder = folder
         self._emit = emit
-        self._lock_lost = False
+        self._token = ""
 
     def open(self, wanted: RunRecord, cleanup: ExitStack, stop: Callable[[], None]) -> RunRecord:
         """Lock the folder, and return the record of the new or resumed run in it."""
 
         def on_lost() -> None:
-            self._lock_lost = True
             self._emit(Notice(f"Another run has taken over {self.folder}, so this one stops."))
             stop()
 
-        cleanup.enter_context(lock.hold(self.folder, self._emit, on_lost))
+        self._token = cleanup.enter_context(lock.hold(self.folder, self._emit, on_lost))
         self.record = self._reconcile(read_output_folder(self.folder), wanted)
         scrub(self.folder)
         if self.record.status != "finished":
             for name in self.folder.names():
                 if name.startswith(PARTIAL):
                     self.folder.remove(name)
-            self.update(status="running", invocation=uuid.uuid4().hex)
+            self.update(status="running", invocation=self._token)
             cleanup.push(self._note_failure)
         return self.record
 
@@ -76,8 +74,8 @@ class RunKeeper:
 
     def update(self, **changes: object) -> RunRecord:
         self.record = self.record.model_copy(update=changes)
-        if not self._lock_lost:
-            self.record.save(self.folder)
+        lock.require_held(self.folder, self._token)
+        self.record.save(self.folder)
         return self.record
 
     def _reconcile(self, previous: RunRecord | None, wanted: RunRecord) -> RunRecord:

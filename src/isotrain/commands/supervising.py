@@ -157,7 +157,6 @@ class Supervisor:
         gc.collect()
         self.launcher.held.restore()
         checkpoint = record.checkpoints(self.folder).open(record.exported_step or 0)
-        checkpoint.verify()
         self.preparation.export(self.folder, record, checkpoint)
 
     def _metrics_at(self, step: int) -> dict[str, float]:

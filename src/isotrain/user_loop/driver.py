@@ -96,12 +96,11 @@ def _check(function: object, datasets: object) -> None:
 def _open_folder(
     output_dir: str | None, cleanup: ExitStack, emit: Listener, on_lost: Callable[[], None]
 ) -> tuple[Folder, str]:
-    invocation = uuid.uuid4().hex
-    fresh = cache_root() / "launches" / f"{time.strftime('%Y%m%d-%H%M%S')}-{invocation[:6]}"
+    fresh = cache_root() / "launches" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     folder = Folder.at(output_dir or fresh)
     if folder.has("run.json"):
         raise InputError(f"{folder} holds a run of isotrain.train. Choose another output_dir.")
-    cleanup.enter_context(lock.hold(folder, emit, on_lost))
+    invocation = cleanup.enter_context(lock.hold(folder, emit, on_lost))
     folder.write(INVOCATION, invocation.encode())
     return folder, invocation
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from isotrain.data.indexed import IndexedRows
 from isotrain.errors import InputError, StoppedError, did_you_mean
 from isotrain.events import HistoryReplaced, Listener, Notice, Printed, Reported
 from isotrain.results import LaunchResult
+from isotrain.runs import lock
 from isotrain.runs.storage import Folder
 from isotrain.system import progress
 from isotrain.system.scratch import scratch_folder
@@ -57,8 +59,9 @@ class _LaunchedWorker(CurrentWorker):
         self.rank, self.world_size, self.device = worker.rank, worker.world_size, worker.device
         self._job, self._worker, self._cleanup = job, worker, cleanup
         self._emit: Listener = worker.emit if worker.rank == 0 else lambda event: None
+        require_lock = partial(lock.require_held, job.folder, job.invocation, INVOCATION)
         self._checkpoints = Checkpoints(
-            job.folder / "checkpoints", job.keep_checkpoints, self._emit
+            job.folder / "checkpoints", job.keep_checkpoints, self._emit, require_lock
         )
         self._history: History = []
         self._latest: Folder | None = None
@@ -125,7 +128,7 @@ class _LaunchedWorker(CurrentWorker):
         return LaunchResult(
             metrics=self._history[-1] if self._history else {},
             history=self._history,
-            checkpoint=str(self._latest) if self._latest else None,
+            checkpoint=self._latest.url if self._latest else None,
             value=value,
         )
 

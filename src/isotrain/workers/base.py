@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from isotrain.config.layout import Placement
+from isotrain.errors import InputError
 from isotrain.events import Event, Listener
 from isotrain.workers.held_files import HeldFiles
 from isotrain.workers.machine import Hardware
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Load = Callable[["torch.device"], Callable[[Item], Result]]
+Selection = Callable[[Path], list[Path]]
 
 
 class SharedFolder(Protocol):
@@ -89,6 +91,11 @@ class Launcher(ABC):
         """Have `modules` imported for the workers while the driver prepares their job."""
         yield
 
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Read the driver's own inputs in this block. If one driver process fails, all do."""
+        yield
+
     @abstractmethod
     def hardware(self) -> Hardware:
         """Choose the device type, or raise InputError if there is too little hardware."""
@@ -120,15 +127,26 @@ class Launcher(ABC):
         """Run `action` where `leads` is True. Every driver process gets its result or exception."""
         return action()
 
-    def share(self, folder: Path) -> SharedFolder:
-        """Make `folder` readable by every worker. Its files must not change afterwards."""
+    def share(self, folder: Path, select: Selection | None = None) -> SharedFolder:
+        """Make `folder` readable by every worker. Its files must not change afterwards.
+
+        For a folder of the user's, `select` lists the files that workers need.
+        """
         self.held.hold(folder)
-        return LocalFolder(folder)
+        return LocalFolder(folder, _stamps(select(folder)) if select else {})
 
 
 @dataclass(frozen=True)
 class LocalFolder:
     path: Path
+    stamps: Mapping[Path, object] = field(default_factory=dict)
 
     def local_path(self) -> Path:
+        # A restarted worker would otherwise take its frozen weights from the new files.
+        if _stamps(self.stamps) != self.stamps:
+            raise InputError(f"{self.path} changed during the run. Restore it, and run again.")
         return self.path
+
+
+def _stamps(files: Iterable[Path]) -> dict[Path, object]:
+    return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()}
