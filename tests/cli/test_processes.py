@@ -5,6 +5,7 @@ import pty
 import re
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -89,9 +90,59 @@ def test_a_killed_worker_is_restarted_from_the_last_checkpoint(train, tmp_path, 
     assert (run.model_bytes, run.steps) == (expected.model_bytes, expected.steps)
 
 
-def test_seeded_kills_lose_nothing(tmp_path):
-    tally = soak(tmp_path, kills=2, seed=1, steps=40, moments=["save", "step"])
-    assert tally["driver"] + tally["worker"] == 2
+@pytest.mark.skipif(os.geteuid() != 0, reason="Filling a disk needs the right to mount one.")
+def test_seeded_faults_lose_nothing(tmp_path):
+    script = [("local", "kill the driver", "save"), ("local", "fill the disk", "step")]
+    tally = soak(tmp_path, faults=2, seed=1, steps=40, script=script)
+    assert tally["fault: kill the driver"] == tally["fault: fill the disk"] == 1
+    assert tally["runs finished with the same bytes"] == 1
+
+
+SLOW_SAVE = """
+import pathlib, time, torch, isotrain
+from isotrain.engine import saving
+
+def build():
+    def write_slices(*arguments, real=saving.write_slices):
+        pathlib.Path("saving").touch()
+        while not pathlib.Path("signalled").exists():
+            time.sleep(0.01)
+        return real(*arguments)
+
+    saving.write_slices = write_slices
+    return torch.nn.Linear(2, 1)
+
+isotrain.train(
+    model=build, loss=lambda model, batch: (model(batch).square().sum(), len(batch)),
+    train_data=list(torch.ones(64, 2)), max_steps=10**6, global_batch_size=8,
+    workers=2, dataloader_workers=1, output_dir="run",
+)
+"""
+
+
+@pytest.mark.parametrize(
+    "second", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.full)]
+)
+def test_only_ctrl_c_aborts_the_save_that_a_sigterm_to_every_process_began(tmp_path, second):
+    run = Run(tmp_path / "run")
+    command = [sys.executable, "-c", SLOW_SAVE]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as driver:
+        wait_until(lambda: run.steps, driver)
+        processes = process_tree(driver.pid)
+        assert (
+            len(processes) == 6
+        )  # The driver, the fork server, and two workers with a loader each.
+        for process in processes:
+            process.terminate()
+        wait_until((tmp_path / "saving").exists, driver)
+        for process in processes if second == signal.SIGTERM else processes[:1]:
+            process.send_signal(second)
+        if second == signal.SIGTERM:
+            (tmp_path / "signalled").touch()
+        errors = driver.communicate(timeout=120)[1]
+    assert run.record["status"] == "stopped", errors
+    assert run.saved_steps == (run.steps[-1:] if second == signal.SIGTERM else [])
+    assert still_running(processes) == []
 
 
 @pytest.mark.parametrize(
