@@ -15,6 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from isotrain.errors import InputError, WorkerLostError
+from isotrain.system.library_logs import RedactingFormatter
 from isotrain.system.overrides import environment, replaced
 from isotrain.workers.ray.internals import driver_settings, stop_data_executors
 
@@ -93,7 +94,7 @@ class RayLog(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
-        self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self.setFormatter(RedactingFormatter("%(asctime)s %(message)s"))
         self._file: Path | None = None
         self._held: list[str] = []
 
