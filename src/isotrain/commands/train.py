@@ -53,7 +53,8 @@ def _train(
     if options.output_dir is None:
         raise InputError(f"{option} is required: name a new folder for the run.")
     folder = Folder.at(options.output_dir)
-    previous = read_output_folder(folder)
+    with launcher.preparing():
+        previous = read_output_folder(folder)
     if previous is not None and not has_progress(folder, previous):
         previous = None
     if previous is not None and isinstance(previous.recipe, CustomRecipe) != custom:
@@ -67,7 +68,7 @@ def _train(
         cleanup.enter_context(interrupts.handled())
         cleanup.enter_context(generators_restored())
         logs = cleanup.enter_context(library_logs.captured())
-        with refusals_explained(folder, previous):
+        with launcher.preparing(), refusals_explained(folder, previous):
             if isinstance(options, CustomOptions):
                 preparation: Preparation = CustomPreparation(options, previous, emit)
             else:
@@ -76,7 +77,7 @@ def _train(
                 vet = None if finished else partial(refuse_if_too_large, resumed, launcher)
                 preparation = TextPreparation(options, previous, emit, cleanup, vet=vet)
         cleanup.enter_context(launcher)
-        with refusals_explained(folder, previous):
+        with launcher.preparing(), refusals_explained(folder, previous):
             record = preparation.read_data(launcher, cleanup)
         supervisor = Supervisor(folder, launcher, options, preparation, interrupts, logs, emit)
         return supervisor.run(record)

@@ -1,13 +1,14 @@
 """The training job that every worker runs. After a failure, it resumes from a checkpoint."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 from isotrain.config.commands import Bookkeeping
+from isotrain.config.options import flag
 from isotrain.engine import resuming
 from isotrain.engine.best import BestMetric
 from isotrain.engine.evaluation import evaluate
@@ -27,6 +28,7 @@ from isotrain.strategies.base import Strategy
 from isotrain.system import progress
 from isotrain.system.memory import TRAINING_ADVICE, out_of_memory_explained
 from isotrain.workers import group
+from isotrain.workers.agreement import Facts, option_facts, require_agreement
 from isotrain.workers.base import Worker
 from isotrain.workers.machine import describe_device
 from isotrain.workers.sharing import require_shared
@@ -52,6 +54,7 @@ class TrainingJob:
             cleanup.enter_context(progress.during("starting"))
             group.lift_timeout()
             cleanup.enter_context(out_of_memory_explained(TRAINING_ADVICE))
+            require_agreement(self._facts)
             require_shared(self.folder, self._written_by_this_driver, "--output-dir")
             stepper = cleanup.enter_context(
                 open_stepper(workload, record, self.execution, worker.device, worker.emit)
@@ -101,6 +104,12 @@ class TrainingJob:
             emit(TrainingStarted(step, record.total_steps, *layout))
             step, state = loop.run(step, state)
             return step, state.best_step
+
+    def _facts(self) -> Facts:
+        """Workers that differ in their layout options would wait for each other in vain."""
+        layout = {flag(name): value for name, value in asdict(self.execution).items()}
+        layout |= option_facts(self.bookkeeping, {"output_dir", "report_to"})
+        return {**layout, **self.workload.facts()}
 
     def _written_by_this_driver(self) -> bool:
         record = read_record(self.folder)

@@ -9,11 +9,13 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle
+import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
@@ -22,13 +24,16 @@ from isotrain.config.layout import Placement
 from isotrain.errors import InputError, IsotrainError, RunError
 from isotrain.system.failures import as_failure, error_context, first_cause, grace_seconds
 from isotrain.system.overrides import environment
-from isotrain.workers import group, machine
+from isotrain.workers import group, machine, meeting
+from isotrain.workers.agreement import on_host, require_same_libraries
 from isotrain.workers.base import Item, Launcher, Load, Result, Supervision, Worker
 from isotrain.workers.in_process import DriverWorker
 from isotrain.workers.machine import Hardware
 from isotrain.workers.watchdog import Board, FolderBoard, watching_peers
 
 _ITEMS_PER_ROUND_PER_WORKER = 4
+# A host that lacks a file fails at once. It waits for the others, so that they can name it too.
+_PREPARING_GRACE_SECONDS = 30.0
 
 
 class TorchrunLauncher(Launcher):
@@ -53,10 +58,32 @@ class TorchrunLauncher(Launcher):
                 "Drop --workers, or change torchrun's --nproc-per-node."
             )
 
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        world, failure = self._world, None
+        with world.watched(None):
+            try:
+                with error_context(self._who):
+                    yield
+            except IsotrainError as error:
+                failure = error
+            world.finish_job(failure, preparing=True)
+
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        index = int(os.environ.get("LOCAL_RANK", 0))
+        return machine.claim_device(self.hardware().device_type, index)
+
+    @functools.cached_property
+    def _world(self) -> _World:
+        if not _worlds:
+            _worlds.append(_World(self._device.type, self.placement.cluster_timeout))
+        if not _worlds[0].broken:
+            require_same_libraries()
+        return _worlds[0]
+
     def __enter__(self) -> Self:
-        device_type = self.hardware().device_type
-        self._device = machine.claim_device(device_type, int(os.environ.get("LOCAL_RANK", 0)))
-        self._world = _world(device_type)
+        device_type = self._device.type
         self._cleanup.enter_context(self._world.watched(self.placement.stall_timeout))
         threads = machine.threads_for(self.placement, self._workers_here)
         self._cleanup.enter_context(machine.torch_threads(threads))
@@ -149,18 +176,19 @@ class TorchrunLauncher(Launcher):
 class _World:
     """The processes that torchrun started. Every launcher in a script shares one of these."""
 
-    def __init__(self, device_type: str) -> None:
+    def __init__(self, device_type: str, seconds_to_meet: float) -> None:
         self.broken: IsotrainError | None = None
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._jobs = self._watches = 0
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store: Any = self._open_store()  # torch's stubs lack `path` and `clone`.
-        self._store = PrefixStore(f"isotrain-{attempt}", store)
+        store: Any = self._open_store(seconds_to_meet)  # torch's stubs lack `path` and `clone`.
+        self._store: Any = meeting.fresh_store(store, self._rank, self._size, seconds_to_meet)
+        if not hasattr(store, "path"):
+            meeting.choose_interface(self._store, self._rank, self._size, os.environ["MASTER_ADDR"])
         # A connection of its own, because a store's client serves one call at a time.
         self._board: Board = (
             FolderBoard(Path(store.path).with_name("isotrain-heartbeats"))
             if hasattr(store, "path")
-            else PrefixStore(f"isotrain-{attempt}", store.clone())
+            else self._store.clone()
         )
         if not dist.is_initialized():
             dist.init_process_group(
@@ -189,16 +217,25 @@ class _World:
         dist.gather_object(payload, box, dst=0, group=self.control)
         return box or []
 
-    def finish_job(self, failure: IsotrainError | None) -> None:
+    def finish_job(self, failure: IsotrainError | None, *, preparing: bool = False) -> None:
         """Wait for every worker to end the job, and raise the first failure if there was one.
 
         This uses the store, since the peers of a failed worker may be stuck in a collective.
         That collective fails when the worker exits, and they then raise its error, not their own.
         """
+        try:
+            self._finish_job(failure, preparing=preparing)
+        except dist.DistError as error:
+            lost = f"Worker {self._rank} lost contact with worker 0. See the output on its host."
+            self.broken = RunError(f"{lost}\n{failure or ''}".rstrip())
+            raise self.broken from error
+
+    def _finish_job(self, failure: IsotrainError | None, *, preparing: bool) -> None:
         self._jobs += 1
         store = PrefixStore(f"job-{self._jobs}", self._store)
         if failure is not None:
-            store.set(f"failure-{store.add('failures', 1)}", cloudpickle.dumps(failure))
+            posted = on_host(failure) if preparing else failure
+            store.set(f"failure-{store.add('failures', 1)}", cloudpickle.dumps(posted))
         store.set(f"ended-{self._rank}", "")
         everyone = [f"ended-{rank}" for rank in range(self._size)]
         noticed = None
@@ -206,7 +243,8 @@ class _World:
             if store.check(["failure-1"]):
                 noticed = noticed or time.monotonic()
                 first = pickle.loads(store.get("failure-1"))
-                if time.monotonic() - noticed > grace_seconds(first):
+                grace = _PREPARING_GRACE_SECONDS if preparing else grace_seconds(first)
+                if time.monotonic() - noticed > grace:
                     store.set("abandoned", "")
                     break
             time.sleep(0.02)
@@ -215,9 +253,13 @@ class _World:
             cause = first_cause([pickle.loads(store.get(f"failure-{n + 1}")) for n in range(count)])
             if not all_ended or store.check(["abandoned"]):
                 self.broken = cause
+            else:  # The store may be in worker 0's process, which must outlive the others' reads.
+                group.gather(None, self.control)
+            if preparing and failure is not None and count == self._size:
+                raise failure  # No host is to blame.
             raise failure if failure is not None and str(failure) == str(cause) else cause
 
-    def _open_store(self) -> Store:
+    def _open_store(self, seconds: float) -> Store:
         # On one node, use a file store, which opens no port. torchrun's error file shows where:
         # it is in <a folder for this attempt on this node>/<local rank>/.
         error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
@@ -226,7 +268,11 @@ class _World:
                 os.environ.setdefault(name, value)  # Kept, for the groups that are made later.
             if error_file.parent.is_dir() and error_file.parent.name == str(self._rank):
                 return FileStore(str(error_file.parent.parent / "isotrain-store"))
-        store: Store = next(rendezvous("env://"))[0]
+        try:
+            store: Store = next(rendezvous("env://", timeout=timedelta(seconds=seconds)))[0]
+        except dist.DistError as error:
+            raise meeting.not_started("A worker", seconds) from error
+        store.set_timeout(group.TIMEOUT)
         return store
 
     def _close(self) -> None:
@@ -235,9 +281,3 @@ class _World:
 
 
 _worlds: list[_World] = []
-
-
-def _world(device_type: str) -> _World:
-    if not _worlds:
-        _worlds.append(_World(device_type))
-    return _worlds[0]

@@ -17,6 +17,7 @@ from isotrain.runs.storage import Folder
 from isotrain.strategies.base import Strategy
 from isotrain.strategies.objective import Loss
 from isotrain.strategies.optimizer import UpdateRule
+from isotrain.workers.agreement import Facts
 from isotrain.workers.base import Launcher
 
 Split = Literal["train_data", "eval_data"]
@@ -53,6 +54,9 @@ class Workload(Protocol):
 
     def examples(self, split: Split) -> Examples | None:
         """Open the rows of a split. None means that the run has no evaluation."""
+
+    def facts(self) -> Facts:
+        """The recipe, data and model that this worker holds. They must be the same on all."""
 
     def build(self, emit: Listener) -> ModelAndLoss:
         """Make the model. The global generators are seeded, so all workers make the same one."""

@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -161,7 +162,7 @@ def test_a_model_that_differs_between_workers_is_refused(train):
         nn.init.constant_(model.head.bias, random.SystemRandom().random())
         return model
 
-    with pytest.raises(InputError, match="built a different model on worker 1"):
+    with pytest.raises(InputError, match=r"the start of head.bias: .*\(worker 1\)\nCreate the"):
         train(model=build, workers=2)
 
 
@@ -209,4 +210,4 @@ def test_data_that_differs_between_torchruns_processes_is_refused(tmp_path):
         [*command, "script.py"], env=environment, cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode != 0
-    assert "train_data differs between workers 0 and 1" in done.stderr
+    assert re.search(r"train_data: .*\(worker 0\); .*\(worker 1\)", done.stderr)

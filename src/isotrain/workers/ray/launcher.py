@@ -15,7 +15,16 @@ from isotrain.errors import InputError, WorkerLostError
 from isotrain.events import Restarting
 from isotrain.system.failures import pickled
 from isotrain.system.overrides import environment
-from isotrain.workers.base import Item, Launcher, Load, Result, SharedFolder, Supervision, Worker
+from isotrain.workers.base import (
+    Item,
+    Launcher,
+    Load,
+    Result,
+    Selection,
+    SharedFolder,
+    Supervision,
+    Worker,
+)
 from isotrain.workers.machine import Hardware, local_hardware, threads_for, usable_cores
 from isotrain.workers.ray.attempt import Attempt, ClusterGrew
 from isotrain.workers.ray.capacity import wait_for_workers
@@ -146,9 +155,9 @@ class RayLauncher(Launcher):
         stream = data.stream_through_tasks(function, items, tasks)
         return self._cleanup.enter_context(contextlib.closing(stream))
 
-    def share(self, folder: Path) -> SharedFolder:
-        local = super().share(folder)
-        return local if self._node else ClusterFolder.of(folder)
+    def share(self, folder: Path, select: Selection | None = None) -> SharedFolder:
+        local = super().share(folder, select)
+        return local if self._node else ClusterFolder.of(folder, select)
 
     def connect(self) -> None:
         """Connect at once, so that the user's Ray Data and later launchers use this Ray."""

@@ -1,7 +1,6 @@
 """Ray Train's `TorchTrainer`, and what runs in each of its workers."""
 
 import gc
-import ipaddress
 import itertools
 import os
 import pickle
@@ -155,10 +154,13 @@ class RayWorker(Worker):
         import torch.distributed as dist
         from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
+        from isotrain.workers import meeting
+        from isotrain.workers.agreement import require_same_libraries
+
         host = broadcast_from_rank_zero(ray.util.get_node_ip_address())
         os.environ["MASTER_ADDR"] = host
         store: Store
-        if _is_loopback(host):
+        if meeting.is_loopback(host):
             # All nodes are on this machine. A TCP store would listen on every interface.
             os.environ.update(machine.LOOPBACK_COLLECTIVES)
             store = FileStore(str(self._spec.storage / "store"), self.world_size)
@@ -167,16 +169,11 @@ class RayWorker(Worker):
             broadcast_from_rank_zero(store.port)
         else:
             store = TCPStore(host, broadcast_from_rank_zero(0), self.world_size)
+        meeting.choose_interface(store, self.rank, self.world_size, host)
         dist.init_process_group(
             machine.BACKENDS[self.device.type],
             store=store,
             rank=self.rank,
             world_size=self.world_size,
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+        require_same_libraries()

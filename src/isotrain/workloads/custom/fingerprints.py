@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from isotrain.data.indexed import FILES, IndexedRows
 from isotrain.events import Listener, Notice
@@ -27,16 +28,19 @@ def content_hash(value: Any) -> str:
     return digest.hexdigest()
 
 
+def is_sampled(dataset: Any) -> bool:
+    """Whether `data_hash` reads only some of the rows."""
+    return type(dataset) not in (IndexedRows, TensorDataset, list, tuple, Tensor, np.ndarray)
+
+
 def data_hash(rows: DatasetExamples, emit: Listener) -> str:
     """Hash every row of a stored or in-memory dataset, or else the length and sampled rows."""
     dataset = rows.dataset
     if isinstance(dataset, IndexedRows):
         with (dataset.folder / FILES[0]).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    if type(dataset) is torch.utils.data.TensorDataset:
-        return content_hash(dataset.tensors)
-    if type(dataset) in (list, tuple, Tensor, np.ndarray):
-        return content_hash(dataset)
+    if not is_sampled(dataset):
+        return content_hash(dataset.tensors if type(dataset) is TensorDataset else dataset)
     sample = np.unique(np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)).tolist()
     hashes = [content_hash(rows.row(row)) for row in sample]
     for row, first in zip(sample, hashes, strict=True):
@@ -52,8 +56,15 @@ def data_hash(rows: DatasetExamples, emit: Listener) -> str:
     return content_hash([len(rows), hashes])
 
 
-def code_hash(function: Any) -> str:
-    """Hash a function's bytecode and simple constants. The functions that it calls are left out."""
+def code_hash(function: Any, *, values: bool = True) -> str:
+    """Hash a function's bytecode and simple constants. The functions that it calls are left out.
+
+    Without `values`, so are the variables that it reads, which may hold a rank or a local path.
+    """
+    while not values and isinstance(function, functools.partial | types.MethodType):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    if not values and isinstance(function, types.FunctionType):
+        function = function.__code__
     return content_hash(_code_of(function))
 
 

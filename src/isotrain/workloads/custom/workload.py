@@ -2,8 +2,10 @@
 
 import copy
 import math
+import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,19 +14,27 @@ from torch import Tensor, nn
 from isotrain.config.resolved import CustomRecipe, ResolvedRecipe
 from isotrain.data.indexed import IndexedRows
 from isotrain.engine.evaluation import Evaluation
+from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener
 from isotrain.runs.record import RunRecord
 from isotrain.strategies.base import Strategy
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers import group
+from isotrain.workers.agreement import Facts, content, recipe_facts, require_agreement
 from isotrain.workers.base import SharedFolder
 from isotrain.workloads.base import Metrics, ModelAndLoss, Split, Traits
 from isotrain.workloads.custom.dataset import DatasetExamples
-from isotrain.workloads.custom.fingerprints import content_hash
+from isotrain.workloads.custom.fingerprints import code_hash, content_hash, data_hash, is_sampled
 from isotrain.workloads.custom.loss import CheckedLoss
 from isotrain.workloads.custom.model import build_model, model_hash
 from isotrain.workloads.custom.optimizer import OptimizerTemplate, TemplateRule
+
+_SEED_THE_MODEL = (
+    "Create the layers inside the model function, drawing only from random, numpy.random and "
+    "torch's global generator, which isotrain seeds. Any file that it loads must be the same on "
+    "every host."
+)
 
 
 @dataclass(frozen=True)
@@ -55,11 +65,25 @@ class CustomWorkload:
     def examples(self, split: Split) -> DatasetExamples | None:
         return self.splits[split].open() if split in self.splits else None
 
+    def facts(self) -> Facts:
+        checksums = dict(self.record.fingerprints)
+        for name, split in self.splits.items():
+            if split.files is not None:
+                split.files.local_path()  # A host that can't get the rows fails here, by name.
+            elif is_sampled(split.rows.dataset):  # It may read this host's own files.
+                with generators_restored():
+                    checksums[name] = data_hash(split.rows, lambda event: None)
+        collate = self.splits["train_data"].rows.collate_function
+        for name, function in {"loss": self.loss, "collate": collate}.items():
+            checksums[f"the code of {name}"] = code_hash(function, values=False)
+        facts = {name: content(checksum) for name, checksum in checksums.items() if checksum}
+        return facts | recipe_facts(self.record.recipe)
+
     def build(self, emit: Listener) -> ModelAndLoss:
         model = build_model(self.model)
         if self.model_is_reused:
             model = copy.deepcopy(model)
-        self._check_agreement(model)
+        self._require_same_start(model)
         keeps = self.compute_metrics is not None
         loss = CheckedLoss(self.loss, keeps_outputs=keeps, sharded=self.shards_weights, emit=emit)
         return ModelAndLoss(model, loss)
@@ -93,24 +117,23 @@ class CustomWorkload:
         assert isinstance(self.record.recipe, CustomRecipe)
         return bool(self.record.recipe.higher_is_better)
 
-    def _check_agreement(self, model: nn.Module) -> None:
-        """Compare the workers' models and data: each builds its own, and none are copied over."""
-        start = content_hash(dict(model.state_dict())) if group.world_size() > 1 else ""
-        as_on_driver = model_hash(model) == self.record.fingerprints["model"]
-        views = group.gather((as_on_driver, start, self.record.fingerprints))
-        for rank, (as_on_driver, start, fingerprints) in enumerate(views):
-            if not as_on_driver or start != views[0][1]:
-                raise InputError(
-                    f"The model function built a different model on worker {rank}. Create the "
-                    "layers inside the function, drawing only from random, numpy.random and "
-                    "torch's global generator, which isotrain seeds."
-                )
-            for name, fingerprint in fingerprints.items():
-                if fingerprint != views[0][2][name]:
-                    raise InputError(
-                        f"{name} differs between workers 0 and {rank}. Under torchrun every "
-                        "process runs the whole script, so seed its random samples and splits."
-                    )
+    def _require_same_start(self, model: nn.Module) -> None:
+        """Each worker builds its own model, and none are copied over."""
+
+        def facts() -> Facts:
+            state = model.state_dict()
+            return {f"the start of {name}": content(content_hash(state[name])) for name in state}
+
+        require_agreement(facts, _SEED_THE_MODEL)
+        group.on_every_worker(partial(self._require_drivers_model, model))
+
+    def _require_drivers_model(self, model: nn.Module) -> None:
+        """The driver exports the frozen weights of the model that it built itself."""
+        if model_hash(model) != self.record.fingerprints["model"]:
+            raise InputError(
+                f"The model function built a different model on {socket.gethostname()} (worker "
+                f"{group.rank()}) than it did at first. {_SEED_THE_MODEL}"
+            )
 
 
 def _checked_metrics(computed: Any, taken: Mapping[str, float]) -> dict[str, float]:

@@ -23,6 +23,7 @@ from isotrain.models.building import Architecture, Loaded, enable_gradient_check
 from isotrain.models.dropout import RowMasks
 from isotrain.models.fast import packer_of, speed_up
 from isotrain.models.tokens import grow, start_rows
+from isotrain.runs.checkpoints import digest
 from isotrain.runs.confusions import Confusions
 from isotrain.strategies.base import Strategy
 from isotrain.strategies.objective import LossOutput, PassInfo
@@ -30,10 +31,12 @@ from isotrain.strategies.optimizer import UpdateRule
 from isotrain.system.memory import free_memory
 from isotrain.system.overrides import replaced
 from isotrain.workers import group
+from isotrain.workers.agreement import Facts, content, recipe_facts
 from isotrain.workers.base import SharedFolder
 from isotrain.workloads.base import Metrics, ModelAndLoss, Split, Traits
 from isotrain.workloads.text import sizing
 from isotrain.workloads.text.examining import Examiner
+from isotrain.workloads.text.facts import describe_tokens, model_facts
 from isotrain.workloads.text.footprint import Settings, count_weights
 from isotrain.workloads.text.tasks.base import Batch, Task
 
@@ -74,6 +77,15 @@ class TextWorkload:
     def examples(self, split: Split) -> TextExamples | None:
         cache = self.train_cache if split == "train_data" else self.eval_cache
         return TextExamples(self.task, TokenCache(cache.local_path()), split) if cache else None
+
+    def facts(self) -> Facts:
+        caches = {"the training data": self.train_cache, "the evaluation data": self.eval_cache}
+        data = {
+            name: describe_tokens(cache.local_path()) for name, cache in caches.items() if cache
+        }
+        model = model_facts(self.task, self.weights.local_path() if self.weights else None)
+        plan = content(digest(self.plan.model_dump()))
+        return data | model | recipe_facts(self.recipe) | {"the new and adapted weights": plan}
 
     def build(self, emit: Listener) -> ModelAndLoss:
         weights = self.weights.local_path() if self.weights else None
