@@ -107,7 +107,7 @@ class Host:
         """Start a program in the host's working folder."""
         log = self._hosts.root / f"{self._letter}-{len(self.programs)}.log"
         inside = ["env", f"--chdir={self._mounted_at / 'work'}", *map(str, command)]
-        program = Program(self._entering(inside), self._environment() | variables, log)
+        program = Program(self._entering(inside), self.environment() | variables, log)
         self.programs.append(program)
         return program
 
@@ -125,7 +125,7 @@ class Host:
     def _entering(self, command):
         return command
 
-    def _environment(self):
+    def environment(self):
         # Every process has the settings that keep Ray from making outside requests.
         quiet = {
             name: value.replace(str(self._disk), str(self._mounted_at))
@@ -217,8 +217,7 @@ class _Namespaces:
         subprocess.run(command, check=True)
 
     def end(self):
-        with self._keeper:
-            self.init.kill()
+        self._keeper.communicate()  # Closes its input.
 
 
 class Program:

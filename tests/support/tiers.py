@@ -3,6 +3,7 @@
 # These files take minutes each. If one started last, the other core would wait for it.
 LONGEST_FIRST = [
     "tests/examples/test_lightning_strategies.py",
+    "tests/workers/hosts/",
     "tests/commands/test_on_ray.py",
     "tests/workers/ray/test_cluster.py",
     "tests/checks/audit/test_faults.py",
