@@ -52,7 +52,12 @@ def flip_a_low_bit(weight):
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"workers": 2}, pytest.param({"workers": 3}, marks=pytest.mark.full)],
+    [
+        {},
+        {"workers": 2},
+        {"workers": 2, "strategy": "fsdp"},
+        pytest.param({"workers": 3, "strategy": "fsdp"}, marks=pytest.mark.full),
+    ],
 )
 def test_an_exact_run_replays_to_its_hash_and_is_left_untouched(train, layout):
     run = train("classification", **SAVING, exact=True)
@@ -61,7 +66,13 @@ def test_an_exact_run_replays_to_its_hash_and_is_left_untouched(train, layout):
     assert (result.matches, result.verdict, result.first_step) == (True, "identical", 3)
     assert result.state_hash == run.column("state_hash")[3]
     assert (result.environment, result.notes) == ([], [])
+    assert sum(row.loss for row in result.rows) == pytest.approx(run.column("loss")[3])
     assert files_of(run) == before
+
+
+def test_a_sharded_run_replays_on_one_worker(train):
+    run = train("sft", **SAVING, exact=True, workers=2, strategy="fsdp")
+    assert isotrain.replay(run, 6).verdict == "identical"
 
 
 def test_one_flipped_bit_is_traced_to_its_step(train, monkeypatch):

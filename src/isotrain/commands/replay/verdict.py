@@ -6,7 +6,7 @@ from typing import Any
 from isotrain.commands.replay.recorded import layout_at
 from isotrain.commands.replay.worker import Replayed, is_finite
 from isotrain.engine.bounds import BOUNDS, Bounds
-from isotrain.engine.seeds import NUMERICS_VERSION
+from isotrain.engine.seeds import EXACT_NUMERICS_VERSION, NUMERICS_VERSION
 from isotrain.engine.step import StepResult
 from isotrain.errors import counted
 from isotrain.results import ReplayedRow, ReplayResult, StepDifference
@@ -39,10 +39,11 @@ def judge(
     verdict: Any
     difference, notes = None, []
     if differing:
-        detail = gaps[differing] or f"{hashes[differing]}, though the loss and the gradient norm "
-        detail += "" if gaps[differing] else "agree within rounding"
+        detail = gaps[differing] or (
+            f"{hashes[differing]}, though the loss and the gradient norm agree within rounding"
+        )
         difference = StepDifference(differing, detail, _describe(layout))
-        if reason := _why_masks_differ(record, layout, replayed):
+        if reason := _why_masks_differ(record, log[differing], replayed):
             verdict = "not comparable"
             notes.append(
                 f"{reason}, so dropout may have drawn other masks, and the difference is no sign "
@@ -99,10 +100,17 @@ def _other_hash(line: Line, result: StepResult) -> str | None:
     return f"the state's hash is {logged[:_HASH_DIGITS]} in the run and {found[:_HASH_DIGITS]} here"
 
 
-def _why_masks_differ(record: RunRecord, layout: LayoutUse | None, now: Replayed) -> str | None:
-    # A resume renews the recipe's version, but the first release's layouts have no size.
-    if record.recipe.numerics_version != NUMERICS_VERSION or not (
-        layout and layout.micro_batch_tokens
+def _numerics_version(record: RunRecord) -> int:
+    return EXACT_NUMERICS_VERSION if record.recipe.exact else NUMERICS_VERSION
+
+
+def _why_masks_differ(record: RunRecord, line: Line, now: Replayed) -> str | None:
+    layout = layout_at(record, line["step"])
+    # A resume renews the recipe's version, so an older step is also known by what it lacks.
+    if (
+        record.recipe.numerics_version != _numerics_version(record)
+        or not (layout and layout.micro_batch_tokens)
+        or (record.recipe.exact and "state_hash" not in line)
     ):
         return "Another version of isotrain took this step"
     if not record.recipe.exact and bool(record.fixed_cut) != bool(now.fixed_cut):
@@ -124,7 +132,7 @@ def _other_environment(record: RunRecord, layout: LayoutUse | None, now: Replaye
         "the device": now.device,
         "the hardware": now.hardware,
         "--threads-per-worker": now.threads,
-        "the numerics version": NUMERICS_VERSION,
+        "the numerics version": _numerics_version(record),
     }
     return list(changed_settings(before, current | now.versions, form=_THEN_AND_NOW).values())
 

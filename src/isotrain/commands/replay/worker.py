@@ -11,7 +11,7 @@ from isotrain.engine import resuming
 from isotrain.engine.order import Indices
 from isotrain.engine.plan import PlannedPass
 from isotrain.engine.step import Stepper, StepResult, StopSaveRequest
-from isotrain.errors import DivergedError, counted
+from isotrain.errors import counted
 from isotrain.events import Activity, Listener, Notice
 from isotrain.runs.checkpoints import Checkpoints
 from isotrain.runs.record import RunRecord, library_versions
@@ -109,13 +109,8 @@ class ReplayJob:
         if stepper.fixed_cut and self.record.fixed_cut and layout and layout.micro_batch_tokens:
             # A resume may have changed the size, and the recipe holds only the latest.
             feed.budget = replace(feed.budget, tokens=layout.micro_batch_tokens)
-        request = StopSaveRequest()
-        try:
-            with progress.during("training"):
-                return replace(stepper, on_pass=keep).take(step, request).wait(), passes
-        except DivergedError as error:  # An exact sum has no NaN, so all workers raise this.
-            stepper.emit(Notice(f"{str(error).partition('. ')[0]}."))
-            return StepResult(step, 0.0, 0, math.nan, math.nan, request, {}), passes
+        with progress.during("training"):
+            return replace(stepper, on_pass=keep).take(step, StopSaveRequest()).wait(), passes
 
 
 @dataclass(frozen=True, kw_only=True)
