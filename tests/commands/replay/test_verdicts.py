@@ -204,7 +204,7 @@ def test_a_run_of_the_first_release_replays(tmp_path, monkeypatch):
 
 
 def test_the_other_masks_of_an_earlier_release_are_not_called_a_fault(train):
-    with mock.patch("isotrain.engine.step.derive", lambda *key: 1):
+    with mock.patch("isotrain.engine.step.derive", return_value=1):
         run = train("classification", 0.3, max_steps=2)
     edit_record(run, lambda record: record["recipe"].update(numerics_version=1))
     shown = invoke("replay", run.folder, "--step", 2)
