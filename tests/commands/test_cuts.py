@@ -166,7 +166,7 @@ def test_layers_are_dropped_for_a_whole_step(train, recipe):
 def test_an_exact_run_has_a_fixed_cut_and_the_same_masks(train, capsys):
     exact = train("classification", 0.3, max_steps=4, exact=True, micro_batch_tokens=None)
     assert f"{FIXED}, because --exact" in capsys.readouterr().err
-    assert exact.record["recipe"]["micro_batch_tokens"] == 640
+    assert exact.record["recipe"]["micro_batch_tokens"] == 2048
     assert_same_run(exact, train("classification", 0.3, max_steps=4))
 
 

@@ -116,13 +116,25 @@ def test_a_resume_warns_of_other_threads_hardware_and_versions(train, capsys):
 
 
 def test_a_run_from_before_the_ordered_sum_resumes_with_a_notice(train, capsys):
-    run = rewind(train("classification", **RECIPE, save_steps=6), 6)
+    options = RECIPE | {"micro_batch_tokens": None, "min_micro_batches": None}
+    run = rewind(train("classification", **options, save_steps=6), 6)
     record = run.record
-    record["recipe"]["numerics_version"] = 3
+    record["recipe"] |= {"numerics_version": 3, "micro_batch_tokens": 640, "min_micro_batches": 4}
     (run.folder / "run.json").write_text(json.dumps(record))
-    train("classification", **RECIPE, output_dir=run.folder)
+    train("classification", **options, output_dir=run.folder)
     assert "was 3, now 4. The rows and dropout's masks are the same" in capsys.readouterr().err
     assert run.record["layouts"][1]["first_step"] == 7
+    assert [run.record["recipe"][n] for n in ("micro_batch_tokens", "min_micro_batches")] == [
+        640,
+        4,
+    ]
+
+
+def test_workers_that_a_small_step_leaves_idle_are_mentioned(train, capsys):
+    options = RECIPE | {"micro_batch_tokens": None, "min_micro_batches": None, "max_steps": 3}
+    run = train("classification", **options, workers=3, strategy="fsdp")
+    assert "1 of 3 workers will idle. Raise --min-micro-batches to 3" in capsys.readouterr().err
+    assert figures(run) == figures(train("classification", **options))
 
 
 def test_zero_is_refused(train):

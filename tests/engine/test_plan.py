@@ -63,6 +63,15 @@ def test_exact_workers_take_one_workers_micro_batches_in_turn(lengths, budget, w
         assert [(each.index, each.places.tolist()) for each in own] == expected[rank::workers]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "fewest", "count"), [(1023, None, 2), (1024, None, 4), (1023, 4, 4), (9000, None, 8)]
+)
+def test_a_small_exact_step_is_cut_in_two_unless_more_are_asked_for(tokens, fewest, count):
+    lengths = [10] * (tokens // 10) + [tokens % 10 or 10]
+    [passes] = plan(lengths, Budget(2048, fewest), 1, Sharing(packed=True, exact=True))
+    assert len(passes) == count
+
+
 @seeded
 @given(row_lengths, budgets, st.integers(1, 12))
 def test_workers_share_the_same_micro_batches_evenly(lengths, budget, workers):

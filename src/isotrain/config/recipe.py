@@ -132,8 +132,11 @@ class Optimization(Options):
     global_batch_size: int | None = option(
         None, "Rows in a step, over all workers together. Default: by task.", ge=1
     )
-    min_micro_batches: int = option(
-        4, "Fewest micro-batches in a step, for a run whose cut is fixed, as by --exact.", ge=1
+    min_micro_batches: int | None = option(
+        None,
+        "Fewest micro-batches in a step, if the cut is fixed. Default: 4, or 2 for an --exact "
+        "step of under 1,024 tokens.",
+        ge=1,
     )
     epochs: int | None = option(None, "Passes over the data. Default: by task and size.", ge=1)
     max_steps: int | None = option(

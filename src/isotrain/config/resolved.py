@@ -15,6 +15,8 @@ OWN_MODEL = "own-model"
 """The task of a run whose model, data and loss are the user's own code."""
 FIXED_CUT_TOKENS = {"cpu": 640, "cuda": 4096}
 """Results depend on these, so they can't follow the free memory. See `NUMERICS_VERSION`."""
+EXACT_CUT_TOKENS = FIXED_CUT_TOKENS | {"cpu": 2048}
+"""For a built-in task with --exact, whose workers exchange gradients after every micro-batch."""
 
 
 class ResolvedRecipe(Optimization, Batching):

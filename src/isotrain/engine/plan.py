@@ -16,6 +16,9 @@ from isotrain.engine.order import Draw, Indices
 
 # The assumed fixed cost of one more forward pass, as a fraction of a full micro-batch's cost.
 _PASS_OVERHEAD = 1 / 16
+MIN_MICRO_BATCHES = 4
+# In a smaller step, exchanging the gradients of four micro-batches would take much of the time.
+_SMALL_STEP_TOKENS, _MICRO_BATCHES_IN_A_SMALL_STEP = 1024, 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class MicroBatch:
 class Budget:
     tokens: int
     """The most tokens in a micro-batch, padding included. A longer row gets its own micro-batch."""
-    min_micro_batches: int = 1
+    min_micro_batches: int | None = 1
+    """None stands for the default, which under --exact depends on the step's size."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,10 @@ def cut_step(lengths: Indices, budget: Budget, sharing: Sharing) -> list[Indices
     if not (sharing.exact and sharing.packed):
         return [each.rows for each in make_micro_batches(np.arange(len(lengths)), lengths, budget)]
     # Workers wait for each other after every micro-batch, so these get equal shares of the tokens.
-    costs, unit = np.maximum(lengths, 1).tolist(), budget.min_micro_batches
+    costs = np.maximum(lengths, 1).tolist()
+    small = sum(costs) < _SMALL_STEP_TOKENS
+    default = _MICRO_BATCHES_IN_A_SMALL_STEP if small else MIN_MICRO_BATCHES
+    unit = budget.min_micro_batches or default
 
     def fits(count: int) -> bool:
         shares = deal(costs, count)
@@ -171,7 +178,7 @@ def make_micro_batches(rows: Indices, lengths: Indices, budget: Budget) -> list[
         padded = sum((stop - start) * sorted_lengths[start] for start, stop in pairwise(edges))
         return float(padded + (len(edges) - 1) * budget.tokens * _PASS_OVERHEAD)
 
-    unit = budget.min_micro_batches
+    unit = budget.min_micro_batches or MIN_MICRO_BATCHES
     needed = len(_fill(sorted_lengths, budget.tokens)) - 1
     count = min(-(-needed // unit) * unit, len(rows))
     best = _balanced_edges(sorted_lengths, count, budget.tokens)

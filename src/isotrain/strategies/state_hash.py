@@ -3,7 +3,7 @@
 The weights' bits are laid out as a grid of 32-bit integers. Parameters go in the order of their
 names, and each starts a new row. The hash is that of the grid's column sums and row sums, modulo
 2^32. A changed weight changes both of its sums, and two weights that swap differ in their row or
-in their column. Each sum is one pass over memory, and can be added up in any order.
+in their column. The sums can be added up in any order.
 """
 
 import hashlib
@@ -20,6 +20,8 @@ from isotrain.workers import group
 
 _COLUMNS = 16381
 """A prime, so that the grid's columns don't line up with a matrix's."""
+_ROWS_AT_ONCE = {"cpu": 16, "cuda": 2**12}
+"""A CPU sums the columns faster while the rows are still in its cache."""
 
 
 class StateSums(NamedTuple):
@@ -68,9 +70,10 @@ def sum_state(shards: Iterable[Shard], device: torch.device, *, replicated: bool
 def _rectangles(shard: Shard) -> Iterator[tuple[int, int, Tensor]]:
     """The rest of a row, whole rows, and the start of a row, each with its corner in the grid."""
     bits, start = shard.weights.detach().flatten().view(torch.int32), shard.start
+    most = _ROWS_AT_ONCE["cpu" if bits.is_cpu else "cuda"]
     while len(bits):
         row, column = divmod(start, _COLUMNS)
         width = min(_COLUMNS - column, len(bits))
-        size = len(bits) // width * width if width == _COLUMNS else width
+        size = min(len(bits) // width, most) * width if width == _COLUMNS else width
         yield row, column, bits[:size].view(-1, width)
         bits, start = bits[size:], start + size

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.config.recipe import CustomSettings, Recipe
-from isotrain.config.resolved import FIXED_CUT_TOKENS, CustomRecipe, TextRecipe
+from isotrain.config.resolved import EXACT_CUT_TOKENS, FIXED_CUT_TOKENS, CustomRecipe, TextRecipe
+from isotrain.engine.plan import MIN_MICRO_BATCHES
 from isotrain.engine.seeds import EXACT_NUMERICS_VERSION, NUMERICS_VERSION
 from isotrain.errors import counted
 from isotrain.runs.record import READING_VERSION, RunRecord, library_versions
@@ -60,10 +61,15 @@ def make_record(
     best_metric = options.best_metric or ("loss" if options.early_stopping else None)
 
     device = hardware.device_type
-    fixed_tokens = FIXED_CUT_TOKENS[device] if _cut_is_always_fixed(options) else None
+    built_in = isinstance(options, TrainOptions)
+    fixed_tokens: int | None = None if built_in else FIXED_CUT_TOKENS[device]
+    fewest: int | None = MIN_MICRO_BATCHES
+    if built_in and options.exact:
+        fixed_tokens, fewest = EXACT_CUT_TOKENS[device], None
     shared = {
         "precision": options.precision or ("bf16" if hardware.supports_bf16 else "fp32"),
         "micro_batch_tokens": options.micro_batch_tokens or fixed_tokens,
+        "min_micro_batches": options.min_micro_batches or fewest,
         "global_batch_size": batch_size,
         "epochs": epochs,
         "warmup_steps": warmup_steps,
@@ -73,7 +79,6 @@ def make_record(
         "device_type": device,
         "numerics_version": EXACT_NUMERICS_VERSION if options.exact else NUMERICS_VERSION,
     }
-    built_in = isinstance(options, TrainOptions)
     given = dict(options.only(Recipe) if built_in else options.only(CustomSettings))
     recipe = (TextRecipe if built_in else CustomRecipe).model_validate(given | shared | resolved)
     stored = recipe.model_dump()

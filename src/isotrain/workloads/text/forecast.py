@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from isotrain.config.commands import TrainOptions
-from isotrain.config.resolved import FIXED_CUT_TOKENS, NO_PLAN
+from isotrain.config.resolved import EXACT_CUT_TOKENS, FIXED_CUT_TOKENS, NO_PLAN
 from isotrain.engine.order import Draw, Indices
 from isotrain.engine.plan import Budget, Sharing, pass_tokens, plan_step
 from isotrain.models.building import Architecture, Loaded
@@ -97,7 +97,8 @@ class Forecaster:
     def fixed_tokens(self, options: TrainOptions) -> int | None:
         """The limit on a pass, if the run's cut is expected to be part of its recipe."""
         if options.exact or rows_likely_interact(self.outline(options).model):
-            return options.micro_batch_tokens or FIXED_CUT_TOKENS[self.machine.device_type]
+            default = EXACT_CUT_TOKENS if options.exact else FIXED_CUT_TOKENS
+            return options.micro_batch_tokens or default[self.machine.device_type]
         return None
 
     def estimate(self, options: TrainOptions) -> Estimate:
