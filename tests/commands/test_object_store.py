@@ -5,14 +5,15 @@ import threading
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import isotrain
-from isotrain import InputError
+from isotrain import InputError, RunError
 from isotrain.runs import lock
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.storage import Folder
 from tests.support import s3
-from tests.support.runs import flags, start, wait_until
+from tests.support.runs import before_the_job, flags, interrupted_at, start, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -73,3 +74,40 @@ def test_a_bucket_that_is_not_there_is_a_mistake_and_is_not_created(bucket, trai
     with pytest.raises(InputError, match="s3://bukket/run"):
         train("classification", output_dir="s3://bukket/run")
     assert not fsspec.filesystem("s3").exists("bukket")
+
+
+def test_a_run_that_has_lost_its_lock_changes_nothing_more(bucket, train, monkeypatch):
+    run, records = Folder.at(f"{bucket}/taken"), []
+
+    def take_over(worker):
+        wait_until(lambda: (run / "checkpoints/step-2").has("manifest.json"))
+        run.write_json(lock.LOCK, {"token": "other"})
+        records.append(run.read("run.json"))
+
+    before_the_job(monkeypatch, interrupted_at(4, take_over))
+    with pytest.raises(RunError, match="no longer holds the lock"):
+        train("classification", output_dir=run.url, max_steps=9, save_steps=2, keep_checkpoints=1)
+    assert (run / "checkpoints").names() == ["step-2"]
+    assert [run.read("run.json")] == records
+    assert json.loads(run.read(lock.LOCK)) == {"token": "other"}
+
+
+class StoreWithLogin(MemoryFileSystem):
+    protocol = "login"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.rpartition("@")[2])
+
+
+def test_the_password_of_the_output_url_is_neither_stored_nor_shown(train, capsys):
+    fsspec.register_implementation("login", StoreWithLogin, clobber=True)
+    url = "login://someone:model-written-password@host/run"
+    result = isotrain.train(**train.options("sft", output_dir=url, lora_rank=2, max_steps=2))
+    store = fsspec.filesystem("memory")
+    files = store.cat("/host/run", recursive=True, on_error="omit")
+    assert {"run.json", "manifest.json", "report.html"} <= {f.rpartition("/")[2] for f in files}
+    assert [name for name, content in files.items() if b"written-password" in content] == []
+    assert "written-password" not in "".join(capsys.readouterr())
+    assert result.output_dir == url
+    store.rm("/host", recursive=True)

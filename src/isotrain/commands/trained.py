@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,16 @@ from isotrain.events import Activity, Listener, Notice
 from isotrain.models.building import ready_for_inference
 from isotrain.models.fast import speed_up
 from isotrain.models.loading_report import describe_ignored, ignored_modules
+from isotrain.models.needed_files import needed_files
 from isotrain.models.source import Source
 from isotrain.system import library_logs
 from isotrain.system.scratch import scratch_folder
+from isotrain.workers.agreement import require_agreement
 from isotrain.workers.base import Launcher, SharedFolder
 from isotrain.workers.launchers import open_launcher
 from isotrain.workloads.text.accounting import name_unused
 from isotrain.workloads.text.examining import Examiner
+from isotrain.workloads.text.facts import model_facts
 from isotrain.workloads.text.finding import ModelFinder
 from isotrain.workloads.text.inputs import with_roles
 from isotrain.workloads.text.plain_text import inference_purpose
@@ -70,7 +74,10 @@ class Inference:
         tokens = self.options.micro_batch_tokens or batch_tokens(
             self.task.architecture, hardware, _dtype(precision).itemsize, generates=generates
         )
-        weights = self.launcher.share(self.source.folder)
+        if not self.launcher.starts_workers:  # Each worker has found the model for itself.
+            facts = partial(model_facts, self.task, self.source.folder)
+            require_agreement(lambda: facts() | {"--precision": precision})
+        weights = self.launcher.share(self.source.folder, needed_files)
         return TrainedModel(self.task, weights, precision, Budget(tokens))
 
 
@@ -82,22 +89,23 @@ def open_inference(
     with ExitStack() as cleanup:
         logs = cleanup.enter_context(scratch_folder())
         cleanup.enter_context(library_logs.captured()).write_to(logs)
-        emit(Activity(f"Fetching {options.model}"))
-        source = ModelFinder(cleanup, emit)(options.model, weights=True, option="The model")
-        saved, named = read_settings(source.folder), options.named_columns()
-        trained_on = saved.columns if saved and options.task in (None, saved.task) else {}
+        with launcher.preparing():
+            emit(Activity(f"Fetching {options.model}"))
+            source = ModelFinder(cleanup, emit)(options.model, weights=True, option="The model")
+            saved, named = read_settings(source.folder), options.named_columns()
+            trained_on = saved.columns if saved and options.task in (None, saved.task) else {}
 
-        emit(Activity("Reading the data"))
-        purpose = inference_purpose(options, source, labelled=labelled)
-        selection = open_inference_rows(data, options, trained_on, purpose, emit)
-        guesser = ColumnGuesser(selection.usable, named, trained_on)
-        task = task_of_model(source, options, guesser)
-        if task.trained_elsewhere:
-            _announce_ignored_weights(task, source, emit)
-        roles = with_roles(task, guesser, emit, labelled=labelled)
-        task.settings.columns = roles.sources
-        if labelled:
-            name_unused(selection, roles.sources, emit)
+            emit(Activity("Reading the data"))
+            purpose = inference_purpose(options, source, labelled=labelled)
+            selection = open_inference_rows(data, options, trained_on, purpose, emit)
+            guesser = ColumnGuesser(selection.usable, named, trained_on)
+            task = task_of_model(source, options, guesser)
+            if task.trained_elsewhere:
+                _announce_ignored_weights(task, source, emit)
+            roles = with_roles(task, guesser, emit, labelled=labelled)
+            task.settings.columns = roles.sources
+            if labelled:
+                name_unused(selection, roles.sources, emit)
         yield Inference(options, source, task, selection.rows, roles, launcher, logs)
 
 

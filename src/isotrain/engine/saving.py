@@ -33,7 +33,9 @@ class Saver:
         self._keep = keep
         self._writing: Future[None] | None = None
         # A separate group keeps the saving thread's collectives from mixing with training's.
-        self._group = dist.new_group(backend="gloo") if group.world_size() > 1 else None
+        self._group: dist.ProcessGroup | None = None
+        if group.world_size() > 1:
+            self._group = dist.new_group(backend="gloo", timeout=group.TIMEOUT)
         self.saved_at = time.monotonic()
         self.newest: str | None = None
         """The location of the last checkpoint that this saver completed."""

@@ -68,11 +68,6 @@ class Checkpoint:
             raise DamagedCheckpointError(folder, f"{MANIFEST} names a file outside the folder")
         return cls(folder, evaluation_state=EvaluationState(**manifest.pop("standing")), **manifest)
 
-    def verify(self) -> None:
-        """Check that the files are there. Their content is checked as it is read."""
-        if missing := sorted(self.files.keys() - set(self.folder.names())):
-            raise DamagedCheckpointError(self.folder, f"{missing[0]} is missing")
-
 
 @dataclass(frozen=True)
 class Checkpoints:

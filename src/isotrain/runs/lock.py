@@ -52,11 +52,7 @@ def require_held(folder: Folder, token: str, noted_in: str | None = None) -> Non
     with suppress(FileNotFoundError):
         if name is None or token.encode() in folder.read(name):
             return
-    raise lost(folder)
-
-
-def lost(folder: Folder) -> LockLostError:
-    return LockLostError(
+    raise LockLostError(
         f"This run no longer holds the lock on {folder}, so it has stopped without saving. If no "
         "other run has taken the folder over, run the same command again."
     )

@@ -72,7 +72,7 @@ class RunRecord(BaseModel):
     versions: dict[str, str]
     layouts: list[LayoutUse] = []
     invocation: str = ""
-    """A random id for each start. Workers read it to check that they share the driver's storage."""
+    """The lock's token. Workers check by it that they see the folder, and that it is theirs."""
     final_step: int | None = None
     exported_step: int | None = None
     metrics: dict[str, Any] = {}
@@ -114,7 +114,7 @@ class RunRecord(BaseModel):
         return f"{location} (content {checksum[:10]})" if checksum else "not set"
 
     def checkpoints(self, folder: Folder) -> Checkpoints:
-        require_lock = partial(_require_lock, folder, self.invocation)
+        require_lock = partial(lock.require_held, folder, self.invocation, RECORD)
         return Checkpoints(folder / "checkpoints", self.fingerprint, require_lock=require_lock)
 
     def save(self, folder: Folder) -> None:
@@ -174,14 +174,6 @@ def library_versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-def _require_lock(folder: Folder, invocation: str) -> None:
-    """Workers don't hold the lock themselves, and on a cluster they can outlive their driver."""
-    with suppress(FileNotFoundError):
-        if f'"{invocation}"'.encode() in folder.read(RECORD):
-            return
-    raise lock.lost(folder)
 
 
 class _Versioned(BaseModel):

@@ -13,16 +13,17 @@ PROTOCOLS = ("s3", "s3a")
 _PART_BYTES = 16 << 20
 _MOST_PARTS = 10_000
 _SEND_SECONDS = 15.0
+_JOIN_SECONDS = 120.0
 _SLOWEST_BYTES_A_SECOND = 128 << 10
 
 
-def connect(url: str) -> tuple[Any, str]:
+def connect(url: str, **settings: Any) -> tuple[Any, str]:
     """A client that tries each request once, because `retried` does the rest.
 
     botocore tries 5 times, s3fs repeats that 5 times and a read 5 times more, so a silent server
     would otherwise hold up one call for half an hour.
     """
-    config = {}
+    config = settings
     for protocol in PROTOCOLS:
         config |= fsspec.config.conf.get(protocol, {}).get("config_kwargs", {})
     config["retries"] = {"total_max_attempts": 1}
@@ -48,8 +49,10 @@ def upload(filesystem: Any, path: str, size: int, pieces: Iterable[bytes | memor
         for number, part in enumerate(parts, 1):
             answer = retried(partial(call, "upload_part", PartNumber=number, **_sending(part)))
             sent.append({"PartNumber": number, "ETag": answer["ETag"]})
-        complete = partial(call, "complete_multipart_upload", MultipartUpload={"Parts": sent})
-        retried(complete)
+        # A server may be silent while it joins the parts, and s3fs would wait only 15 seconds.
+        patient, _ = connect(f"s3://{path}", read_timeout=_JOIN_SECONDS)
+        whole = call.keywords | {"MultipartUpload": {"Parts": sent}}
+        retried(partial(patient.call_s3, "complete_multipart_upload", **whole))
     except BaseException:
         with suppress(Exception):
             call("abort_multipart_upload")
@@ -96,7 +99,8 @@ def _address(filesystem: Any, path: str) -> dict[str, str]:
 def _regrouped(pieces: Iterable[bytes | memoryview], size: int) -> Iterator[bytearray]:
     """Parts of exactly `size` bytes but for the last, which some servers insist on."""
     part = bytearray()
-    for rest in map(memoryview, pieces):
+    for piece in pieces:
+        rest = memoryview(piece)
         while rest:
             room = size - len(part)
             part += rest[:room]
