@@ -3,10 +3,10 @@
     unshare --map-root-user --mount python -m scripts.soak --faults 300
 
 It first trains a tiny model with dropout and --exact, uninterrupted. It then repeats that run in
-new folders, with faults at seeded random moments: during start-up, between steps, while a checkpoint is
-half written and while the model is exported. Whenever the command ends, it is run again with
-another number of workers, strategy and launcher. Every finished run must have the same weights,
-byte for byte, and the same metrics as the first.
+new folders, with faults at seeded random moments: during start-up, between steps, while a
+checkpoint is half written and while the model is exported. Whenever the command ends, it is run
+again with another number of workers, strategy and launcher. Every finished run must have the same
+weights, byte for byte, and the same metrics as the first.
 
 The runs are on a small tmpfs, so that their disk can really be filled. `unshare` lets any user of
 Linux mount one.
