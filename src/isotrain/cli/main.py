@@ -42,9 +42,8 @@ class _Commands(click.Group):
             with redacted_tracebacks():
                 try:
                     return super().invoke(ctx)
-                except click.ClickException as error:  # It may quote a stray argument.
-                    error.message = redact(error.message)
-                    raise
+                except click.UsageError as error:  # It may quote a stray argument.
+                    raise click.UsageError(redact(error.format_message()), error.ctx) from None
         except IsotrainError as error:
             from isotrain.progress import is_main_process
             from isotrain.progress.formatting import printable

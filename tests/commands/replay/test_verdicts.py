@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
 
@@ -233,6 +236,24 @@ def test_moved_inputs_can_be_named_and_changed_ones_are_refused(train, tiny, tmp
     write_rows(moved["train_data"], [rows[0] | {"label": "top"}, *rows[1:]])
     with pytest.raises(InputError, match="doesn't give the rows that the run had"):
         isotrain.replay(run, 2, **moved)
+
+
+def test_a_urls_credential_must_be_given_again_and_is_not_shown(train, tiny):
+    data, secret = tiny.data("classification"), "a-made-up-token"
+    handler = partial(SimpleHTTPRequestHandler, directory=data.parent)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://me:{secret}@127.0.0.1:{server.server_port}/{data.name}"
+        try:
+            run = train("classification", train_data=url, max_steps=1)
+            refused = invoke("replay", run.folder, "--step", 1)
+            shown = invoke("replay", run.folder, "--step", 1, "--train-data", url)
+        finally:
+            server.shutdown()
+    assert (refused.exit_code, shown.exit_code) == (2, 0)
+    assert "if a URL needs its credentials" in refused.stderr
+    assert f"{data.name}, line " in shown.stdout
+    assert secret not in shown.stdout
 
 
 def test_rows_from_python_must_be_given_again(train):

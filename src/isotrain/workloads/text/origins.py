@@ -32,7 +32,8 @@ def find_places(
     """The places of each example's first and last row. `encoder` made `cache` from `table`."""
     firsts = _first_tokens(examples, cache)
     lasts = firsts + cache.lengths(examples) - 1
-    wanted, places, start = np.union1d(firsts, lasts), {}, 0
+    wanted, start = np.union1d(firsts, lasts), 0
+    places: dict[int, str] = {}
     sizes = _batch_tokens(cache, table, encoder, launcher, emit)
     for size, rows in zip(sizes, table.batches(BATCH_ROWS), strict=True):
         low, high = np.searchsorted(wanted, [start, start + size])
