@@ -3,13 +3,15 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from isotrain.errors import InputError, did_you_mean
+from isotrain.system.hub import why_unreachable
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes"]
 # In order of preference. torch reads the second kind with weights_only, which runs no code.
@@ -89,6 +91,12 @@ def fetch(
         for patterns in kinds if weights else []:
             if _download(name, source.revision, patterns, option).weight_files():
                 break
+    lacking = weights and source.revision is not None and not source.has_all_weights()
+    if lacking and (reason := why_unreachable(name, "model")):
+        raise InputError(
+            f"{option} {name} is in the hub's cache without all of its weights, and they can't be "
+            f"fetched ({reason}). Try again with a connection."
+        )
     if weights and not source.weight_files():
         wanted, remedy = "model.safetensors", "Name a folder that holds them."
         if source.is_adapter:
@@ -105,15 +113,10 @@ def is_small_file(name: str) -> bool:
 
 
 def _download(name: str, revision: str | None, patterns: list[str], option: str) -> Source:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors
 
     try:
-        downloaded = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-        )
-    except errors.IncompleteSnapshotError as error:
-        # We are offline and the cache lacks some files. It may still hold all that loading needs.
-        downloaded = error.snapshot_path
+        downloaded = _snapshot(name, revision, patterns)
     except errors.GatedRepoError:
         raise InputError(
             f"{option} {name} is gated. Accept its terms on the hub, then run `hf auth login`."
@@ -127,6 +130,31 @@ def _download(name: str, revision: str | None, patterns: list[str], option: str)
             f"`hf auth login`.{_similar_folder(Path(name))}"
         ) from None
     return Source(name, Path(downloaded), Path(downloaded).name)
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> str:
+    """Download the files. If the hub can't be reached, make do with what the cache has."""
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+
+    get = partial(
+        snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+    )
+    # A commit never changes, so the hub has nothing to add if the cache has all that it lists.
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+            get_cached_repo_tree(name, revision=revision)
+            return str(get(local_files_only=True))
+    if not (reason := why_unreachable(name, "model")):
+        try:
+            return str(get())
+        except errors.LocalEntryNotFoundError as error:
+            reason = first_line(error)
+    try:
+        return str(get(local_files_only=True))
+    except errors.IncompleteSnapshotError as error:
+        return str(error.snapshot_path)  # It may still hold all that loading needs.
+    except errors.LocalEntryNotFoundError:
+        raise ConnectionError(reason) from None
 
 
 def _similar_folder(path: Path) -> str:

@@ -1,8 +1,13 @@
 """Read datasets from the Hugging Face hub, and folders in the layouts of `datasets`."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
+
+from pydantic import BaseModel, ValidationError
 
 from isotrain.credentials import redact
 from isotrain.data.columns import list_names
@@ -12,6 +17,11 @@ from isotrain.data.readers.purpose import Purpose
 from isotrain.data.readers.splits import HELD_OUT, choose_split, refuse_split
 from isotrain.data.table import Table
 from isotrain.errors import InputError
+from isotrain.system.hub import why_unreachable
+from isotrain.system.overrides import replaced
+from isotrain.system.scratch import cache_root
+
+_HUB_FILE = re.compile(r"hf://datasets/([^@]+)@([0-9a-f]{40})/(.+)")
 
 
 def is_saved_dataset(names: set[str]) -> bool:
@@ -61,21 +71,25 @@ def open_dataset(
     """Load a hub dataset or a dataset folder. If it is made of CSV files, use `open_files`."""
     import datasets
 
+    offline = None if Path(location).is_dir() else why_unreachable(location, "dataset")
     try:
-        builder = datasets.load_dataset_builder(location, config)
-        files = {str(key): paths for key, paths in (builder.config.data_files or {}).items()}
-        splits = list(files or builder.info.splits or ["train"])
-        split = choose_split(splits, wanted, location, purpose)
-        table: Table | None = None
-        classes = "ClassLabel" in repr(builder.info.features)
-        if builder.name != "csv" or classes or builder.config.column_names:
-            dataset = datasets.load_dataset(location, config, split=split)
-            table = DatasetTable(dataset, f"{location} ({split})")
+        with _from_cache() if offline else nullcontext():
+            listing = _stored_listing(location, config) if offline else None
+            listing = listing or _list(location, config, store=not offline)
+            files, splits = listing.files, listing.splits
+            split = choose_split(splits, wanted, location, purpose)
+            table: Table | None = None
+            if listing.plain_csv:
+                paths = [_local_copy(path) for path in files[split]]
+            else:
+                dataset = datasets.load_dataset(location, config, split=split)
+                table = DatasetTable(dataset, f"{location} ({split})")
     except InputError:
         raise
     except Exception as error:  # The hub client, HTTP and `datasets` errors share no base class.
         cause = f"{error}: {error.__cause__}" if error.__cause__ else str(error)
         advice = " Choose one with --dataset-config." if "config" in cause.lower() else ""
+        cause = f"{offline}; {cause}" if offline else cause
         problem = (
             f"Can't load the dataset folder {location}"
             if Path(location).is_dir()
@@ -83,10 +97,70 @@ def open_dataset(
         )
         raise InputError(f"{problem} ({' '.join(redact(cause).split())[:400]}).{advice}") from None
     # `datasets` reads CSV through pandas, which turns the label NA into a blank and 01 into 1.
-    table = table or open_files([str(path) for path in files[split]])
+    table = table or open_files(paths)
     notes = _split_notes(location, split, wanted, splits)
     table.notes = notes + _unlisted_notes(Path(location), files.get(split, [])) + table.notes
     return table
+
+
+class _Listing(BaseModel):
+    """What a dataset is made of. It is kept for when the hub can't be reached."""
+
+    files: dict[str, list[str]]
+    splits: list[str]
+    plain_csv: bool
+
+
+def _list(location: str, config: str | None, *, store: bool) -> _Listing:
+    import datasets
+
+    builder = datasets.load_dataset_builder(location, config)
+    files = {str(key): list(paths) for key, paths in (builder.config.data_files or {}).items()}
+    classes = "ClassLabel" in repr(builder.info.features)
+    listing = _Listing(
+        files=files,
+        splits=list(files or builder.info.splits or ["train"]),
+        plain_csv=builder.name == "csv" and not classes and not builder.config.column_names,
+    )
+    if store and not Path(location).is_dir():
+        with suppress(OSError):  # Only a later run without the hub would miss it.
+            path = _listing_path(location, config)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(listing.model_dump_json(), "utf-8")
+    return listing
+
+
+def _stored_listing(location: str, config: str | None) -> _Listing | None:
+    with suppress(OSError, ValidationError):
+        return _Listing.model_validate_json(_listing_path(location, config).read_bytes())
+    return None
+
+
+def _listing_path(location: str, config: str | None) -> Path:
+    return cache_root() / "datasets" / f"{quote(f'{location} {config}', safe='')}.json"
+
+
+def _local_copy(path: str) -> str:
+    """Fetch a file on the hub into the hub's cache. Its URL names a commit, so once is enough."""
+    from huggingface_hub import hf_hub_download
+
+    if not (found := _HUB_FILE.fullmatch(path)):
+        return path
+    name, commit, file = found.groups()
+    return str(hf_hub_download(name, file, repo_type="dataset", revision=commit))
+
+
+@contextmanager
+def _from_cache() -> Iterator[None]:
+    """`datasets` would retry for minutes before it turned to its cache."""
+    import datasets
+    from huggingface_hub import constants
+
+    with (
+        replaced(datasets.config, "HF_HUB_OFFLINE", True),
+        replaced(constants, "HF_HUB_OFFLINE", True),
+    ):
+        yield
 
 
 def _split_notes(name: str, split: str, wanted: str | None, splits: Collection[str]) -> list[str]:
