@@ -10,8 +10,10 @@ import transformers
 import isotrain
 from isotrain import InputError, RunError
 from isotrain.commands.batch_sizes import CHUNK_ROWS
+from isotrain.data.sources import open_table
 from isotrain.workloads.text.tasks.predicting import Predictor
 from tests.support.runs import Run
+from tests.support.tables import rows_of
 from tests.support.tiny import make_rows, sentence, write_rows
 
 PROMPTS = ["w1", "w1 w2 w3 w4 w5", " ".join(["w7 w9"] * 10), "w3 w1", "w3 w1", "w20 w21 w22"]
@@ -185,3 +187,13 @@ def test_options_that_would_do_nothing_are_refused(classifier, tiny):
         isotrain.predict(tiny.model("gpt2"), ["w1"], max_new_tokens=64)
     with pytest.raises(InputError, match="not trained on sentence pairs"):
         isotrain.predict(classifier, text="w1", text_pair="w2")
+
+
+def test_a_label_like_a_formula_stays_text(train, tmp_path, capsys):
+    rows = [{"text": f"w{n} w2", "label": ["=1+1", "@SUM(A1)"][n % 2]} for n in range(8)]
+    run = train("classification", train_data=rows, max_steps=1)
+    isotrain.predict(run.folder, rows, output=tmp_path / "out.csv")
+    written = rows_of(open_table(tmp_path / "out.csv"))
+    assert {row["prediction"] for row in written} <= {"'=1+1", "'@SUM(A1)"}
+    assert [row["label"] for row in written] == [row["label"] for row in rows]
+    assert "8 input cells that could run as a formula" in capsys.readouterr().err

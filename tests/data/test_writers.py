@@ -6,10 +6,12 @@ import json
 from unittest import mock
 
 import fsspec
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from isotrain.config.reading import Reading
 from isotrain.data.sources import open_table
 from isotrain.data.writers import check_destination, open_writer
 from isotrain.errors import InputError, RunError
@@ -33,9 +35,10 @@ TYPED = pa.table(
 
 def copy(source, destination, size=1, prediction="p"):
     table = open_table(source)
-    with open_writer(str(destination), table, ADDED, ["prediction"]) as writer:
+    with open_writer(str(destination), table, ADDED) as writer:
         for rows in table.batches(size):
             writer.write({"prediction": [prediction] * len(rows), **rows.columns})
+        return writer.notes()
 
 
 def test_csv_repeats_every_input_value_exactly(tmp_path):
@@ -111,7 +114,7 @@ def test_the_file_is_replaced_only_by_a_whole_one(tmp_path, name, remote):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("out.xlsx", "which format"),
+        ("out.xls", "which format"),
         ("out.parquet.gz", "which format"),
         ("folder.csv", "is a folder"),
         ("file/out.csv", "Can't write"),
@@ -134,3 +137,38 @@ def test_a_full_disk_is_named_and_leaves_no_file(tmp_path, monkeypatch):
     with pytest.raises(RunError, match=r"out\.csv: No space left"):
         copy([{"text": "a"}], tmp_path / "out.csv")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_formulas_in_a_csv_are_counted_in_notes(tmp_path):
+    rows = [{"text": text} for text in ("-1e-05", "=A1", "fine", "@B2")]
+    marked, copied = copy(rows, tmp_path / "out.tsv", prediction="=1+1")
+    assert marked.startswith("4 predictions that could run as a formula (first: '=1+1')")
+    assert copied.startswith("2 input cells that could run as a formula (first: '=A1')")
+    assert copy(["fine"], tmp_path / "out.csv", prediction="-") == []
+
+
+def test_a_workbook_holds_every_cell_as_text(tmp_path):
+    values = ["=1+1", "007", "#N/A", " a\r\nb\x07", "_x000A_", "x" * 32_767, 2.5]
+    copy([{"=name": value} for value in values], tmp_path / "out.xlsx", prediction="=2+2")
+    cells = [cell for row in openpyxl.load_workbook(tmp_path / "out.xlsx").active for cell in row]
+    assert {(cell.data_type, cell.number_format) for cell in cells} == {("s", "@")}
+    assert rows_of(open_table(tmp_path / "out.xlsx", Reading(header_row=1))) == [
+        {"=name": str(value), "prediction": "=2+2"} for value in values
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "prediction", "message"),
+    [
+        (["a", "x" * 32_768], "p", "row 2: a cell is longer than the 32,767"),
+        (["a"], "x" * 32_768, "Row 1 of the output: a cell is longer"),
+        (["a"] * 4, "p", "row 4: a sheet holds only 3 rows"),
+        ([dict.fromkeys(map(str, range(16_384)), "a")], "p", "16,385 columns"),
+    ],
+    ids=["input cell", "predicted cell", "rows", "columns"],
+)
+def test_what_a_sheet_cannot_hold_is_refused(tmp_path, monkeypatch, rows, prediction, message):
+    monkeypatch.setattr("isotrain.data.writers.xlsx.MAX_ROWS", 3)
+    with pytest.raises(InputError, match=message):
+        copy(rows, tmp_path / "out.xlsx", prediction=prediction)
+    assert not list(tmp_path.iterdir())

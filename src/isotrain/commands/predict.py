@@ -62,8 +62,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
             saved = stack.enter_context(_open_saved_answers(inference, load, size, options))
         sink: Any = Collector(data, table, types) if options.output is None else None
         if options.output is not None:
-            generated = [names[name] for name in task.generated_columns]
-            sink = stack.enter_context(open_writer(options.output, table, types, generated))
+            sink = stack.enter_context(open_writer(options.output, table, types))
 
         tally, done = Tally(), 0
         emit(Activity("Predicting", done))
@@ -72,7 +71,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
             tally.merge(answers.tally)
             done += len(rows)
             emit(Activity("Predicting", done))
-        for sentence in tally.sentences():
+        for sentence in tally.sentences() + ([] if isinstance(sink, Collector) else sink.notes()):
             emit(Notice(sentence))
         if isinstance(sink, Collector):
             return sink.result() if options.text is None else sink.result()[0]

@@ -27,7 +27,7 @@ from isotrain.data.readers.header import Record, filled
 from isotrain.errors import InputError, counted, did_you_mean
 
 # A workbook escapes control characters: the CR of a pasted line break is _x000D_.
-_ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")
+_ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F|FFF[EF])_")
 _DAMAGED = (zipfile.BadZipFile, ParseError, KeyError, IndexError, ValueError, TypeError, OSError)
 
 

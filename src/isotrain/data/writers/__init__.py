@@ -1,8 +1,8 @@
-"""Write a table's rows, with columns added, as CSV, TSV, JSON Lines or Parquet."""
+"""Write a table's rows, with columns added, as CSV, TSV, JSON Lines, Parquet or a workbook."""
 
 import gzip
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING, Any, Protocol, cast
@@ -22,6 +22,9 @@ class Writer(Protocol):
     def write(self, columns: dict[str, list[Any]]) -> None:
         """Append rows. `columns` holds every input column and every added one."""
 
+    def notes(self) -> list[str]:
+        """What the user should know about the rows written so far."""
+
 
 def check_destination(destination: str) -> None:
     """Check the destination early, so that a bad one fails before any prediction is made."""
@@ -32,15 +35,9 @@ def check_destination(destination: str) -> None:
 
 @contextmanager
 def open_writer(
-    destination: str,
-    table: Table,
-    added: "dict[str, pa.DataType]",
-    generated: Collection[str] = (),
+    destination: str, table: Table, added: "dict[str, pa.DataType]"
 ) -> Iterator[Writer]:
-    """Open a writer. The file appears only if the `with` block succeeds. "-" means stdout.
-
-    `generated` names the columns whose text a spreadsheet must not take for a formula.
-    """
+    """Open a writer. The file appears only if the `with` block succeeds. "-" means stdout."""
     check_destination(destination)
     if taken := [name for name in added if name in table.columns]:
         raise InputError(f"{table.name} already has a column {taken[0]!r}. Rename or remove it.")
@@ -58,21 +55,23 @@ def open_writer(
             from isotrain.data.writers.parquet import parquet_writer
 
             yield stack.enter_context(parquet_writer(stream, table, added))
+        elif extension == ".xlsx":
+            from isotrain.data.writers.xlsx import sheet_writer
+
+            yield stack.enter_context(sheet_writer(stream, table, names))
         elif extension == ".jsonl":
             yield JsonLinesWriter(stream.write, names)
         else:
-            yield DelimitedWriter(
-                stream.write, names, "," if extension == ".csv" else "\t", generated
-            )
+            yield DelimitedWriter(stream.write, names, "," if extension == ".csv" else "\t", added)
 
 
 def _extension(destination: str) -> str:
     name = destination.lower()
     extension = PurePosixPath(name.removesuffix(".gz")).suffix
-    if extension not in _TEXT_EXTENSIONS and not name.endswith(".parquet"):
+    if extension not in _TEXT_EXTENSIONS and not name.endswith((".parquet", ".xlsx")):
         raise InputError(
             f"Can't tell which format to write from the name {destination}. End it in .csv, .tsv "
-            "or .jsonl (optionally with .gz) or in .parquet, or give - for standard output."
+            "or .jsonl (optionally with .gz) or in .parquet or .xlsx, or give - for stdout."
         )
     return extension
 

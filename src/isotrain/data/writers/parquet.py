@@ -33,6 +33,9 @@ class ParquetWriter:
         if self._waiting_bytes >= _ROW_GROUP_BYTES or len(self._waiting) >= _ROW_GROUP_BATCHES:
             self.flush()
 
+    def notes(self) -> list[str]:
+        return []
+
     def flush(self) -> None:
         if self._waiting:
             self.file.write_table(pa.concat_tables(self._waiting))

@@ -6,10 +6,14 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+from isotrain.data.values import excerpt, looks_like_number
+from isotrain.errors import counted
+
 _FORMULA = re.compile(r"[\t\r]|[\s\x00\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_SIGNED_NUMBER = re.compile(r"[+-][0-9]+(\.[0-9]+)?")
+_HARMLESS = re.compile(r"[+-][0-9]+(\.[0-9]+)?|[+-]+")
 
 
 def _spelled(value: object) -> str:
@@ -66,27 +70,58 @@ class JsonLinesWriter:
             text = text.replace(character, f"\\u{ord(character):04x}")
         self._send(to_bytes(text))
 
+    def notes(self) -> list[str]:
+        return []
+
 
 class DelimitedWriter:
+    """Copies the input's cells as they are, and keeps those of the `added` columns text."""
+
     def __init__(
         self,
         send: Callable[[bytes], object],
         names: list[str],
         delimiter: str,
-        generated: Collection[str],
+        added: Collection[str],
     ) -> None:
         self._send, self._names = send, names
-        self._delimiter, self._generated = delimiter, generated
+        self._delimiter, self._added = delimiter, added
         # Python 3.11's csv.writer leaves a lone CR unquoted when lines end in LF.
         self._needs_quotes = re.compile(f'[{delimiter}"\r\n\t;]|^[ \ufeff]').search
-        self._write_rows([names])
+        self._marked, self._copied = _Formulas(), _Formulas()
+        self._write_rows([map(self._as_given, names)])
 
     def write(self, columns: dict[str, list[Any]]) -> None:
         cells = (
-            map(_inert if name in self._generated else to_cell, columns[name])
+            map(self._as_text if name in self._added else self._as_given, columns[name])
             for name in self._names
         )
         self._write_rows(zip(*cells, strict=True))
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._marked.count:
+            notes.append(
+                f"{self._marked.describe('prediction')} got an apostrophe in front, so that a "
+                "spreadsheet reads it as text. The other formats need none."
+            )
+        if self._copied.count:
+            notes.append(
+                f"{self._copied.describe('input cell')} went to the output unchanged. To open it "
+                "safely in a spreadsheet, give --output an .xlsx file, where every cell is text."
+            )
+        return notes
+
+    def _as_text(self, value: object) -> str:
+        if isinstance(value, str) and _is_formula(value):
+            self._marked.add(value)
+            return "'" + value
+        return to_cell(value)
+
+    def _as_given(self, value: object) -> str:
+        if isinstance(value, str) and _is_formula(value) and not looks_like_number(value):
+            self._copied.add(value)
+        return to_cell(value)
 
     def _write_rows(self, rows: Iterable[Iterable[str]]) -> None:
         lines = (self._delimiter.join(map(self._quoted, row)) or '""' for row in rows)
@@ -96,8 +131,17 @@ class DelimitedWriter:
         return '"' + cell.replace('"', '""') + '"' if self._needs_quotes(cell) else cell
 
 
-def _inert(value: object) -> str:
-    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
-    if isinstance(value, str) and _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value):
-        return "'" + value
-    return to_cell(value)
+@dataclass
+class _Formulas:
+    count: int = 0
+    first: str = ""
+
+    def add(self, cell: str) -> None:
+        self.count, self.first = self.count + 1, self.first or excerpt(cell)
+
+    def describe(self, noun: str) -> str:
+        return f"{counted(self.count, noun)} that could run as a formula (first: {self.first})"
+
+
+def _is_formula(cell: str) -> bool:
+    return bool(_FORMULA.match(cell)) and not _HARMLESS.fullmatch(cell)
