@@ -59,7 +59,7 @@ def flag(name: str) -> str:
 
 
 def yaml_problem(error: Exception) -> str:
-    """Say what is wrong with a YAML file and where. The line may hold a credential: leave it out."""
+    """Say what is wrong with a YAML file, without quoting the line, which may hold a secret."""
     if not isinstance(error, yaml.MarkedYAMLError) or not (mark := error.problem_mark):
         return str(error)
     problem = ", ".join(filter(None, [error.context, error.problem]))

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 
 from isotrain.config.options import flag
 from isotrain.data.table import Table
@@ -14,6 +15,10 @@ _MOST_LISTED = 30
 def name_key(name: str) -> str:
     """Normalise a name for comparison, so that "Review Text" matches "review_text"."""
     return re.sub(r"[\s_\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+_column_key = lru_cache(maxsize=2**15)(name_key)
+"""Each search for a usual name goes through all of a table's columns."""
 
 
 def list_names(names: Sequence[str]) -> str:
@@ -49,4 +54,4 @@ def require_column(table: Table, name: str, option: str) -> str:
 
 def _alike(table: Table, name: str) -> list[str]:
     key = name_key(name)
-    return [column for column in table.columns if name_key(column) == key]
+    return [column for column in table.columns if _column_key(column) == key]

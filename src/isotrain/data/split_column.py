@@ -28,6 +28,7 @@ _TRUTH = {
     **dict.fromkeys(("0", "0.0", "false", "f", "no", "n", ""), False),
 }
 _MOST_SPLITS = 30
+_TOP_ROWS = 16
 
 
 @dataclass
@@ -80,10 +81,13 @@ def kind_of(split: str) -> str | None:
 def find_split_column(table: Table, taken: Collection[str]) -> SplitColumn | None:
     """Look at all columns but `taken`. The whole table is read only if one may hold splits."""
     unavailable = set(map(name_key, taken))
-    batches = table.batches(BATCH_ROWS)
-    if (first := next(batches, None)) is None:
+    if (top := next(table.batches(_TOP_ROWS), None)) is None:
         return None
-    free = [name for name in table.columns if name_key(name) not in unavailable]
+    free = [n for n in table.columns if name_key(n) not in unavailable and not _ruled_out(n, top)]
+    if not free:
+        return None
+    batches = table.batches_of(free, BATCH_ROWS)
+    first = next(batches)
     named = [name for name in free if _may_name_splits(name, first)]
     named.sort(key=lambda name: not _SURE_NAME.fullmatch(name_key(name)))
     candidates = [SplitColumn([name], partial(_names, name)) for name in named]
@@ -105,6 +109,12 @@ def _names(column: str, rows: Rows) -> list[str]:
 
 def _has_usual_name(column: str) -> bool:
     return any(pattern.fullmatch(name_key(column)) for pattern in (_SURE_NAME, _USUAL_NAME))
+
+
+def _ruled_out(column: str, top: Rows) -> bool:
+    """Whether the name and the first value show that a column marks no splits."""
+    first = next(filter(None, map(_cell, top.columns[column])), "train")
+    return not (first in _KINDS or _has_usual_name(column) or _flagged_kind(column, top))
 
 
 def _may_name_splits(column: str, first: Rows) -> bool:

@@ -1,10 +1,12 @@
 """`Table`, the common interface of every data source, and `Rows`, one batch of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
+
+_SAMPLE_ROWS, _SAMPLE_CELLS = 1000, 500_000
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,19 @@ class Table(ABC):
     def batches(self, size: int) -> Iterator[Rows]:
         """Yield all rows, `size` at a time, across file boundaries. Each batch has every column."""
 
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        """Like `batches`, but only `names` are sure to be there. A wide table reads less."""
+        return self.batches(size)
+
+    @property
+    def sample_rows(self) -> int:
+        """How many rows to look at, to tell what each column holds."""
+        return min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // max(len(self.columns), 1), 20))
+
     @abstractmethod
     def fingerprint(self) -> str:
         """Return a hash that changes whenever the rows could, but not when a file is moved."""
+
+    def fingerprint_of(self, names: Collection[str]) -> str:
+        """Like `fingerprint`, but it need not change when other columns do."""
+        return self.fingerprint()

@@ -23,6 +23,7 @@ _TO_PLAIN = {
     "comma": str.maketrans(",", ".", ". '"),
 }
 _LONGEST_NUMBER = 400
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,20}(?:\.[0-9]{1,20})?")
 
 
 def is_blank(value: object) -> bool:
@@ -61,7 +62,7 @@ def as_text(value: object, place: str, column: str) -> str:
 def looks_like_number(value: object) -> bool:
     """True if a cell is a finite number, with either a decimal point or a decimal comma."""
     if isinstance(value, str):
-        return bool(_readings(value))
+        return bool(_PLAIN_NUMBER.fullmatch(value) or _readings(value))
     return _native_number(value) is not None
 
 

@@ -1,7 +1,7 @@
 """Views of a table: a selection of renamed columns, and a selection of rows."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +26,19 @@ class Roles(Table):
         return Rows({role: rows.columns[name] for role, name in self.sources.items()}, rows.places)
 
     def batches(self, size: int) -> Iterator[Rows]:
-        return map(self.of, self.source.batches(size))
+        return self.batches_of(self.columns, size)
+
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        sources = {role: self.sources[role] for role in names}
+        for rows in self.source.batches_of(set(sources.values()), size):
+            yield Rows({role: rows.columns[name] for role, name in sources.items()}, rows.places)
 
     def fingerprint(self) -> str:
-        return f"{self.source.fingerprint()} {sorted(self.sources.items())}"
+        return self.fingerprint_of(self.columns)
+
+    def fingerprint_of(self, names: Collection[str]) -> str:
+        sources = {role: self.sources[role] for role in names}
+        return f"{self.source.fingerprint_of(set(sources.values()))} {sorted(sources.items())}"
 
 
 class Subset(Table):
@@ -41,13 +50,19 @@ class Subset(Table):
         self.arrow_types = source.arrow_types
 
     def batches(self, size: int) -> Iterator[Rows]:
-        return resized(self._selected(size), size)
+        return self.batches_of(self.columns, size)
+
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        return resized(self._selected(names, size), size)
 
     def fingerprint(self) -> str:
-        return f"{self.source.fingerprint()} {hashlib.sha256(self.mask.data).hexdigest()}"
+        return self.fingerprint_of(self.columns)
 
-    def _selected(self, size: int) -> Iterator[Rows]:
+    def fingerprint_of(self, names: Collection[str]) -> str:
+        return f"{self.source.fingerprint_of(names)} {hashlib.sha256(self.mask.data).hexdigest()}"
+
+    def _selected(self, names: Collection[str], size: int) -> Iterator[Rows]:
         start = 0
-        for rows in self.source.batches(size):
+        for rows in self.source.batches_of(names, size):
             yield rows.take(np.flatnonzero(self.mask[start : start + len(rows)]).tolist())
             start += len(rows)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -30,15 +30,17 @@ class ArrowColumns:
             columns = list_names(list(self._classes))
             self.notes.append(f"{name}: class numbers in {columns} are read as their names.")
 
-    def rows(self, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Rows]:
+    def rows(
+        self, batches: Iterable[pa.RecordBatch | pa.Table], names: Collection[str]
+    ) -> Iterator[Rows]:
         start = 1
         for batch in batches:
             places = [f"{self._name}, row {row}" for row in range(start, start + batch.num_rows)]
-            yield Rows({name: self._values(batch, name, places) for name in self.names}, places)
+            yield Rows({name: self._values(batch, name, places) for name in names}, places)
             start += batch.num_rows
 
     def _values(self, batch: pa.RecordBatch | pa.Table, name: str, places: list[str]) -> list[Any]:
-        if name not in batch.schema.names:
+        if batch.schema.get_field_index(name) < 0:
             return [None] * len(places)
         try:
             values: list[Any] = batch.column(name).to_pylist()

@@ -1,7 +1,7 @@
 """Read several files as one table."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from isotrain.data.columns import list_names, name_key
 from isotrain.data.readers.base import FileTable
@@ -15,6 +15,9 @@ def resized(batches: Iterable[Rows], size: int) -> Iterator[Rows]:
     """Regroup batches so that each has `size` rows, except perhaps the last."""
     waiting = Rows({}, [])
     for batch in batches:
+        if len(batch) == size and not waiting:
+            yield batch
+            continue
         joined = {name: waiting.columns.get(name, []) + new for name, new in batch.columns.items()}
         waiting = Rows(joined, waiting.places + batch.places)
         while len(waiting) >= size:
@@ -52,24 +55,27 @@ class CombinedTable(Table):
         }
 
     def batches(self, size: int) -> Iterator[Rows]:
-        return resized(self._aligned(size), size)
+        return self.batches_of(self.columns, size)
+
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        return resized(self._aligned(names, size), size)
 
     def fingerprint(self) -> str:
         return hashlib.sha256("".join(p.fingerprint() for p in self._parts).encode()).hexdigest()
 
-    def _aligned(self, size: int) -> Iterator[Rows]:
+    def _aligned(self, wanted: Collection[str], size: int) -> Iterator[Rows]:
         for part, names in zip(self._parts, self._names, strict=True):
-            for rows in part.batches(size):
+            for rows in part.batches_of([names[c] for c in wanted if c in names], size):
                 columns = {
                     column: rows.columns[names[column]] if column in names else [None] * len(rows)
-                    for column in self.columns
+                    for column in wanted
                 }
                 yield Rows(columns, rows.places)
 
     def _match(self, part: FileTable) -> dict[str, str]:
         """Map the table's column names to those in `part`, and add the part's new columns."""
-        known = set(self.columns)
-        free = {name_key(name): name for name in self.columns if name not in part.columns}
+        known, present = set(self.columns), set(part.columns)
+        free = {name_key(name): name for name in self.columns if name not in present}
         names = {own if own in known else free.pop(name_key(own), own): own for own in part.columns}
         new = [name for name in names if name not in known]
         shared = len(names) - len(new)

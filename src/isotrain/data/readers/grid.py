@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
 from isotrain.config.reading import Reading
@@ -16,16 +16,20 @@ from isotrain.errors import InputError, counted
 
 _SAMPLE_ROWS = 500
 _SAMPLE_CHARACTERS = 4_000_000
+_SAMPLE_CELLS = 250_000
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum|summe|gesamt):?\s*", re.IGNORECASE)
 
 
 def take_sample(records: Iterator[Record]) -> list[Record]:
     """Return the first rows that are not empty."""
-    sample, characters = [], 0
+    sample, characters, cells = [], 0, 0
     for record in islice((row for row in records if "".join(row[1]).strip()), _SAMPLE_ROWS):
         sample.append(record)
         characters += sum(map(len, record[1]))
+        cells += len(record[1])
         if characters > _SAMPLE_CHARACTERS and len(sample) >= 5:
+            break
+        if cells > _SAMPLE_CELLS and len(sample) >= 64:  # A header may be up to 30 rows down.
             break
     return sample
 
@@ -45,12 +49,15 @@ class GridTable(FileTable):
         return f"{self.name}, {self.unit} {number}"
 
     def batches(self, size: int) -> Iterator[Rows]:
+        return self.batches_of(self.columns, size)
+
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
         prefix = f"{self.name}, {self.unit} "
-        for group in self.counted_groups(self._body(Counter()), size):
-            columns = {
-                name: [cells[position] for _, cells in group]
-                for name, position in zip(self.columns, self._positions, strict=True)
-            }
+        position_of = dict(zip(self.columns, self._positions, strict=True))
+        positions = [position_of[name] for name in names]
+        body = ((number, [cells[i] for i in positions]) for number, cells in self._body(Counter()))
+        for group in self.counted_groups(body, size):
+            columns = {name: [cells[i] for _, cells in group] for i, name in enumerate(names)}
             yield Rows(columns, [f"{prefix}{number}" for number, _ in group])
 
     def choose_header(

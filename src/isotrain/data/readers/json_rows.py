@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from isotrain.config.reading import Reading
 from isotrain.data.columns import list_names
-from isotrain.data.readers.base import DataFile, FileTable, check_column_count, in_groups
+from isotrain.data.readers.base import MAX_COLUMNS, DataFile, FileTable, check_column_count
 from isotrain.data.readers.decoding import TextFile
 from isotrain.data.readers.json_stream import JsonStream
 from isotrain.data.table import Rows
@@ -32,11 +32,11 @@ class JsonLinesTable(FileTable):
             self.note(f"the rows are the list under {self._wrapper!r}.")
         counts: Counter[str] = Counter()
         row: dict[str, Any] = {}
-        for group in in_groups(self._rows(check=True), 64):
-            counts.update(key for _, row in group for key in row)
-            line, row = group[-1]
-            check_column_count(len(counts), f"{self.name}, line {line}")
-            self.row_count += len(group)
+        for line, row in self._rows(check=True):
+            counts.update(iter(row))
+            if len(counts) > MAX_COLUMNS:
+                check_column_count(len(counts), f"{self.name}, line {line}")
+            self.row_count += 1
         self.columns = list(counts)
         if not self.columns:
             raise InputError(f"{self.name} is empty.")
@@ -49,9 +49,13 @@ class JsonLinesTable(FileTable):
             )
 
     def batches(self, size: int) -> Iterator[Rows]:
-        for group in self.counted_groups(enumerate(self._rows(check=False), 1), size):
+        return self.batches_of(self.columns, size)
+
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        body = ((line, [*map(row.get, names)]) for line, row in self._rows(check=False))
+        for group in self.counted_groups(enumerate(body, 1), size):
             yield Rows(
-                {name: [row.get(name) for _, (_, row) in group] for name in self.columns},
+                {name: [cells[i] for _, (_, cells) in group] for i, name in enumerate(names)},
                 # Add the row number when rows share a line, as in an unindented list.
                 [
                     f"{self.name}, line {line}" + (f", row {index}" if line < index else "")

@@ -1,7 +1,8 @@
 """Read Python objects as tables: lists, DataFrames, `datasets` Datasets and Ray Datasets."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from isotrain.data.readers.base import check_column_count, check_nesting
@@ -16,15 +17,21 @@ _SCALARS = {str, int, float, bool, type(None)}
 class ObjectTable(Table):
     """A table with no file to hash, so its fingerprint comes from its values."""
 
-    _fingerprint: str | None = None
+    def batches(self, size: int) -> Iterator[Rows]:
+        return self.batches_of(self.columns, size)
+
+    @abstractmethod
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]: ...
+
+    def fingerprint_of(self, names: Collection[str]) -> str:
+        """Hash only these columns, since turning every cell of a wide table into text is slow."""
+        digest = hashlib.sha256(ascii(sorted(names)).encode())
+        for rows in self.batches_of(sorted(names), 256):
+            digest.update(ascii(rows.columns).encode())
+        return digest.hexdigest()
 
     def fingerprint(self) -> str:
-        if self._fingerprint is None:
-            digest = hashlib.sha256(ascii(self.columns).encode())
-            for rows in self.batches(256):
-                digest.update(ascii(rows.columns).encode())
-            self._fingerprint = digest.hexdigest()
-        return self._fingerprint
+        return self.fingerprint_of(self.columns)
 
     def _places(self, start: int, count: int) -> list[str]:
         return [f"{self.name}, row {row}" for row in range(start + 1, start + count + 1)]
@@ -58,12 +65,13 @@ class ListTable(ObjectTable):
         self._keys = list(keys)
         self.columns = _column_names(self._keys, self.name)
 
-    def batches(self, size: int) -> Iterator[Rows]:
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        keys = dict(zip(self.columns, self._keys, strict=True))
         for start in range(0, len(self._items), size):
             items = self._items[start : start + size]
             columns = {
-                name: list(items) if self._texts else [_plain(item.get(key)) for item in items]
-                for name, key in zip(self.columns, self._keys, strict=True)
+                name: list(items) if self._texts else [_plain(row.get(keys[name])) for row in items]
+                for name in names
             }
             yield Rows(columns, self._places(start, len(items)))
 
@@ -73,15 +81,16 @@ class FrameTable(ObjectTable):
         self.name, self.notes, self._frame = "the frame", [], frame
         self.columns = _column_names(list(frame.columns), self.name)
 
-    def batches(self, size: int) -> Iterator[Rows]:
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        position_of = {name: position for position, name in enumerate(self.columns)}
         for start in range(0, len(self._frame), size):
-            part = self._frame.iloc[start : start + size]
+            part = self._frame.iloc[start : start + size].iloc[:, [position_of[n] for n in names]]
             columns = {
                 name: [
                     None if missing else _plain(value)
                     for value, missing in zip(series.tolist(), series.isna().tolist(), strict=True)
                 ]
-                for name, (_, series) in zip(self.columns, part.items(), strict=True)
+                for name, (_, series) in zip(names, part.items(), strict=True)
             }
             yield Rows(columns, self._places(start, len(part)))
 
@@ -99,8 +108,8 @@ class DatasetTable(ObjectTable):
         self._dataset = dataset.with_format("arrow")
         self._use_schema(dataset.features.arrow_schema)
 
-    def batches(self, size: int) -> Iterator[Rows]:
-        return resized(self._arrow.rows(self._dataset.iter(size)), size)
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        return resized(self._arrow.rows(self._dataset.iter(size), names), size)
 
 
 class RayTable(ObjectTable):
@@ -129,13 +138,13 @@ class RayTable(ObjectTable):
             name: kind for name, kind in self.arrow_types.items() if kind != pa.null()
         }
 
-    def batches(self, size: int) -> Iterator[Rows]:
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
         slices = (
             block.slice(start, size)
             for block in self._fetch()
             for start in range(0, block.num_rows, size)
         )
-        return resized(self._arrow.rows(slices), size)
+        return resized(self._arrow.rows(slices, names), size)
 
     def _fetch(self) -> Iterator[Any]:
         import ray

@@ -1,6 +1,6 @@
 """Read Parquet, one batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import pyarrow as pa
@@ -25,16 +25,20 @@ class ParquetTable(FileTable):
         self.notes += self._arrow.notes
 
     def batches(self, size: int) -> Iterator[Rows]:
-        with self._open() as parquet:
-            batches = parquet.iter_batches(size, use_threads=False)
-            yield from resized(self._arrow.rows(batches), size)
+        return self.batches_of(self.columns, size)
+
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        with self._open(len(names)) as parquet:
+            batches = parquet.iter_batches(size, columns=list(names), use_threads=False)
+            yield from resized(self._arrow.rows(batches, names), size)
 
     @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
+    def _open(self, columns: int = 1) -> Iterator[pq.ParquetFile]:
         with self.file.open() as stream:
             try:
                 # Without a buffer size, Arrow reads a whole row group of each column at once.
-                yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                buffer = min(1 << 20, (1 << 25) // max(columns, 1))
+                yield pq.ParquetFile(stream, buffer_size=buffer, pre_buffer=False)
             except (pa.ArrowException, OSError) as error:
                 raise InputError(
                     f"{self.name} is not a whole Parquet file ({str(error).strip()}). "

@@ -100,7 +100,7 @@ def _holds_row_weights(table: Table, column: str) -> bool:
         return False
     weights: set[float] = set()
     lowest, highest = float("inf"), float("-inf")
-    for rows in table.batches(BATCH_ROWS):
+    for rows in table.batches_of([column], BATCH_ROWS):
         for value in (value for value in rows.columns[column] if not is_blank(value)):
             if (weight := _number(value)) is None:
                 return False
@@ -128,7 +128,7 @@ def _is_numbered(name: str, label: str) -> bool:
 
 def _first_other(table: Table, column: str, label: str) -> str | None:
     """The place of the first row whose value in `column` is neither blank nor its label."""
-    for rows in table.batches(BATCH_ROWS):
+    for rows in table.batches_of([column, label], BATCH_ROWS):
         cells = zip(rows.columns[column], rows.columns[label], rows.places, strict=True)
         for other, own, place in cells:
             if not is_blank(other) and other != own:

@@ -121,7 +121,7 @@ def test_both_answers_are_supervised_and_prediction_builds_the_same_prompt(tiny,
         "<start>user\nw1<turn>\nassistant\n⟦w2<turn>⟧\nuser\nw3<turn>\nassistant\n⟦\nw4<turn>⟧"
     )
     (prompt,) = task.prompts(next(Roles(open_table(rows), task.settings.columns).batches(1)))
-    assert prompt == example["input_ids"][:-3].tolist()
+    assert prompt.tolist() == example["input_ids"][:-3].tolist()
     assert task.tokenizer.convert_ids_to_tokens(task.stop_ids) == ["<turn>", "<end>"]
 
 

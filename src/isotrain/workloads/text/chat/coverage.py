@@ -17,7 +17,7 @@ from isotrain.workloads.text.chat.messages import END_THINK, REASONING_FIELDS, T
 from isotrain.workloads.text.chat.template import ChatTemplate
 
 _MARK = re.compile(r"7319(\d{8})8246")  # Digits survive escaping and changes of case.
-_TEXT_BETWEEN_TAGS = re.compile(r"(<[^<>\s]*>)|(?:(?!<[^<>\s]*>).)+", re.DOTALL)
+_TEXT_BETWEEN_TAGS = re.compile(r"(<[^<>\s]*>)|(?:[^<]++|(?!<[^<>\s]*>)<)++", re.DOTALL)
 _READ_FIELDS = {"role", "content", "tool_calls", *REASONING_FIELDS}
 _LINKS = {"name", "tool_call_id"}
 _CALL_FIELDS = {"id", "index", "type", "function", "name", "arguments"}

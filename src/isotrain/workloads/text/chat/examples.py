@@ -4,6 +4,7 @@ One example holds several answers if each prompt begins with the prompt and the 
 Where the template rewrites earlier turns, such as by dropping their reasoning, a new one starts.
 """
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
@@ -14,13 +15,14 @@ from isotrain.workloads.text.chat.answers import exchange
 from isotrain.workloads.text.chat.conversations import Chat
 from isotrain.workloads.text.chat.messages import END_THINK, REASONING_FIELDS, THINK
 from isotrain.workloads.text.chat.template import ChatTemplate
+from isotrain.workloads.text.tokenizing import Ids, token_ids
 
 
 @dataclass(frozen=True)
 class ChatExample:
-    ids: list[int]
-    learnt: list[bool]
-    """Whether each token is part of an answer."""
+    ids: Ids
+    learnt: bytes
+    """For each token, 1 if it is part of an answer, and otherwise 0."""
 
 
 @dataclass
@@ -63,7 +65,8 @@ def _texts(template: ChatTemplate, chat: Chat, limit: int) -> tuple[list[_Text],
         lasting = step.prompt[: max(0, len(step.prompt) - _open_reasoning(chat, turn))]
         if len(lasting) > 2 * measured:
             measured = len(lasting)
-            full = len(template.tokenizer.encode(lasting, verbose=False)) > 2 * limit
+            (ids,) = token_ids(template.tokenizer, [lasting], [chat.place], 2 * limit + 1)
+            full = len(ids) + template.tokenizer.num_special_tokens_to_add() > 2 * limit
         if step.restores_reasoning:
             notes.append(
                 "with reasoning that the chat template drops, but that is learnt because the "
@@ -88,14 +91,14 @@ def _open_reasoning(chat: Chat, turn: int) -> int:
 
 
 def _tokenized(template: ChatTemplate, chat: Chat, text: _Text) -> Iterator[ChatExample]:
-    *earlier, answer = _tokenize_pieces(template.tokenizer, text.pieces)
-    joined = [token for piece in earlier for token in piece]
+    *earlier, answer = _tokenize_pieces(template.tokenizer, text.pieces, chat.place)
+    joined = array("i", b"".join(earlier))
     prompt = template.prompt_ids(chat.up_to(text.turns[-1])) if text.turns[-1] else joined
     if prompt == joined:
-        learnt = [number % 2 == 1 for number, piece in enumerate(earlier) for _ in piece]
-        yield ChatExample(prompt + answer, learnt + [True] * len(answer))
+        learnt = b"".join(bytes([number % 2]) * len(ids) for number, ids in enumerate(earlier))
+        yield ChatExample(prompt + answer, learnt + b"\1" * len(answer))
     elif len(text.turns) == 1:
-        yield ChatExample(prompt + answer, [False] * len(prompt) + [True] * len(answer))
+        yield ChatExample(prompt + answer, b"\0" * len(prompt) + b"\1" * len(answer))
     else:
         # In a later prompt, an answer's first token merges with the text before it.
         for number, turn in enumerate(text.turns):
@@ -103,7 +106,7 @@ def _tokenized(template: ChatTemplate, chat: Chat, text: _Text) -> Iterator[Chat
             yield from _tokenized(template, chat, _Text([turn], pieces))
 
 
-def _tokenize_pieces(tokenizer: Any, pieces: list[str]) -> list[list[int]]:
+def _tokenize_pieces(tokenizer: Any, pieces: list[str], place: str) -> list[Ids]:
     """Tokenise each piece after the one before it, or alone if a token would span both.
 
     A prompt's last token must not merge with the answer's first, because in use the prompt is
@@ -111,7 +114,7 @@ def _tokenize_pieces(tokenizer: Any, pieces: list[str]) -> list[list[int]]:
     """
     pairs = [first + second for first, second in pairwise(pieces)]
     # The template writes any start token itself.
-    ids = tokenizer(pieces + pairs, add_special_tokens=False, verbose=False)["input_ids"]
+    ids = list(token_ids(tokenizer, pieces + pairs, [place] * (len(pieces) + len(pairs))))
     alone, together = ids[: len(pieces)], ids[len(pieces) :]
     return [alone[0]] + [
         both[len(previous) :] if both[: len(previous)] == previous else own

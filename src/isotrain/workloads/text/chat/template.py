@@ -13,6 +13,7 @@ from isotrain.system.overrides import replaced
 from isotrain.workloads.text.chat.builtin import suitable_builtin
 from isotrain.workloads.text.chat.conversations import Chat
 from isotrain.workloads.text.chat.messages import END_THINK, THINK, Message
+from isotrain.workloads.text.tokenizing import Ids, token_ids
 
 MARKER = "\ue000here\ue001"
 FIXED_DATE = datetime(2025, 1, 1)
@@ -75,10 +76,9 @@ class ChatTemplate:
         text: str = self._apply(self._adapted(chat), prompt=prompt)
         return text
 
-    def prompt_ids(self, chat: Chat) -> list[int]:
+    def prompt_ids(self, chat: Chat) -> Ids:
         """The tokens that a model is given, by isotrain or any other program, to answer `chat`."""
-        ids: list[int] = self._apply(self._adapted(chat), prompt=True, tokenize=True)
-        return ids
+        return next(token_ids(self.tokenizer, [self.render(chat, prompt=True)], [chat.place]))
 
     def up_to_stop(self, turn: str, message: Message) -> str:
         """Cut an answer's text after its stop token. Add that token if the template writes none."""
@@ -144,7 +144,7 @@ class ChatTemplate:
         except InputError:
             return ""
 
-    def _apply(self, chat: Chat, *, prompt: bool = False, tokenize: bool = False) -> Any:
+    def _apply(self, chat: Chat, *, prompt: bool = False) -> Any:
         from transformers.utils import chat_template_utils
 
         try:
@@ -154,9 +154,7 @@ class ChatTemplate:
                     chat.messages,
                     tools=chat.tools or None,
                     add_generation_prompt=prompt,
-                    tokenize=tokenize,
-                    return_dict=False,
-                    tokenizer_kwargs={"verbose": False},
+                    tokenize=False,
                     **chat.variables,
                 )
         except Exception as error:  # A template may raise anything.

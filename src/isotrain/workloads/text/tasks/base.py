@@ -190,12 +190,18 @@ class Task(ABC):
     def adjust_for_export(self, model: Any) -> None:  # noqa: B027
         """Set whatever plain transformers needs to use the model as isotrain does."""
 
+    @property
+    def counted(self) -> int:
+        """A long row's tokens need to be counted only this far."""
+        return max(self.settings.max_length, 20_000)
+
     def keep_long_row(self, length: int, place: str, tally: Tally, outcome: str = "cut to") -> bool:
         """Apply --overlong to a row that is too long, and return whether to keep the row."""
         limit = self.settings.max_length
         if self.settings.overlong == "error":
+            count = f"{length:,}" if length <= self.counted else f"over {self.counted:,}"
             raise InputError(
-                f"{place}: the row has {length:,} tokens and --max-length is {limit}. Raise it, "
+                f"{place}: the row has {count} tokens and --max-length is {limit}. Raise it, "
                 "or set --overlong to truncate or drop."
             )
         keep = self.settings.overlong == "truncate"

@@ -1,5 +1,6 @@
 """Predict each next token of running text."""
 
+from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.base import Encoder, is_language_model
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tokenizing import Ids, token_ids
+
+_BLOCKS_AT_ONCE = 4096
 
 
 class CausalLanguageModel(GenerativeTask):
@@ -46,34 +50,37 @@ class CausalLanguageModel(GenerativeTask):
             if len(ids) == len(self.enclosing_tokens[0]):
                 encoded.tally.add("skipped for having no text", place)
             else:
-                encoded.add({"input_ids": [*ids, self.tokenizer.eos_token_id]}, 0)
+                ids.append(self.tokenizer.eos_token_id)
+                encoded.add({"input_ids": ids}, 0)
                 encoded.rows_used += 1
         return encoded
 
     def regroup(self, batches: Iterable[Encoded]) -> Iterator[Encoded]:
         """Join the documents and cut them into blocks. The last block may be short."""
         size = self.settings.max_length
-        stream: list[Any] = []
+        stream = array("i")
         for documents in batches:
             blocks = Encoded(rows_used=documents.rows_used, tally=documents.tally)
             for document in documents.examples:
-                stream += document["input_ids"]
+                stream.extend(document["input_ids"])
             whole = len(stream) - len(stream) % size
             for start in range(0, whole, size):
                 blocks.add({"input_ids": stream[start : start + size]}, size - 1)
+                if len(blocks.examples) == _BLOCKS_AT_ONCE:
+                    yield blocks
+                    blocks = Encoded()
             stream = stream[whole:]
             yield blocks
         # A single leftover token is dropped: it is an end token with nothing to predict it from.
         if len(stream) > 1:
             yield Encoded([{"input_ids": stream}], [len(stream) - 1])
 
-    def prompts(self, rows: Rows, tally: Tally | None = None) -> list[list[int]]:
+    def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
         pairs = zip(rows.columns["text"], rows.places, strict=True)
         texts = [as_text(value, place, "text") for value, place in pairs]
-        tokenized = self.tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        return [self.enclosing_tokens[0] + ids for ids in tokenized["input_ids"]]
+        for ids in token_ids(self.tokenizer, texts, rows.places):
+            ids[:0] = array("i", self.enclosing_tokens[0])
+            yield ids
 
     def decode(self, prompt: list[int], new: list[int]) -> str:
         # Decoded alone, a continuation would lose the space that joins it to the prompt.

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from isotrain.config.recipe import Encoding, Recipe
 from isotrain.config.registry import TASKS
+from isotrain.data.columns import list_names
 from isotrain.errors import InputError
 from isotrain.models.source import Source, load_config, load_tokenizer
 from isotrain.workloads.text.chat import builtin
@@ -84,7 +85,7 @@ def infer_from_data(guesser: ColumnGuesser, config: Any) -> type[Task]:
             return kind
     raise InputError(
         f"Can't tell the task from the columns of {guesser.table.name} "
-        f"({', '.join(map(repr, guesser.table.columns))}) and a {config.model_type} model. Name "
+        f"({list_names(guesser.table.columns)}) and a {config.model_type} model. Name "
         f"the columns, as with --text-column and --label-column, or set --task to one of "
         f"{', '.join(TASKS)}."
     )

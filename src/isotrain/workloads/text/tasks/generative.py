@@ -3,6 +3,7 @@
 import json
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -29,6 +30,7 @@ from isotrain.workloads.text.tasks.base import (
     token_losses,
 )
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
+from isotrain.workloads.text.tokenizing import Ids
 
 _LOOKING_AHEAD = {"is_causal": (False,), "use_bidirectional_attention": (True, "all")}
 
@@ -157,7 +159,7 @@ class GenerativeTask(PredictingTask):
         return position_limit(self.config) or 1 << 30
 
     @abstractmethod
-    def prompts(self, rows: Rows, tally: Tally | None = None) -> list[list[int]]:
+    def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
         """Tokenise each row's prompt. What it leaves out of the row goes into `tally`."""
 
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
@@ -173,7 +175,7 @@ class GenerativeTask(PredictingTask):
                 inputs.tally.add(f"cut to the last {room} tokens, to leave room to answer", place)
             start = self.tokenizer.bos_token_id
             empty = [self.tokenizer.eos_token_id if start is None else start]
-            inputs.examples.append({"input_ids": ids[-room:] or empty})
+            inputs.examples.append({"input_ids": ids[-room:].tolist() or empty})
         return inputs
 
     def infer(

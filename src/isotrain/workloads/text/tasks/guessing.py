@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from isotrain.data.columns import find_column, require_column
+from isotrain.data.columns import find_column, list_names, require_column
 from isotrain.data.table import Table
 from isotrain.data.values import is_blank, looks_like_number
 from isotrain.errors import InputError
@@ -16,7 +16,6 @@ LABEL_NAMES = (
     *("label", "labels", "target", "category", "class", "intent", "sentiment", "topic"),
     *("score", "rating", "stars", "similarity"),
 )
-_SAMPLE_ROWS = 1000
 
 
 class ColumnGuesser:
@@ -29,7 +28,7 @@ class ColumnGuesser:
             role: require_column(table, name, _flag(role)) for role, name in named.items()
         }
         self.remembered = remembered or {}
-        first = next(table.batches(_SAMPLE_ROWS), None)
+        first = next(table.batches(table.sample_rows), None)
         if first is None:
             raise InputError(f"{table.name} has no rows. Give a file with at least one.")
         self.samples = {
@@ -40,7 +39,8 @@ class ColumnGuesser:
 
     def first_values(self, column: str) -> list[Any]:
         """Like `samples`, but it reads on if the column is blank in the first rows."""
-        batches = (rows.columns[column] for rows in self.table.batches(_SAMPLE_ROWS))
+        parts = self.table.batches_of([column], self.table.sample_rows)
+        batches = (rows.columns[column] for rows in parts)
         filled = ([value for value in values if not is_blank(value)] for values in batches)
         return self.samples[column] or next(filter(None, filled), [])
 
@@ -76,10 +76,10 @@ class ColumnGuesser:
         if len(self.table.columns) == 1 and not taken and not self.named and role != "label":
             return self.table.columns[0]
         fitting = self.of_kind(kind, taken)
-        doubt = f"It could be {' or '.join(map(repr, fitting))}. " if fitting else ""
+        doubt = f"It could be {' or '.join(map(repr, fitting[:30]))}. " if fitting else ""
         raise InputError(
             f"Can't tell which column of {self.table.name} is the {role.replace('_', ' ')}. "
-            f"{doubt}Its columns are {', '.join(map(repr, self.table.columns))}. "
+            f"{doubt}Its columns are {list_names(self.table.columns)}. "
             f"Name it with {_flag(role)}.{advice}"
         )
 
@@ -98,7 +98,7 @@ def describe(columns: dict[str, str]) -> str:
 
 def count_words(text: str) -> float:
     """In scripts without spaces, such as Thai and Chinese, two characters count as a word."""
-    return len(text.split()) + sum(c >= "\u0e00" for c in text[:99]) / 2
+    return len(text.split(maxsplit=100_000)) + sum(c >= "\u0e00" for c in text[:99]) / 2
 
 
 def _flag(role: str) -> str:

@@ -81,7 +81,7 @@ def read_verdict(value: Any, place: str) -> bool:
 
 
 def refuse_bad_answers(table: Table, column: str, reading: Reading) -> None:
-    for rows in table.batches(BATCH_ROWS):
+    for rows in table.batches_of([column], BATCH_ROWS):
         for value, place in zip(rows.columns[column], rows.places, strict=True):
             if not read_verdict(value, place):
                 raise InputError(

@@ -43,7 +43,7 @@ class Regression(SequenceTask):
         # Read the whole column, because a file that is sorted by label starts with only one value.
         distinct: set[str] = set()
         count = words = 0
-        for rows in guesser.table.batches(BATCH_ROWS):
+        for rows in guesser.table.batches_of([column], BATCH_ROWS):
             values = [value for value in rows.columns[column] if not is_blank(value)]
             numbers = [str(value) for value in values if looks_like_number(value)]
             count, words = count + len(values), words + len(values) - len(numbers)

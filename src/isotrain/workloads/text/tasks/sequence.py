@@ -1,7 +1,8 @@
 """The base of classification and regression: one output for each text or pair of texts."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from isotrain.config.commands import Generation
 from isotrain.data.cache import Encoded, Example, Tally
-from isotrain.data.table import Rows
+from isotrain.data.table import Rows, by_row
 from isotrain.data.values import as_text, is_blank
 from isotrain.workloads.recipe import Defaults
+from isotrain.workloads.text import tokenizing
 from isotrain.workloads.text.tasks.base import Batch, TaskSettings, is_language_model, logits_of
 from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.texts import text_columns
+from isotrain.workloads.text.tasks.truncation import encode_start, truncated
 
 
 class SequenceTask(PredictingTask):
@@ -103,29 +106,40 @@ class SequenceTask(PredictingTask):
             for role in ("text", "text_pair")
             if role in rows.columns
         ]
-
-        def tokenize(texts: list[list[str]], **cutting: Any) -> list[Example]:
-            encoded = self.tokenizer(
-                *texts,
-                return_attention_mask=False,
-                return_token_type_ids=self._has_segments,
-                verbose=False,
-                **cutting,
-            )
-            return [
-                dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)
-            ]
-
-        examples = tokenize(sides)
-        lengths = [len(example["input_ids"]) for example in examples]
-        if overlong := [i for i, length in enumerate(lengths) if length > self.settings.max_length]:
-            texts = [[side[i] for i in overlong] for side in sides]
-            shortened = tokenize(texts, truncation=True, max_length=self.settings.max_length)
-            for position, example in zip(overlong, shortened, strict=True):
-                examples[position] = example
+        sizes = [sum(map(len, texts)) for texts in zip(*sides, strict=True)]
+        found: list[tuple[Example, int]] = []
+        for group in tokenizing.groups(sizes):
+            row, place = [side[group.start] for side in sides], rows.places[group.start]
+            if sizes[group.start] > tokenizing.WINDOW_CHARACTERS and self.tokenizer.is_fast:
+                long, length = encode_start(
+                    self.tokenizer, row, place, self.settings.max_length, self.counted
+                )
+                found.append(({name: long[name] for name in self.dtypes if name in long}, length))
+            else:
+                tokenizing.check_uncut(sizes[group.start], place)
+                found += self._tokenize_group([side[group] for side in sides])
         # Without special tokens, an empty text has no tokens. Give it one padding token.
         stand_in: Example = {"input_ids": [self.tokenizer.pad_token_id], "token_type_ids": [0]}
-        return [e if e["input_ids"] else {k: stand_in[k] for k in e} for e in examples], lengths
+        examples = [e if e["input_ids"] else {k: stand_in[k] for k in e} for e, _ in found]
+        return examples, [length for _, length in found]
+
+    def _tokenize_group(self, sides: list[list[str]]) -> Iterator[tuple[Example, int]]:
+        limit = self.settings.max_length
+        tokenize = partial(
+            self.tokenizer,
+            return_attention_mask=False,
+            return_token_type_ids=self._has_segments,
+            verbose=False,
+        )
+        encoded = tokenize(*sides)
+        for row, example in enumerate(by_row(encoded)):
+            if (length := len(example["input_ids"])) <= limit:
+                yield example, length
+            elif self.tokenizer.is_fast:
+                yield truncated(example, encoded.sequence_ids(row), limit), length
+            else:
+                alone = ([side[row]] for side in sides)
+                yield next(by_row(tokenize(*alone, truncation=True, max_length=limit))), length
 
 
 def label_column(guesser: ColumnGuesser, config: Any) -> str | None:

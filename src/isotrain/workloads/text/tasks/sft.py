@@ -1,6 +1,6 @@
 """Supervised fine-tuning: the loss is on the answers and their stop tokens only."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from isotrain.workloads.text.tasks.base import IGNORED, Encoder, TaskSettings, i
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.preferences import read_verdict
+from isotrain.workloads.text.tokenizing import Ids
 
 
 class SupervisedFineTuning(GenerativeTask):
@@ -108,12 +109,11 @@ class SupervisedFineTuning(GenerativeTask):
                 marked = zip(example.ids[:limit], example.learnt, strict=False)
                 labels = [token if learnt else IGNORED for token, learnt in marked]
                 targets = sum(example.learnt[1:limit])
-                encoded.add({"input_ids": example.ids[:limit], "labels": labels}, targets)
+                encoded.add({"input_ids": example.ids[:limit].tolist(), "labels": labels}, targets)
             encoded.rows_used += 1
             _count(tally, [*chat.left_out, *left_out], chat.place)
 
-    def prompts(self, rows: Rows, tally: Tally | None = None) -> list[list[int]]:
-        prompts = []
+    def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
         for row, place in zip(by_row(rows.columns), rows.places, strict=True):
             chat = read_chat(row, place)
             # Leave out a final answer, so that the model predicts it.
@@ -121,10 +121,10 @@ class SupervisedFineTuning(GenerativeTask):
                 chat = chat.up_to(-1)
             if not chat.messages:
                 raise InputError(f"{place}: there is no message to answer. Add one.")
-            prompts.append(self._template.prompt_ids(chat))
+            ids = self._template.prompt_ids(chat)
             if tally is not None:
                 _count(tally, [*chat.left_out, *left_out_of_prompt(self._template, chat)], place)
-        return prompts
+            yield ids
 
 
 def _count(tally: Tally, phrases: Iterable[str], place: str) -> None:

@@ -77,7 +77,8 @@ def _are_a_pair(guesser: ColumnGuesser, names: list[str]) -> bool:
 
 def _is_capitalised(guesser: ColumnGuesser, name: str) -> bool:
     """Whether most values are like "Leeds" or "New York, NY"."""
-    initials = ["".join(word[0] for word in str(value).split()) for value in guesser.samples[name]]
+    starts = (str(value)[:10_000] for value in guesser.samples[name])
+    initials = ["".join(word[0] for word in start.split()) for start in starts]
     return sum(map(str.isupper, initials)) > len(initials) / 2
 
 

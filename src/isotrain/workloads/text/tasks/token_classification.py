@@ -18,6 +18,7 @@ from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
+from isotrain.workloads.text import tokenizing
 from isotrain.workloads.text.tasks import labels
 from isotrain.workloads.text.tasks.base import IGNORED, Batch, Encoder, logits_of, pad, token_losses
 from isotrain.workloads.text.tasks.entities import TagScheme
@@ -135,11 +136,8 @@ class TokenClassification(LabelledTask, PredictingTask):
             return []
         before, after = self.enclosing_tokens
         room = self.settings.max_length - len(before) - len(after)
-        tokenized = self.tokenizer(
-            [[word] for word in words], is_split_into_words=True, add_special_tokens=False
-        )
         stand_in = self.tokenizer.unk_token_id or self.tokenizer.pad_token_id
-        pieces = [ids[:room] or [stand_in] for ids in tokenized["input_ids"]]
+        pieces = [ids[:room] or [stand_in] for ids in self._word_ids(words, place, room)]
         length = sum(map(len, pieces))
         if length > room and not self.keep_long_row(length, place, tally, _SPLIT):
             return []
@@ -160,6 +158,18 @@ class TokenClassification(LabelledTask, PredictingTask):
             }
             for group in groups
         ]
+
+    def _word_ids(self, words: list[str], place: str, room: int) -> Iterator[list[int]]:
+        # A word's result takes about as much memory as 50 more characters would.
+        for group in tokenizing.groups([len(word) + 50 for word in words]):
+            if len(words[group.start]) > tokenizing.WINDOW_CHARACTERS:
+                yield next(
+                    tokenizing.token_ids(self.tokenizer, words[group], [place], room)
+                ).tolist()
+            else:
+                alone = [[word] for word in words[group]]
+                encoded = self.tokenizer(alone, is_split_into_words=True, add_special_tokens=False)
+                yield from encoded["input_ids"]
 
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
         return self.pad_inputs(examples) | {

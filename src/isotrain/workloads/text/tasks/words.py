@@ -4,18 +4,20 @@ import ast
 import json
 import re
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from isotrain.data.values import as_text, is_blank
 from isotrain.errors import InputError
 
+MAX_WORDS = 1_000_000
 _OPENING, _CLOSING = "([\"'\u201c\u2018", ".,;:!?)]\"'\u201d\u2019"
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
 
 
 def words_of(value: Any, place: str) -> list[str]:
     words = _parse_list(value, place, _QUOTED)
-    return as_text(value, place, "text").split() if words is None else words
+    return _split(as_text(value, place, "text"), place) if words is None else words
 
 
 def running_words_of(value: Any, place: str) -> list[str]:
@@ -23,7 +25,7 @@ def running_words_of(value: Any, place: str) -> list[str]:
     if (words := _parse_list(value, place, _QUOTED)) is not None:
         return words
     words = []
-    for word in as_text(value, place, "text").split():
+    for word in _split(as_text(value, place, "text"), place):
         core = word.lstrip(_OPENING)
         stem = core.rstrip(_CLOSING)
         words += [word[: len(word) - len(core)], stem, core[len(stem) :]]
@@ -39,7 +41,20 @@ def tags_of(value: Any, place: str) -> list[str]:
             f"{place}: the tags look like a list, but can't be read as one. Write them as JSON, "
             "or with only spaces between them."
         )
-    return text.split()
+    return _split(text, place)
+
+
+def _split(text: str, place: str) -> list[str]:
+    return _checked(text.split(maxsplit=MAX_WORDS), place)
+
+
+def _checked(items: list[Any], place: str) -> list[Any]:
+    if len(items) > MAX_WORDS:
+        raise InputError(
+            f"{place}: the row has more words or tags than the limit of {MAX_WORDS:,}. Split it "
+            "into sentences or paragraphs."
+        )
+    return items
 
 
 def _parse_list(value: Any, place: str, item: str) -> list[str] | None:
@@ -50,7 +65,9 @@ def _parse_list(value: Any, place: str, item: str) -> list[str] | None:
                 with suppress(ValueError):
                     return _parse_list(json.loads(text), place, item)
             if re.fullmatch(rf"\[\s*+(?:(?:{item})[,\s]*+)*+\]", text):
-                value = [ast.literal_eval(found) for found in re.findall(item, text)]
+                items = [found[0] for found in islice(re.finditer(item, text), MAX_WORDS + 1)]
+                value = [ast.literal_eval(found) for found in _checked(items, place)]
     if not isinstance(value, list):
         return None
+    _checked(value, place)
     return ["" if is_blank(each) else as_text(each, place, "a list") for each in value]
