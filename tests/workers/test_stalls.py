@@ -11,7 +11,7 @@ from isotrain.workers import group
 from isotrain.workers.heartbeat import Heartbeat, collectives_begun, take_heartbeat
 from isotrain.workers.stalls import StallMonitor
 
-STEPPING = Heartbeat(0, "host", 7, "training", False, 0, 0, 0.5, {"main": [("a.py", 3, "work")]})
+STEPPING = Heartbeat(0, "host", 7, "training", False, False, 0, 0, 0.5, {"main": [("a.py", 3, "work")]})
 
 
 class Watch:
@@ -82,6 +82,10 @@ def test_a_silent_worker_is_named_even_if_it_was_ahead(timeout, phase, seconds):
     when, stall = Watch(timeout).until_stall(ahead, stuck(phase=phase))
     assert when == seconds
     assert stall.startswith(f"Worker 0 (process 7 on host) did not answer for {seconds} s")
+
+
+def test_a_short_time_out_allows_for_a_library_that_is_slow_to_load():
+    assert Watch(5).until_stall(frozen(importing=True), stuck())[0] == 60
 
 
 def test_waiting_for_a_worker_that_advances_is_no_stall():

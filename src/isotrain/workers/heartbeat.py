@@ -30,6 +30,7 @@ class Heartbeat:
     pid: int
     phase: progress.Phase | None
     compiling: bool
+    importing: bool
     work_done: int
     collectives: int
     """How many collectives it has begun. Workers that wait for another have begun more."""
@@ -57,6 +58,7 @@ def take_heartbeat(working: threading.Thread) -> Heartbeat:
         pid=os.getpid(),
         phase=now.phase,
         compiling=any(compiler in file for file in files for compiler in _COMPILERS),
+        importing=any("importlib._bootstrap" in file for file in files),
         work_done=now.count,
         collectives=collectives_begun(),
         slowest_step=max(now.step_seconds.copy(), default=None),

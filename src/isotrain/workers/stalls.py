@@ -87,6 +87,8 @@ class StallMonitor:
 
     def _silence_limit(self, beat: Heartbeat, for_a_step: float) -> float:
         # Loading a library or a file can keep all of a process's other threads waiting.
+        if beat.importing:
+            return max(self._timeout or _SLOW_WORK_SECONDS, _SHORTEST_SECONDS)
         in_the_loop = beat.phase in ("training", "evaluating", "saving") and not beat.compiling
         return self._timeout or max(for_a_step, 0.0 if in_the_loop else _SLOW_WORK_SECONDS)
 
@@ -95,7 +97,7 @@ class StallMonitor:
             return math.inf
         if beat.phase == "running":
             return self._timeout or math.inf
-        if beat.phase == "starting" or beat.compiling:
+        if _is_uncounted(beat):
             return max(self._timeout or for_a_step, _STARTING_SECONDS)
         if beat.phase != "training":
             return self._timeout or max(for_a_step, _SLOW_WORK_SECONDS)
@@ -125,6 +127,9 @@ class StallMonitor:
 
 
 def _position(beat: Heartbeat) -> object:
-    # Starting and compiling count no work, so any change of the stack is progress there.
-    uncounted = beat.phase == "starting" or beat.compiling
-    return beat.work_done, beat.collectives, beat.stacks if uncounted else None
+    return beat.work_done, beat.collectives, beat.stacks if _is_uncounted(beat) else None
+
+
+def _is_uncounted(beat: Heartbeat) -> bool:
+    """Whether the worker counts no work now, so that any change of its stack is progress."""
+    return beat.phase == "starting" or beat.compiling or beat.importing
