@@ -117,7 +117,8 @@ class PredictionTarget(Options):
     text: str | None = option(None, "One input to answer, in place of --data.")
     text_pair: str | None = option(None, "The second text, for a model of sentence pairs.")
     output: PathText | None = option(
-        None, "A .csv, .tsv, .jsonl or .parquet file to write. Default: JSON Lines on stdout."
+        None,
+        "A .csv, .tsv, .jsonl, .parquet or .xlsx file to write. Default: JSON Lines on stdout.",
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 
 import fsspec
@@ -9,6 +10,7 @@ import pytest
 
 import isotrain
 from isotrain import InputError
+from isotrain.commands.replay import worker
 from isotrain.runs.storage import Folder
 from tests.support import s3
 from tests.support.network import loopback_torchrun
@@ -22,7 +24,7 @@ EXACT = {"dropout": 0.3, "max_steps": 4, "save_steps": 2, "exact": True}
 def test_a_run_on_s3_replays_while_it_trains(train, monkeypatch):
     found = []
 
-    def replay_meanwhile(worker):
+    def replay_meanwhile(_worker):
         store = fsspec.filesystem("s3", use_listings_cache=False)
         wait_until(lambda: (Folder.at(run) / "checkpoints/step-2").has("manifest.json"))
         before = store.find(f"{run}/checkpoints", detail=True), Folder.at(run).read("run.json")
@@ -40,6 +42,30 @@ def test_a_run_on_s3_replays_while_it_trains(train, monkeypatch):
         assert found[0]["verdict"] == "identical"
         result = isotrain.replay(run, 4)
         assert (result.verdict, result.first_step) == ("identical", 3)
+
+
+@pytest.mark.full
+def test_a_replay_starts_again_when_a_worker_freezes(train, tmp_path, monkeypatch, capsys):
+    run, marker = train("classification", **EXACT), tmp_path / "frozen"
+
+    def freeze(own):
+        if own.rank == 1 and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def job(*arguments, real=worker.ReplayJob):
+        replay = real(*arguments)
+
+        def with_fault(own):
+            with interrupted_at(4, freeze)(own):
+                return replay(own)
+
+        return with_fault
+
+    monkeypatch.setattr(worker, "ReplayJob", job)
+    result = isotrain.replay(run, 4, workers=2, stall_timeout=20, max_failures=1)
+    assert result.verdict == "identical"
+    assert "Starting again. Worker 1" in capsys.readouterr().err
 
 
 @pytest.mark.full

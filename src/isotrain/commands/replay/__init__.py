@@ -51,11 +51,11 @@ def _replay(
         cleanup.enter_context(stopping_on_signals("The run was not changed."))
         cleanup.enter_context(generators_restored())
         cleanup.enter_context(library_logs.captured())
-        with run.refusals_explained():
+        with launcher.preparing(), run.refusals_explained():
             preparation = TextPreparation(training, run.record, show_activity, cleanup)
         cleanup.enter_context(launcher)
         launcher.hardware()  # Outside the block, as too little hardware is not about the inputs.
-        with run.refusals_explained():
+        with launcher.preparing(), run.refusals_explained():
             run.require_same_inputs(preparation.read_data(launcher, cleanup))
 
         emit(Activity("Starting the workers"))

@@ -1,12 +1,14 @@
 """The job that every worker runs for `isotrain replay`. It only reads the run folder."""
 
 import math
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 
 import torch
 from torch import Tensor
 
 from isotrain.commands.replay.recorded import layout_at
+from isotrain.config.options import flag
 from isotrain.engine import resuming
 from isotrain.engine.order import Indices
 from isotrain.engine.plan import PlannedPass
@@ -20,6 +22,7 @@ from isotrain.strategies.objective import LossOutput
 from isotrain.system import progress
 from isotrain.system.memory import TRAINING_ADVICE, out_of_memory_explained
 from isotrain.workers import group
+from isotrain.workers.agreement import Facts, require_agreement
 from isotrain.workers.base import Worker
 from isotrain.workers.machine import describe_device
 from isotrain.workloads.base import Workload
@@ -52,12 +55,14 @@ class ReplayJob:
 
     def __call__(self, worker: Worker) -> Replayed:
         emit = worker.emit if worker.rank == 0 else lambda event: None
-        with (
-            out_of_memory_explained(TRAINING_ADVICE),
-            open_stepper(
-                self.workload, self.record, self.execution, worker.device, emit
-            ) as stepper,
-        ):
+        with ExitStack() as cleanup:
+            cleanup.enter_context(progress.during("starting"))
+            group.lift_timeout()
+            cleanup.enter_context(out_of_memory_explained(TRAINING_ADVICE))
+            require_agreement(self._facts)
+            stepper = cleanup.enter_context(
+                open_stepper(self.workload, self.record, self.execution, worker.device, emit)
+            )
             steps, rows_done = [], 0
             for step in range(self._restore(stepper, emit) + 1, self.step + 1):
                 emit(Activity(f"Replaying step {step:,} of {self.step:,}", rows_done))
@@ -83,6 +88,11 @@ class ReplayJob:
                 stepper.fixed_cut,
                 stepper.keys_dropout,
             )
+
+    def _facts(self) -> Facts:
+        options = asdict(self.execution) | {"step": self.step}
+        facts = {flag(name): value for name, value in options.items()}
+        return {**facts, "the run": self.record.fingerprint, **self.workload.facts()}
 
     def _restore(self, stepper: Stepper, emit: Listener) -> int:
         """Load the newest usable checkpoint before the step. Returns its step, or 0."""
