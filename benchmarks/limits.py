@@ -18,12 +18,12 @@ from pathlib import Path
 import pandas as pd
 
 CHARACTERS = 63_000_000
-WORDS = "the a card has not arrived yet and I would like to know why it takes so long".split()
+SENTENCE = "the card has not arrived yet and I would like to know why it takes so long"
 SHORT = [{"text": "a card", "label": "yes"}, {"text": "not yet", "label": "no"}]
 
 
 def prose(characters):
-    paragraph = " ".join(random.Random(0).choices(WORDS, k=20_000))
+    paragraph = " ".join(random.Random(0).choices(SENTENCE.split(), k=20_000))
     return (paragraph * (characters // len(paragraph) + 1))[:characters]
 
 

@@ -25,7 +25,7 @@ MASKED = {
     "ftp://ann@example.org:p@s#s@host:21/a": "ftp://***@host:21/a",
     "https://host/a.csv?v=2&access_token=a.b-c": "https://host/a.csv?v=2&access_token=***",
     "https://host/a?sv=1&sig=a%3D&sp=r": "https://host/a?sv=1&sig=***&sp=r",
-    "https://h/a?X-Amz-Credential=a&X-Amz-Signature=b": "https://h/a?X-Amz-Credential=***&X-Amz-Signature=***",  # noqa: E501
+    "https://h/a?X-Amz-Credential=a&X-Amz-Signature=b": "https://h/a?X-Amz-Credential=***&X-Amz-Signature=***",
     "zip://a.csv::https://ann:pw@host/a.zip?apiKey=k": "zip://a.csv::https://***@host/a.zip?apiKey=***",
 }
 HARMLESS = [

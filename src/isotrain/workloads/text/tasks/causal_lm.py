@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from isotrain.data.cache import Encoded, Tally
 from isotrain.data.table import Rows, Table
@@ -62,7 +62,7 @@ class CausalLanguageModel(GenerativeTask):
         for documents in batches:
             blocks = Encoded(rows_used=documents.rows_used, tally=documents.tally)
             for document in documents.examples:
-                stream.extend(document["input_ids"])
+                stream.extend(cast(Ids, document["input_ids"]))
             whole = len(stream) - len(stream) % size
             for start in range(0, whole, size):
                 blocks.add({"input_ids": stream[start : start + size]}, size - 1)
