@@ -11,8 +11,10 @@ from isotrain.engine.feed import Feed, in_windows
 from isotrain.events import Activity, Listener
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
+from isotrain.workers.agreement import require_agreement
 from isotrain.workers.base import SharedFolder, Supervision, Worker
 from isotrain.workers.process import kernels_for
+from isotrain.workloads.text.facts import describe_tokens
 from isotrain.workloads.text.inputs import tokenize
 from isotrain.workloads.text.workload import TextExamples, scores, task_loss
 
@@ -43,6 +45,7 @@ class _EvaluationJob:
             if worker.rank == 0:
                 worker.emit(Activity("Evaluating", done))
 
+        require_agreement(lambda: {"the data": describe_tokens(self.cache.local_path())})
         task, device = self.model.task, worker.device
         examples = TextExamples(task, TokenCache(self.cache.local_path()), "eval_data")
         feed = Feed(examples, in_windows(examples), 0, self.model.budget, device)

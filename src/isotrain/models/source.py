@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.errors import InputError, did_you_mean
+from isotrain.system.digests import digests
 from isotrain.system.hub import why_unreachable
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes"]
@@ -55,12 +56,9 @@ class Source:
             return self.made_from
         if self.revision is not None:
             return self.revision
-        checksum = hashlib.sha256()
         config = self.folder / (ADAPTER_CONFIG if self.is_adapter else "config.json")
-        for path in [config, *(self.weight_files() if weights else [])]:
-            with path.open("rb") as file:
-                checksum.update(hashlib.file_digest(file, "sha256").digest())
-        return checksum.hexdigest()
+        each = digests([config, *(self.weight_files() if weights else [])])
+        return hashlib.sha256(bytes.fromhex("".join(each))).hexdigest()
 
 
 def fetch(

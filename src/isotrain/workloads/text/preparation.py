@@ -13,6 +13,7 @@ from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener, Notice
 from isotrain.models import MODELING_MODULES
 from isotrain.models.heads import HeadChange, trains_any
+from isotrain.models.needed_files import needed_files
 from isotrain.models.source import Source
 from isotrain.runs.checkpoints import Checkpoint, digest
 from isotrain.runs.record import ADAPTER, MODEL, RunRecord
@@ -114,7 +115,7 @@ class TextPreparation:
             self.inputs.task,
             self._record.recipe,
             self._record.weight_plan,
-            launcher.share(self._weights) if self._weights else None,
+            launcher.share(self._weights, needed_files) if self._weights else None,
             launcher.share(self.train_cache.folder),
             launcher.share(self.eval_cache.folder) if self.eval_cache else None,
             self._options.gradient_checkpointing,
