@@ -1,17 +1,25 @@
 """The rules by which a stall is judged, on a clock that the tests move."""
 
+import importlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from isotrain.config.layout import Placement
 from isotrain.workers import group
+from isotrain.workers.base import Supervision
 from isotrain.workers.heartbeat import Heartbeat, collectives_begun, take_heartbeat
+from isotrain.workers.launchers import open_launcher
 from isotrain.workers.stalls import StallMonitor
 
-STEPPING = Heartbeat(0, "host", 7, "training", False, False, 0, 0, 0.5, {"main": [("a.py", 3, "work")]})
+STEPPING = Heartbeat(
+    0, "host", 7, "training", False, False, 0, 0, 0.5, {"main": [("a.py", 3, "work")]}
+)
 
 
 class Watch:
@@ -149,12 +157,35 @@ def test_torch_counts_the_collectives_of_every_whole_group(pool):
     assert pool.run(2, job) == [2, 2]
 
 
+def heartbeat():
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(take_heartbeat, threading.current_thread()).result()
+
+
+def run_here(job):
+    with open_launcher(Placement()) as launcher:
+        return launcher.run(job, Supervision(Path()))
+
+
 def test_a_heartbeat_tells_when_torch_is_compiling():
     seen = []
 
     def backend(graph, inputs):
-        seen.append(take_heartbeat(threading.current_thread()).compiling)
+        seen.append(heartbeat().compiling)
         return graph
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
-    assert [*seen, take_heartbeat(threading.current_thread()).compiling] == [True, False]
+    assert [*seen, heartbeat().compiling] == [True, False]
+
+
+def test_only_an_import_inside_the_job_counts_as_importing(tmp_path, monkeypatch):
+    (tmp_path / "imported_by_job.py").write_text(f"from {__name__} import *\nseen = heartbeat()")
+    (tmp_path / "imported_program.py").write_text(
+        f"from {__name__} import *\n"
+        "def job(worker):\n"
+        "    import imported_by_job\n"
+        "    return imported_by_job.seen.importing, heartbeat().importing\n"
+        "seen = run_here(job)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.import_module("imported_program").seen == (True, False)

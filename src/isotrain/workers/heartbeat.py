@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from isotrain.system import progress
 
@@ -20,6 +21,7 @@ _COMPILERS = (
     f"torch{os.sep}_dynamo{os.sep}convert_frame",
     f"torch{os.sep}_inductor{os.sep}compile",
 )
+_LAUNCHERS = f"{Path(__file__).parent}{os.sep}"
 _numbers = itertools.count()
 
 
@@ -50,7 +52,11 @@ def take_heartbeat(working: threading.Thread) -> Heartbeat:
         if (frame := frames.get(thread.ident or 0)) is not None:
             walk = traceback.walk_stack(frame)
             stacks[thread.name] = [(f.f_code.co_filename, n, f.f_code.co_name) for f, n in walk]
-    files = {file for stack in stacks.values() for file, _, _ in stack}
+    # Not the frames around the launcher's: the user's program may itself be running in an import.
+    inner = (
+        itertools.takewhile(lambda f: not f[0].startswith(_LAUNCHERS), s) for s in stacks.values()
+    )
+    files = {file for stack in inner for file, _, _ in stack}
     now = progress.current
     return Heartbeat(
         number=next(_numbers),
