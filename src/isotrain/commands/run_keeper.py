@@ -60,6 +60,8 @@ class RunKeeper:
             threads_per_worker=started.threads_per_worker,
             hardware=started.hardware,
             micro_batch_tokens=started.micro_batch_tokens,
+            min_micro_batches=self.record.recipe.min_micro_batches,
+            numerics_version=self.record.recipe.numerics_version,
             versions=library_versions(),
         )
         earlier = self.record.layouts[-1:] if started.completed_steps else []

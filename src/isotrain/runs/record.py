@@ -51,6 +51,9 @@ class LayoutUse(BaseModel):
     threads_per_worker: int
     hardware: str = ""
     micro_batch_tokens: int | None = None
+    min_micro_batches: int | None = None
+    numerics_version: int | None = None
+    """A resume may change these in the recipe, so each start keeps its own."""
     versions: dict[str, str]
 
 

@@ -293,3 +293,12 @@ def test_a_run_of_the_users_own_model_is_refused(tmp_path):
     )
     with pytest.raises(InputError, match="from your own code"):
         isotrain.replay(Run(tmp_path / "run"), 1)
+
+
+def test_a_step_from_before_a_resume_with_another_cut_is_no_sign_of_a_fault(train):
+    options = train.options("classification", exact=True, min_micro_batches=4, **SAVING)
+    rewind(train("classification", **options), 4)
+    run = train("classification", **options | {"min_micro_batches": 1})
+    before, after = (isotrain.replay(run, step=step) for step in (4, 6))
+    assert (before.verdict, after.verdict) == ("not comparable", "identical")
+    assert "other micro-batch sizes" in before.notes[0]

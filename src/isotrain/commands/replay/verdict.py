@@ -110,11 +110,15 @@ def _why_masks_differ(record: RunRecord, line: Line, now: Replayed) -> str | Non
     if (
         record.recipe.numerics_version != _numerics_version(record)
         or not (layout and layout.micro_batch_tokens)
+        or layout.numerics_version not in (None, record.recipe.numerics_version)
         or (record.recipe.exact and "state_hash" not in line)
     ):
         return "Another version of isotrain took this step"
     if not record.recipe.exact and bool(record.fixed_cut) != bool(now.fixed_cut):
         return "The micro-batch sizes are part of the recipe in only one of the run and the replay"
+    cut = layout.micro_batch_tokens, layout.min_micro_batches or record.recipe.min_micro_batches
+    if now.fixed_cut and cut != (record.recipe.micro_batch_limit, record.recipe.min_micro_batches):
+        return "The run was resumed with other micro-batch sizes after this step"
     if not now.keys_dropout and layout.device != now.device:
         return f"This model uses the device's own generator, and the run was on {layout.device}"
     return None
