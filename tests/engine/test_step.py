@@ -16,8 +16,8 @@ from isotrain.engine.plan import Budget, Sharing
 from isotrain.models.building import Loaded, enable_gradient_checkpointing
 from isotrain.models.fast import speed_up
 from isotrain.models.lora import add_adapters
+from isotrain.strategies import strategy_class
 from isotrain.strategies.base import Setup
-from isotrain.strategies.ddp import Replicated
 from isotrain.strategies.objective import Objective
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workloads.text.tasks.base import TaskSettings
@@ -46,8 +46,11 @@ class Unfused(UpdateRule):
         return torch.optim.SGD([p for p in model.parameters() if p.requires_grad])
 
 
-@pytest.mark.parametrize(("family", "lora"), [("bert", False), ("gpt2", False), ("llama", True)])
-def test_a_step_never_waits_for_the_device(monkeypatch, family, lora):
+@pytest.mark.parametrize(
+    ("family", "lora", "exact"),
+    [("bert", False, False), ("gpt2", False, False), ("llama", True, False), ("bert", False, True)],
+)
+def test_a_step_never_waits_for_the_device(monkeypatch, request, family, lora, exact):
     encodes = family == "bert"
     model = build(family, "SequenceClassification" if encodes else "CausalLM", 0.3)
     kind = Classification if encodes else SupervisedFineTuning
@@ -58,7 +61,9 @@ def test_a_step_never_waits_for_the_device(monkeypatch, family, lora):
         model = add_adapters(Loaded(model), choice, WeightPlan(learnt_tokens=[2, 4]))
     speed_up(model)
     objective = Objective(model.to(META), partial(task_loss, task), None, packed=True)
-    strategy = Replicated(Setup(lambda: objective, Unfused(Optimization()), META))
+    setup = Setup(lambda: objective, Unfused(Optimization()), META)
+    strategy = strategy_class("ddp", exact=exact)(setup)
+    request.addfinalizer(strategy.close)
     examples = TextExamples(task, Cache(), "train_data")
     feed = Feed(examples, RowOrder(6, 6, 0), 0, Budget(30), META, Sharing(True, True))
     stepper = step.Stepper(strategy, feed, SimpleNamespace(rate=lambda _: 0.1), keys_dropout=True)
