@@ -1,6 +1,6 @@
 """Measure a CPU worker's peak memory under each strategy, using `isotrain train`. Linux only.
 
-    python benchmarks/sharding_memory.py [--workers 4] [--model NAME] [STRATEGY ...]
+    python benchmarks/sharding_memory.py [--workers 4] [--model NAME] [--exact] [STRATEGY ...]
 
 For each strategy, a run loads the model, trains with AdamW in fp32 and saves after every step. The
 benchmark stops it with SIGTERM and starts it again, so that it also resumes and exports.
@@ -71,7 +71,9 @@ def logged_steps(run: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in metrics.read_text().splitlines()]
 
 
-def measure(strategy: str, model: str, workers: int) -> tuple[float, float, dict[str, float]]:
+def measure(
+    strategy: str, model: str, workers: int, *, exact: bool
+) -> tuple[float, float, dict[str, float]]:
     """Return the peak memory before and after resuming, and the last step's metrics."""
     with tempfile.TemporaryDirectory() as scratch:
         data, run, log = (Path(scratch, name) for name in ("data.jsonl", "run", "log"))
@@ -96,7 +98,7 @@ def measure(strategy: str, model: str, workers: int) -> tuple[float, float, dict
             "keep-checkpoints": 1,
         }
         command = [str(Path(sys.executable).with_name("isotrain")), "train"]
-        command += [f"--{name}={value}" for name, value in options.items()]
+        command += [f"--{name}={value}" for name, value in options.items()] + ["--exact"] * exact
 
         first = watch(command, log, stop_when=lambda: "Training on" in log.read_text())
         if not 0 < len(logged_steps(run)) < STEPS:
@@ -110,6 +112,7 @@ def main() -> None:
     parser.add_argument("strategies", nargs="*", default=list(STRATEGIES))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--exact", action="store_true", help="name ddp or fsdp with it")
     arguments = parser.parse_args()
     if arguments.workers < 2:
         parser.error("--workers must be 2 or more: a single worker can't shard anything.")
@@ -120,7 +123,9 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|")
     baseline = None
     for strategy in arguments.strategies:
-        first, resumed, last = measure(strategy, arguments.model, arguments.workers)
+        first, resumed, last = measure(
+            strategy, arguments.model, arguments.workers, exact=arguments.exact
+        )
         peak = max(first, resumed) - idle
         baseline = baseline or peak
         print(

@@ -112,4 +112,6 @@ class Strategy(ABC):
 
 def uncached_casts(device: torch.device) -> torch.autocast:
     """Keeps autocast from holding a bf16 copy of every gathered weight until the pass ends."""
-    return torch.autocast(device.type, enabled=False, cache_enabled=False)
+    return torch.autocast(
+        "cpu" if device.type == "cpu" else "cuda", enabled=False, cache_enabled=False
+    )

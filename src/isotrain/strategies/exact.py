@@ -60,7 +60,7 @@ def deterministic_kernels() -> Iterator[None]:
 
 def sparse_tables(model: nn.Module, device: torch.device) -> set[Tensor]:
     """The weights of a CPU's sparse embeddings, except those that are tied."""
-    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    uses = Counter[Tensor](p for _, p in model.named_parameters(remove_duplicate=False))
     tables = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.sparse]
     return {table for table in tables if device.type == "cpu" and uses[table] == 1}
 
