@@ -16,12 +16,15 @@ from isotrain.workers import group
 Facts = Mapping[str, object]
 """What a worker holds, under the names that a user knows. The values are compared as text."""
 
-SAME_FILES = "Give every host the same files and the same options."
+_SAME_FILES = (
+    "Give every host the same files and options. If your script draws a random sample or split, "
+    "seed it."
+)
 _MOST_LISTED = 8
 _LONGEST_VALUE = 80
 
 
-def require_agreement(find: Callable[[], Facts], remedy: str = SAME_FILES) -> None:
+def require_agreement(find: Callable[[], Facts], remedy: str = _SAME_FILES) -> None:
     """Call this on all workers. All raise if `find` fails on one, or its answers differ."""
     if group.world_size() == 1:
         return
