@@ -87,9 +87,9 @@ def group_gradients_by_block(model: nn.Module) -> None:
 def norm_of(gradient: Tensor, *, is_table: bool) -> Tensor:
     """The norm of one whole gradient. That of a table may lack any of its rows of zeros."""
     values = (gradient[gradient.any(1)] if is_table else gradient).flatten()
-    norm: Tensor = torch.linalg.vector_norm(
-        values.clone() if values.storage_offset() % ALIGNMENT else values
-    )
+    if not values.is_cpu and values.storage_offset() % ALIGNMENT:
+        values = values.clone()  # A GPU's sums group the values by their addresses.
+    norm: Tensor = torch.linalg.vector_norm(values)
     return norm
 
 
