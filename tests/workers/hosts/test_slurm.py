@@ -79,13 +79,14 @@ def test_a_batch_job_outlives_a_lost_worker_and_a_requeue(options, gate, alone, 
         gate.worker_on(other).kill()
         wait_until(lambda: len(run.record["layouts"]) == 2, controller)
 
-        gate.run_to(7, 2, controller)
+        gate.run_to(9, 2, controller)
         slurm("scontrol", "requeue", job)
         wait_until(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job))
-        assert (run.record["status"], run.saved_steps[-1]) == ("stopped", 8)
+        saved = run.saved_steps[-1]  # Without the signal, the next save would be after step 12.
+        assert (run.record["status"], saved) in [("stopped", 10), ("stopped", 11)]
         gate.open_to(1000)
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
         wait_until(lambda: run.record["status"] == "finished", controller, seconds=600)
         wait_until(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job))
-    assert [layout["first_step"] for layout in run.record["layouts"]] == [1, 4, 9]
+    assert [layout["first_step"] for layout in run.record["layouts"]] == [1, 4, saved + 1]
     assert (run.steps, run.model_bytes) == (alone.steps, alone.model_bytes)
