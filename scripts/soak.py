@@ -184,7 +184,7 @@ class Launch:
 def soak(folder, faults, seed, steps=100, script=(), say=lambda line: None):
     """Return counts of what happened. `script` fixes the first (launcher, fault, moment)s."""
     generator, tally, script = random.Random(seed), Counter(), list(script)
-    recipe = Tiny(folder).recipe("classification", dropout=0.3)
+    recipe = Tiny(folder).recipe("causal-lm", dropout=0.3)
     recipe |= {"optimizer": "adamw", "learning_rate": 1e-3, "max_steps": steps, "exact": True}
     recipe |= {"min_micro_batches": 4, "save_steps": 2, "keep_checkpoints": 1, "eval_fraction": 0.2}
 
