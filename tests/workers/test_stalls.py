@@ -32,7 +32,7 @@ class Watch:
         for tick in range(seconds):
             for rank, worker in enumerate(workers):
                 if (fields := worker(tick)) is not None:
-                    self.monitor.hear(rank, replace(STEPPING, number=self.now, **fields))
+                    self.monitor.hear(rank, replace(STEPPING, **{"number": self.now + 1} | fields))
             self.now += 1
             if stall := self.monitor.check():
                 return tick, stall
@@ -92,8 +92,9 @@ def test_a_silent_worker_is_named_even_if_it_was_ahead(timeout, phase, seconds):
     assert stall.startswith(f"Worker 0 (process 7 on host) did not answer for {seconds} s")
 
 
-def test_a_short_time_out_allows_for_a_library_that_is_slow_to_load():
-    assert Watch(5).until_stall(frozen(importing=True), stuck())[0] == 60
+@pytest.mark.parametrize("fields", [{"importing": True}, {"number": 0}])
+def test_a_short_time_out_allows_for_a_library_that_is_slow_to_load(fields):
+    assert Watch(5).until_stall(frozen(**fields), stuck())[0] == 60
 
 
 def test_waiting_for_a_worker_that_advances_is_no_stall():

@@ -87,7 +87,7 @@ class StallMonitor:
 
     def _silence_limit(self, beat: Heartbeat, for_a_step: float) -> float:
         # Loading a library or a file can keep all of a process's other threads waiting.
-        if beat.importing:
+        if beat.importing or beat.number == 0:  # The first heartbeat precedes the imports.
             return max(self._timeout or _SLOW_WORK_SECONDS, _SHORTEST_SECONDS)
         in_the_loop = beat.phase in ("training", "evaluating", "saving") and not beat.compiling
         return self._timeout or max(for_a_step, 0.0 if in_the_loop else _SLOW_WORK_SECONDS)
