@@ -295,10 +295,18 @@ def test_a_run_of_the_users_own_model_is_refused(tmp_path):
         isotrain.replay(Run(tmp_path / "run"), 1)
 
 
-def test_a_step_from_before_a_resume_with_another_cut_is_no_sign_of_a_fault(train):
-    options = train.options("classification", exact=True, min_micro_batches=4, **SAVING)
-    rewind(train("classification", **options), 4)
+@pytest.mark.parametrize("first", [{}, {"min_micro_batches": 4}])
+def test_a_step_from_before_a_resume_with_another_cut_is_taken_with_its_own(train, first):
+    options = train.options("classification", exact=True, **SAVING)
+    rewind(train("classification", **options | first), 4)
     run = train("classification", **options | {"min_micro_batches": 1})
-    before, after = (isotrain.replay(run, step=step) for step in (4, 6))
-    assert (before.verdict, after.verdict) == ("not comparable", "identical")
-    assert "other micro-batch sizes" in before.notes[0]
+    assert [isotrain.replay(run, step).verdict for step in (4, 6)] == ["identical"] * 2
+
+
+def test_a_later_change_of_the_cut_does_not_excuse_a_fault_in_an_exact_run(train, monkeypatch):
+    options = train.options("classification", exact=True, **SAVING)
+    before_the_job(monkeypatch, faulty_at(3, flip_a_low_bit))
+    rewind(train("classification", **options), 4)
+    run = train("classification", **options | {"micro_batch_tokens": 20})
+    result = isotrain.replay(run, 4)
+    assert (result.verdict, result.first_difference.step) == ("different", 3)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from isotrain.commands.replay.recorded import layout_at
-from isotrain.commands.replay.worker import Replayed, is_finite
+from isotrain.commands.replay.worker import Replayed, budget_of, is_finite
 from isotrain.engine.bounds import BOUNDS, Bounds
+from isotrain.engine.plan import Budget
 from isotrain.engine.seeds import EXACT_NUMERICS_VERSION, NUMERICS_VERSION
 from isotrain.engine.step import StepResult
 from isotrain.errors import counted
@@ -116,8 +117,9 @@ def _why_masks_differ(record: RunRecord, line: Line, now: Replayed) -> str | Non
         return "Another version of isotrain took this step"
     if not record.recipe.exact and bool(record.fixed_cut) != bool(now.fixed_cut):
         return "The micro-batch sizes are part of the recipe in only one of the run and the replay"
-    cut = layout.micro_batch_tokens, layout.min_micro_batches or record.recipe.min_micro_batches
-    if now.fixed_cut and cut != (record.recipe.micro_batch_limit, record.recipe.min_micro_batches):
+    # The replay takes the step's own sizes, but only under --exact was the cut surely fixed then.
+    latest = Budget(record.recipe.micro_batch_limit, record.recipe.min_micro_batches)
+    if not record.recipe.exact and now.fixed_cut and budget_of(record, layout) != latest:
         return "The run was resumed with other micro-batch sizes after this step"
     if not now.keys_dropout and layout.device != now.device:
         return f"This model uses the device's own generator, and the run was on {layout.device}"

@@ -11,12 +11,12 @@ from isotrain.commands.replay.recorded import layout_at
 from isotrain.config.options import flag
 from isotrain.engine import resuming
 from isotrain.engine.order import Indices
-from isotrain.engine.plan import PlannedPass
+from isotrain.engine.plan import Budget, PlannedPass
 from isotrain.engine.step import Stepper, StepResult, StopSaveRequest
 from isotrain.errors import counted
 from isotrain.events import Activity, Listener, Notice
 from isotrain.runs.checkpoints import Checkpoints
-from isotrain.runs.record import RunRecord, library_versions
+from isotrain.runs.record import LayoutUse, RunRecord, library_versions
 from isotrain.runs.storage import Folder
 from isotrain.strategies.objective import LossOutput
 from isotrain.system import progress
@@ -117,8 +117,8 @@ class ReplayJob:
 
         feed, layout = stepper.feed, layout_at(self.record, step)
         if stepper.fixed_cut and self.record.fixed_cut and layout and layout.micro_batch_tokens:
-            # A resume may have changed the size, and the recipe holds only the latest.
-            feed.budget = replace(feed.budget, tokens=layout.micro_batch_tokens)
+            # A resume may have changed the cut, and the recipe holds only the latest.
+            feed.budget = budget_of(self.record, layout)
         with progress.during("training"):
             return replace(stepper, on_pass=keep).take(step, StopSaveRequest()).wait(), passes
 
@@ -129,6 +129,13 @@ class _Earlier(Checkpoints):
 
     def steps(self) -> list[int]:
         return [step for step in super().steps() if step < self.before]
+
+
+def budget_of(record: RunRecord, layout: LayoutUse) -> Budget:
+    """The cut of one start. Older starts record neither their version nor their fewest pieces."""
+    source = layout if layout.numerics_version else record.recipe
+    tokens = layout.micro_batch_tokens or record.recipe.micro_batch_limit
+    return Budget(tokens, source.min_micro_batches)
 
 
 def is_finite(result: StepResult) -> bool:
