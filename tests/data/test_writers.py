@@ -172,3 +172,10 @@ def test_what_a_sheet_cannot_hold_is_refused(tmp_path, monkeypatch, rows, predic
     with pytest.raises(InputError, match=message):
         copy(rows, tmp_path / "out.xlsx", prediction=prediction)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("size", [1, 4, 20])
+def test_every_row_of_a_wide_parquet_file_is_read_once(tmp_path, size):
+    table = pa.table({f"c.{column}": range(column, column + 10) for column in range(300)})
+    pq.write_table(table, tmp_path / "wide.parquet", row_group_size=3)
+    assert rows_of(open_table(tmp_path / "wide.parquet"), size) == table.to_pylist()

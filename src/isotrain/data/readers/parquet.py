@@ -2,16 +2,19 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from isotrain.config.reading import Reading
 from isotrain.data.readers.arrow import ArrowColumns
-from isotrain.data.readers.base import DataFile, FileTable
+from isotrain.data.readers.base import DataFile, FileTable, in_groups
 from isotrain.data.readers.combined import resized
 from isotrain.data.table import Rows
 from isotrain.errors import InputError
+
+_COLUMNS_AT_ONCE = 256
 
 
 class ParquetTable(FileTable):
@@ -29,8 +32,7 @@ class ParquetTable(FileTable):
 
     def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
         with self._open(len(names)) as parquet:
-            batches = parquet.iter_batches(size, columns=list(names), use_threads=False)
-            yield from resized(self._arrow.rows(batches, names), size)
+            yield from resized(self._arrow.rows(_read(parquet, list(names), size), names), size)
 
     @contextmanager
     def _open(self, columns: int = 1) -> Iterator[pq.ParquetFile]:
@@ -44,3 +46,17 @@ class ParquetTable(FileTable):
                     f"{self.name} is not a whole Parquet file ({str(error).strip()}). "
                     "Copy or write it again."
                 ) from None
+
+
+def _read(parquet: pq.ParquetFile, names: list[str], size: int) -> Iterator[pa.RecordBatch]:
+    """Arrow holds a page of each column that it reads. So a wide file's first batch, which is all
+    that a look at its columns needs, is read a few columns at a time."""
+    read, done = partial(parquet.iter_batches, size, use_threads=False), 0
+    if len(names) > _COLUMNS_AT_ONCE and parquet.metadata.num_rows:
+        parts = [next(read(columns=some)) for some in in_groups(names, _COLUMNS_AT_ONCE)]
+        done = min(part.num_rows for part in parts)
+        yield pa.record_batch({n: part[n][:done] for part in parts for n in part.schema.names})
+    for batch in read(columns=names):
+        if batch.num_rows > done:
+            yield batch.slice(done)
+        done = max(done - batch.num_rows, 0)
