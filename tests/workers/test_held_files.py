@@ -3,9 +3,11 @@
 import os
 import shutil
 import signal
+from contextlib import closing
 
 import pytest
 
+from isotrain.system.scratch import scratch_folder
 from isotrain.workers.held_files import HeldFiles
 from tests.support.runs import before_the_job, interrupted_at
 
@@ -27,6 +29,18 @@ def test_only_cached_files_are_written_back(tmp_path, monkeypatch):
         assert (folder / "file").read_text() == "content"
         assert (folder / "file").stat().st_mtime_ns == 7
     assert not folders[2].exists()
+
+
+def test_a_restored_scratch_folder_is_not_taken_for_an_abandoned_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("ISOTRAIN_CACHE", str(tmp_path / "cache"))
+    with scratch_folder() as folder, closing(HeldFiles()) as held:
+        (folder / "file").write_text("content")
+        held.hold(folder)
+        shutil.rmtree(tmp_path / "cache")
+        held.restore()
+        os.utime(folder.parent, (0, 0))
+        with scratch_folder():
+            assert (folder / "file").read_text() == "content"
 
 
 @pytest.mark.parametrize(

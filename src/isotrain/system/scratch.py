@@ -41,6 +41,7 @@ def _remove_abandoned(root: Path) -> None:
     """Remove the folders that killed processes left behind. Nobody holds their locks."""
     for folder in root.iterdir():
         with suppress(OSError):
-            if time.time() - folder.stat().st_mtime > 60:
+            # A folder without a lock was deleted while in use, and its owner has restored it.
+            if (folder / _IN_USE).exists() and time.time() - folder.stat().st_mtime > 60:
                 with filelock.FileLock(folder / _IN_USE, timeout=0):
                     shutil.rmtree(folder)
