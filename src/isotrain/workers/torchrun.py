@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import cloudpickle
 import torch
@@ -34,6 +34,8 @@ from isotrain.workers.watchdog import Board, FolderBoard, watching_peers
 _ITEMS_PER_ROUND_PER_WORKER = 4
 # A host that lacks a file fails at once. It waits for the others, so that they can name it too.
 _PREPARING_GRACE_SECONDS = 30.0
+# As in torch. One process of a script may download or preprocess before it calls isotrain.
+_SECONDS_TO_MEET = 1800.0
 
 
 class TorchrunLauncher(Launcher):
@@ -77,7 +79,9 @@ class TorchrunLauncher(Launcher):
     @functools.cached_property
     def _world(self) -> _World:
         if not _worlds:
-            _worlds.append(_World(self._device.type, self.placement.cluster_timeout))
+            given = "cluster_timeout" in self.placement.model_fields_set
+            seconds = self.placement.cluster_timeout if given else _SECONDS_TO_MEET
+            _worlds.append(_World(self._device.type, seconds))
         if not _worlds[0].broken:
             require_same_libraries()
         return _worlds[0]
@@ -181,14 +185,14 @@ class _World:
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._jobs = self._watches = 0
         store: Any = self._open_store(seconds_to_meet)  # torch's stubs lack `path` and `clone`.
-        self._store: Any = meeting.fresh_store(store, self._rank, self._size, seconds_to_meet)
+        self._store = meeting.fresh_store(store, self._rank, self._size, seconds_to_meet)
         if not hasattr(store, "path"):
             meeting.choose_interface(self._store, self._rank, self._size, os.environ["MASTER_ADDR"])
         # A connection of its own, because a store's client serves one call at a time.
         self._board: Board = (
             FolderBoard(Path(store.path).with_name("isotrain-heartbeats"))
             if hasattr(store, "path")
-            else self._store.clone()
+            else cast(Any, self._store).clone()
         )
         if not dist.is_initialized():
             dist.init_process_group(

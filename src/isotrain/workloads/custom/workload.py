@@ -74,8 +74,8 @@ class CustomWorkload:
                 with generators_restored():
                     checksums[name] = data_hash(split.rows, lambda event: None)
         collate = self.splits["train_data"].rows.collate_function
-        for name, function in {"loss": self.loss, "collate": collate}.items():
-            checksums[f"the code of {name}"] = code_hash(function, values=False)
+        for role, function in {"loss": self.loss, "collate": collate}.items():
+            checksums[f"the code of {role}"] = code_hash(function, values=False)
         facts = {name: content(checksum) for name, checksum in checksums.items() if checksum}
         return facts | recipe_facts(self.record.recipe)
 
