@@ -1,6 +1,9 @@
 """The rules by which a stall is judged, on a clock that the tests move."""
 
+import errno
 import importlib
+import os
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +19,7 @@ from isotrain.workers.base import Supervision
 from isotrain.workers.heartbeat import Heartbeat, collectives_begun, take_heartbeat
 from isotrain.workers.launchers import open_launcher
 from isotrain.workers.stalls import StallMonitor
+from isotrain.workers.watchdog import FolderBoard, watching_peers
 
 STEPPING = Heartbeat(
     0, "host", 7, "training", False, False, 0, 0, 0.5, {"main": [("a.py", 3, "work")]}
@@ -32,7 +36,7 @@ class Watch:
         for tick in range(seconds):
             for rank, worker in enumerate(workers):
                 if (fields := worker(tick)) is not None:
-                    self.monitor.hear(rank, replace(STEPPING, **{"number": self.now + 1} | fields))
+                    self.monitor.hear(rank, replace(STEPPING, number=self.now, **fields))
             self.now += 1
             if stall := self.monitor.check():
                 return tick, stall
@@ -92,7 +96,7 @@ def test_a_silent_worker_is_named_even_if_it_was_ahead(timeout, phase, seconds):
     assert stall.startswith(f"Worker 0 (process 7 on host) did not answer for {seconds} s")
 
 
-@pytest.mark.parametrize("fields", [{"importing": True}, {"number": 0}])
+@pytest.mark.parametrize("fields", [{"importing": True}, {"phase": None}])
 def test_a_short_time_out_allows_for_a_library_that_is_slow_to_load(fields):
     assert Watch(5).until_stall(frozen(**fields), stuck())[0] == 60
 
@@ -177,6 +181,36 @@ def test_a_heartbeat_tells_when_torch_is_compiling():
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
     assert [*seen, heartbeat().compiling] == [True, False]
+
+
+def test_compiling_on_another_thread_counts_as_on_a_gpus_backward_pass():
+    seen, working = [], threading.current_thread()
+
+    def backend(graph, inputs):
+        seen.append(other.submit(take_heartbeat, working).result().compiling)
+        return graph
+
+    with ThreadPoolExecutor(2) as other:
+        other.submit(torch.compile(lambda x: x + 2, backend=backend), torch.ones(1)).result()
+    assert seen == [True]
+
+
+def test_a_full_disk_under_the_heartbeats_is_no_stall(tmp_path, monkeypatch):
+    board, exits, tries = FolderBoard(tmp_path), [], threading.Semaphore(0)
+    board.set("beat-0", pickle.dumps(replace(STEPPING, number=5)))
+
+    def fill_after_one(key, value):
+        tries.release()
+        if board.check([key]):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        FolderBoard.set(board, key, value)
+
+    monkeypatch.setattr(board, "set", fill_after_one)
+    monkeypatch.setattr(os, "_exit", exits.append)
+    with watching_peers(board, "beat", 1, 2, timeout=2):
+        for _ in range(10):  # Twice the timeout.
+            tries.acquire()
+    assert not exits
 
 
 def test_only_an_import_inside_the_job_counts_as_importing(tmp_path, monkeypatch):

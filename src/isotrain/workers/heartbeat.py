@@ -47,11 +47,16 @@ def heartbeat_seconds(stall_timeout: float | None) -> float:
 
 def take_heartbeat(working: threading.Thread) -> Heartbeat:
     """Describe this process, whose job runs on the thread `working`."""
-    frames, stacks = sys._current_frames(), {}
-    for thread in [working, *(t for t in threading.enumerate() if t.name == "checkpoint")]:
-        if (frame := frames.get(thread.ident or 0)) is not None:
-            walk = traceback.walk_stack(frame)
-            stacks[thread.name] = [(f.f_code.co_filename, n, f.f_code.co_name) for f, n in walk]
+    every = {
+        ident: [(f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_stack(frame)]
+        for ident, frame in sys._current_frames().items()
+    }
+    threads = [working, *(t for t in threading.enumerate() if t.name == "checkpoint")]
+    stacks = {t.name: every.pop(t.ident) for t in threads if t.ident and t.ident in every}
+    # On a GPU, a backward pass runs, and so is compiled, on a thread of autograd's own.
+    for stack in every.values():
+        if any(_is_compiler(file) for file, _, _ in stack):
+            stacks["compiler"] = stack
     # Not the frames around the launcher's: the user's program may itself be running in an import.
     inner = (
         itertools.takewhile(lambda f: not f[0].startswith(_LAUNCHERS), s) for s in stacks.values()
@@ -63,13 +68,17 @@ def take_heartbeat(working: threading.Thread) -> Heartbeat:
         host=socket.gethostname(),
         pid=os.getpid(),
         phase=now.phase,
-        compiling=any(compiler in file for file in files for compiler in _COMPILERS),
+        compiling=any(map(_is_compiler, files)),
         importing=any("importlib._bootstrap" in file for file in files),
         work_done=now.count,
         collectives=collectives_begun(),
         slowest_step=max(now.step_seconds.copy(), default=None),
         stacks={name: stack[:_FRAMES_SENT][::-1] for name, stack in stacks.items()},
     )
+
+
+def _is_compiler(file: str) -> bool:
+    return any(compiler in file for compiler in _COMPILERS)
 
 
 def collectives_begun() -> int:

@@ -59,6 +59,12 @@ class StallMonitor:
         """Stop watching a worker whose job has ended."""
         self._workers.pop(rank, None)
 
+    def start_over(self) -> None:
+        """Count no time that has passed, because no worker could be heard."""
+        self._advanced_at = self._now
+        for worker in self._workers.values():
+            worker.heard_at = self._now
+
     def check(self) -> str | None:
         """Call this at least once a second. Returns a description of the stall, if there is one."""
         before, self._checked_at = self._checked_at, self._clock()
@@ -87,7 +93,7 @@ class StallMonitor:
 
     def _silence_limit(self, beat: Heartbeat, for_a_step: float) -> float:
         # Loading a library or a file can keep all of a process's other threads waiting.
-        if beat.importing or beat.number == 0:  # The first heartbeat precedes the imports.
+        if beat.importing or beat.phase is None:
             return max(self._timeout or _SLOW_WORK_SECONDS, _SHORTEST_SECONDS)
         in_the_loop = beat.phase in ("training", "evaluating", "saving") and not beat.compiling
         return self._timeout or max(for_a_step, 0.0 if in_the_loop else _SLOW_WORK_SECONDS)

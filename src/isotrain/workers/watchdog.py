@@ -58,7 +58,11 @@ def watching_peers(
     def exchange() -> None:
         own = None if leaving.is_set() else take_heartbeat(working)
         with suppress(RuntimeError, OSError):  # With the board out of reach, the peers go silent.
-            board.set(f"{name}-{rank}", pickle.dumps(own))
+            try:
+                board.set(f"{name}-{rank}", pickle.dumps(own))
+            except OSError:  # A full disk silences all of a node's workers, though none is stuck.
+                with lock:
+                    monitor.start_over()
             unseen.difference_update([each for each in unseen if board.check([f"{name}-{each}"])])
             ranks = [each for each in watched if each != rank and each not in unseen]
             posts = board.multi_get([f"{name}-{each}" for each in ranks]) if ranks else []
