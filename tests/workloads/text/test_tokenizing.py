@@ -9,7 +9,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 
 from isotrain.errors import InputError
 from isotrain.workloads.text import tokenizing
-from isotrain.workloads.text.tasks.truncation import encode_start, truncated
+from isotrain.workloads.text.tasks.truncation import encode_start, sides_of, truncated
 
 WINDOW = 8192
 SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -92,9 +92,20 @@ def test_a_long_pair_is_truncated_as_its_tokenizer_does(counts, limit):
     whole = tokenizer(*batch, return_token_type_ids=True)
     assert encode_start(tokenizer, texts, "", limit, 10**6) == (example, len(whole[0].ids))
     assert (
-        truncated({name: whole[name][0] for name in example}, whole.sequence_ids(0), limit)
-        == example
+        truncated({name: whole[name][0] for name in example}, sides_of(whole[0]), limit) == example
     )
+
+
+@pytest.mark.parametrize("counts", [(30,), (30, 4), (4, 30), (30, 30), (0, 30)])
+def test_special_tokens_are_kept_when_another_step_follows_the_template(counts):
+    backend = Tokenizer.from_str(tokenizer_of("wordpiece").backend_tokenizer.to_str())
+    backend.post_processor = processors.Sequence([backend.post_processor, processors.ByteLevel()])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    texts = [drawn(["犬 ", "猫 ", "</s> "], count, seed) for seed, count in enumerate(counts)]
+    batch = [[text] for text in texts]
+    expected, whole = tokenizer(*batch, truncation=True, max_length=12)[0], tokenizer(*batch)[0]
+    assert truncated({"ids": whole.ids}, sides_of(whole), 12) == {"ids": expected.ids}
+    assert encode_start(tokenizer, texts, "", 12, 100)[0]["input_ids"] == expected.ids
 
 
 def test_a_text_that_cannot_be_cut_is_whole_up_to_a_limit(monkeypatch):

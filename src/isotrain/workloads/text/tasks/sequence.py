@@ -18,7 +18,7 @@ from isotrain.workloads.text.tasks.base import Batch, TaskSettings, is_language_
 from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.texts import text_columns
-from isotrain.workloads.text.tasks.truncation import encode_start, truncated
+from isotrain.workloads.text.tasks.truncation import encode_start, sides_of, truncated
 
 
 class SequenceTask(PredictingTask):
@@ -136,7 +136,7 @@ class SequenceTask(PredictingTask):
             if (length := len(example["input_ids"])) <= limit:
                 yield example, length
             elif self.tokenizer.is_fast:
-                yield truncated(example, encoded.sequence_ids(row), limit), length
+                yield truncated(example, sides_of(encoded.encodings[row]), limit), length
             else:
                 alone = ([side[row]] for side in sides)
                 yield next(by_row(tokenize(*alone, truncation=True, max_length=limit))), length

@@ -12,8 +12,19 @@ from isotrain.data.cache import Example
 from isotrain.workloads.text.tokenizing import token_parts
 
 
+def sides_of(encoding: Any) -> list[int | None]:
+    """Say which text each token is from, or None for a special token that the tokenizer added.
+
+    A ByteLevel step after a template numbers every part of that template as a text of its own.
+    """
+    pairs = zip(encoding.sequence_ids, encoding.special_tokens_mask, strict=True)
+    numbers = [None if special else number for number, special in pairs]
+    texts = sorted({number for number in numbers if number is not None})
+    return [None if number is None else texts.index(number) for number in numbers]
+
+
 def truncated(example: Mapping[str, list[int]], sides: list[int | None], limit: int) -> Example:
-    """`sides` says which text each token is from. It is None for a special token."""
+    """Cut an example to `limit` tokens. `sides` comes from `sides_of`."""
     shares = _shares([sides.count(0), sides.count(1)], limit - sides.count(None))
     kept: list[int] = []
     start = 0
@@ -29,12 +40,13 @@ def encode_start(
 ) -> tuple[dict[str, list[int]], int]:
     """Return a long row's truncated tokens and segments, and its length, counted that far."""
     probe = tokenizer(*["a"] * len(texts), return_token_type_ids=True)
-    special = probe.sequence_ids().count(None)
+    sides = sides_of(probe.encodings[0])
+    special = sides.count(None)
     heads, lengths = _heads(tokenizer, texts, place, limit, counted)
     shares = _shares([*lengths, 0][:2], limit - special)
 
     example: dict[str, list[int]] = {"input_ids": [], "token_type_ids": []}
-    frame = zip(probe.sequence_ids(), probe["input_ids"], probe["token_type_ids"], strict=True)
+    frame = zip(sides, probe["input_ids"], probe["token_type_ids"], strict=True)
     for (side, segment), run in groupby(frame, key=lambda token: (token[0], token[2])):
         ids = [token[1] for token in run] if side is None else heads[side][: shares[side]]
         example["input_ids"] += ids
