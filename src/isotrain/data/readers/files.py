@@ -99,14 +99,16 @@ def _guess_formats(
     if reading.data_format:
         return {}
     guesses: dict[str, Guess] = {}
-    for file in (file for file in files if is_table_name(file.path)):
+    for file in (file for file in files if is_table_name(_typed_name(file))):
         if guess := _misnamed(file, reading, expected):
             guesses[file.name] = guess
     for guess in dict.fromkeys(guesses.values()):
         alike = [file for file in files if guesses.get(file.name) == guess]
-        notes.append(_guess_note(alike, name, guess, format_of(alike[0].path)))
+        notes.append(_guess_note(alike, name, guess, format_of(_typed_name(alike[0]))))
 
-    vague = [file for file in files if not is_table_name(file.path) and not _signed_format(file)]
+    vague = [
+        file for file in files if not is_table_name(_typed_name(file)) and not _signed_format(file)
+    ]
     found = _structured(vague, reading, expected, purpose)
     for guess in dict.fromkeys(found.values()):
         alike = [file for file in vague if found.get(file.name) == guess]
@@ -120,7 +122,7 @@ def _guess_formats(
                 f"{_subject(alike, name)} read as plain text, though it looks like "
                 f"{guess.description}; to read it as that, give --data-format {guess.format}."
             )
-    if unnamed := [f for f in vague if not format_of(f.path) and f.name not in found]:
+    if unnamed := [f for f in vague if not format_of(_typed_name(f)) and f.name not in found]:
         notes.append(
             f"{_subject(unnamed, name)} read as plain text; if that is wrong, give --data-format."
         )
@@ -131,7 +133,7 @@ def _misnamed(file: DataFile, reading: Reading, expected: Sequence[str]) -> Gues
     """Guess the format of a file with a table's extension. Return None if that can be right."""
     if _signed_format(file):
         return None
-    named, sample = format_of(file.path), Sample(file, reading)
+    named, sample = format_of(_typed_name(file)), Sample(file, reading)
     if named in ("csv", "tsv"):
         guess = None if sample.is_binary() else sample.self_describing()
         return None if guess and guess.format == "fasttext" and sample.has_cells() else guess
@@ -149,10 +151,10 @@ def _structured(
     """Guess the formats of files whose extension says "text", or nothing."""
     guesses = {}
     for file in files:
-        named = format_of(file.path)
+        named = format_of(_typed_name(file))
         if named and not purpose.has_options:
             return {}
-        prose = reading.text_unit or file.path.lower().endswith((".md", ".rst"))
+        prose = reading.text_unit or _typed_name(file).lower().endswith((".md", ".rst"))
         if prose and not purpose.needs_labels():
             return {}
         guess = Sample(file, reading).guess(expected, purpose.needs_labels)
@@ -174,6 +176,12 @@ def _subject(files: Sequence[DataFile], name: str) -> str:
     return f"{files[0].name}:" if len(files) == 1 else f"{name}: each of {len(files):,} files is"
 
 
+def _typed_name(file: DataFile) -> str:
+    """The path with the extension: that of rows.csv?token=..., or that of get?file=rows.csv."""
+    bare = file.path.partition("?")[0]
+    return bare if file.path.startswith(("http://", "https://")) and format_of(bare) else file.path
+
+
 def _signed_format(file: DataFile) -> str | None:
     """Return the binary format that the first bytes show. Refuse one that can't be read."""
     head = file.signature
@@ -188,7 +196,7 @@ def _signed_format(file: DataFile) -> str | None:
 def _open_file(
     file: DataFile, guess: Guess | None, reading: Reading, expected: Sequence[str], purpose: Purpose
 ) -> FileTable:
-    named = format_of(file.path)
+    named = format_of(_typed_name(file))
     chosen = _signed_format(file) or reading.data_format or (guess.format if guess else named)
     if chosen != "text" and file.signature.lstrip().lower().startswith(
         (b"<!doctype html", b"<html")
