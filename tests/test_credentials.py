@@ -12,6 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 import isotrain
 from isotrain import credentials
 from isotrain.credentials import lacks_credential, public, redact
+from isotrain.data.sources import open_table
 from isotrain.errors import InputError
 from isotrain.runs.storage import Folder
 from tests.support import servers
@@ -42,6 +43,7 @@ HARMLESS = [
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
     monkeypatch.setattr(credentials, "_given", set())
+    monkeypatch.setattr(credentials, "_withheld", {})
 
 
 @pytest.fixture
@@ -52,6 +54,10 @@ def secret(tmp_path, monkeypatch):
 
 def holders(folder, secret):
     return [p for p in folder.rglob("*") if p.is_file() and secret.encode() in p.read_bytes()]
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 def said(*words, status=0):
@@ -160,14 +166,46 @@ def test_a_model_and_a_run_behind_a_password(train, tiny, tmp_path, secret, guar
     output += said("report", run) + said("compare", run, run, "--json")
     output += said("predict", run, "--text", "w1", "--output", guarded(tmp_path / "out.csv"))
 
-    export = ("export", run, "--output", guarded(tmp_path / "exported"))
+    checkpoint = f"{run}/checkpoints/step-2"
+    isotrain.export(checkpoint, output=tmp_path / "by-its-trainer")
+    credentials._withheld.clear()  # The rest is as in a later process.
+    output += said("export", run, "--output", tmp_path / "finished")
+    output += said("export", run, "--adapter-only", "--output", tmp_path / "adapter")
+    exported = contents(tmp_path / "by-its-trainer")
+    assert contents(tmp_path / "finished") == exported
+    assert contents(tmp_path / "adapter") == contents(tmp_path / "by-its-trainer" / "adapter")
+
+    export = ("export", checkpoint, "--output", guarded(tmp_path / "exported"))
     output += (refusal := said(*export, status=2))
     assert "FSSPEC_GUARDED_PASSWORD" in refusal
     monkeypatch.setitem(fsspec.config.conf, "guarded", {"password": f"{secret}-valid"})
     output += said(*export)
-    assert (tmp_path / "exported" / "adapter" / "adapter_config.json").is_file()
+    assert contents(tmp_path / "exported") == exported
     assert secret not in output
     assert not holders(tmp_path, secret)
+
+
+def test_a_credential_that_an_earlier_release_stored_opens_the_base(
+    train, tmp_path, secret, guarded
+):
+    options = train.options("classification", max_steps=1, lora_rank=2)
+    isotrain.train(**options)
+    run = Run(options["output_dir"])
+    recipe = run.record["recipe"] | {"model": guarded(options["model"])}
+    Folder.at(run.folder).write_json("run.json", run.record | {"recipe": recipe})
+    exported = tmp_path / "exported"
+    output = said("export", run.folder / "checkpoints" / "step-1", "--output", exported)
+    assert (exported / "model.safetensors").read_bytes() == run.model_bytes
+    assert secret not in output
+    assert not holders(exported, secret)
+
+
+def test_a_query_does_not_hide_the_extension_of_a_file(tmp_path, secret):
+    (file := tmp_path / "rows.csv").write_text("text\nfirst row\nsecond row\n")
+    with servers.guarded_files(tmp_path, {secret}) as host:
+        table, local = open_table(f"http://{host}/rows.csv?token={secret}"), open_table(file)
+        assert next(table.batches(9)).columns == {"text": ["first row", "second row"]}
+        assert table.fingerprint() == local.fingerprint()
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,8 @@ _IN_LOCATION = _Patterns(r"\n", "")
 _IN_TEXT = _Patterns(r"""\s"<>""", r"(?<![.,:;)'\]])")
 _given: set[str] = set()
 """The credentials in this process's options. A library may quote one without its URL."""
+_withheld: dict[str, str] = {}
+"""The whole URL behind each location that this process has masked in a recipe."""
 
 
 def public(location: str) -> str:
@@ -75,9 +77,17 @@ def lacks_credential(location: str) -> bool:
     return "://" in location and (f"://{MASK}@" in location or f"={MASK}" in location)
 
 
-def without_masked_login(location: str) -> str:
-    """A stored location as fsspec can open it, with a login from its own configuration."""
-    return location.replace(f"://{MASK}@", "://")
+def withhold(location: str) -> str:
+    """Like `public`, but this process can still open the location, through `openable`."""
+    if (masked := public(location)) != location:
+        remember(location)
+        _withheld[masked] = location
+    return masked
+
+
+def openable(location: str) -> str:
+    """A stored location with its credential if that is known, or else with fsspec's own login."""
+    return _withheld.get(location) or location.replace(f"://{MASK}@", "://")
 
 
 def redact(text: str) -> str:

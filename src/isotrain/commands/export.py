@@ -7,6 +7,7 @@ import torch
 
 from isotrain.config.commands import ExportOptions
 from isotrain.config.resolved import TextRecipe
+from isotrain.credentials import lacks_credential
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models.saving import copy_model
@@ -45,13 +46,30 @@ def export(options: ExportOptions, emit: Listener) -> str:
             to = Outputs(model, adapter, dtype or torch.float32)
             export_checkpoint(saved, find.base_of(saved), to)
 
-        if not (folder and _from_checkpoint(folder, write, options, emit)):
+        withheld = _withheld_base(folder) if folder else None
+        if withheld:
+            emit(Notice(f"The run has no credential for {withheld.model}, so its model is copied."))
+        if withheld or not (folder and _from_checkpoint(folder, write, options, emit)):
             if options.adapter_only:
                 source = find.adapter(options.checkpoint)
             else:
                 source = find(options.checkpoint, weights=True, option="The model")
             publish(destination, lambda to: copy_model(source, to, dtype))
+            if withheld and withheld.lora_rank and not options.adapter_only:
+                adapter = find.adapter(options.checkpoint)
+                publish(destination / ADAPTER, lambda to: copy_model(adapter, to, None))
     return destination.url
+
+
+def _withheld_base(run: Folder) -> TextRecipe | None:
+    """The recipe of a finished run whose checkpoints need a base model behind a credential."""
+    record = read_record(run)
+    if not (record and record.status == "finished" and isinstance(record.recipe, TextRecipe)):
+        return None
+    recipe = record.recipe
+    needs_it = (recipe.lora_rank or recipe.freeze) and lacks_credential(recipe.model)
+    whole = (run / MODEL).names() and (not recipe.lora_rank or (run / ADAPTER).names())
+    return recipe if needs_it and whole else None
 
 
 def _require_lora(folder: Folder) -> None:

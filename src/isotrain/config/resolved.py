@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from isotrain.config.recipe import Batching, CustomSettings, Optimization, Precision, Recipe
-from isotrain.credentials import public
+from isotrain.credentials import withhold
 
 OWN_MODEL = "own-model"
 """The task of a run whose model, data and loss are the user's own code."""
@@ -41,7 +41,7 @@ class ResolvedRecipe(Optimization, Batching):
     @classmethod
     def _drop_credentials(cls, location: str | None) -> str | None:
         """A recipe is stored and shown. Data and models are opened from the options instead."""
-        return location and public(location)
+        return location and withhold(location)
 
     @property
     def micro_batch_limit(self) -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from isotrain.config.resolved import CustomRecipe, TextRecipe
-from isotrain.credentials import lacks_credential, without_masked_login
+from isotrain.credentials import lacks_credential, openable
 from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError, RunError
 from isotrain.events import Activity, Listener, Notice
@@ -104,7 +104,7 @@ class ModelFinder:
     def _stored(self, name: str, revision: str | None, *, weights: bool) -> Source:
         """Find a base model by the name that a run or an adapter has for it."""
         try:
-            return self(without_masked_login(name), revision, weights=weights, option="The model")
+            return self(openable(name), revision, weights=weights, option="The model")
         except (InputError, RunError) as error:
             if not lacks_credential(name):
                 raise
