@@ -32,7 +32,9 @@ class Placement(Options):
         None, "CPU threads for each worker. Default: an equal share of the cores.", ge=1
     )
     cluster_timeout: float = option(
-        120, "Seconds to wait for a Ray cluster to have room for the workers.", gt=0
+        120,
+        "Seconds to wait for room on a Ray cluster or, if given, for all of torchrun's workers.",
+        gt=0,
     )
     stall_timeout: float | None = option(
         None,

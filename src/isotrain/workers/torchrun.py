@@ -63,7 +63,7 @@ class TorchrunLauncher(Launcher):
     @contextmanager
     def preparing(self) -> Iterator[None]:
         world, failure = self._world, None
-        with world.watched(None):
+        with world.watched(self.placement.stall_timeout):
             try:
                 with error_context(self._who):
                     yield
