@@ -12,7 +12,7 @@ from isotrain.system import progress
 from isotrain.system.files import writing
 from isotrain.system.scratch import cache_root
 
-_CHUNK_BYTES = 4 * 2**20
+_CHUNK_BYTES = 256 * 2**10
 _LARGE_BYTES = 16 * 2**20
 _FILES_AT_ONCE = 8
 # A file system may give two writes the same time if they are this close.
