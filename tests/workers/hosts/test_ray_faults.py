@@ -30,6 +30,7 @@ def spoil(weights):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)  # Ray starts its workers four times, and waits for two lost nodes.
 def test_a_run_outlives_a_cut_link_and_a_lost_host(options, gate, alone):
     run = Run(options["output_dir"])
     with Hosts(3) as hosts:
