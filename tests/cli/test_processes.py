@@ -90,12 +90,25 @@ def test_a_killed_worker_is_restarted_from_the_last_checkpoint(train, tmp_path, 
     assert (run.model_bytes, run.steps) == (expected.model_bytes, expected.steps)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="Filling a disk needs the right to mount one.")
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="The soak mounts a disk to fill.")
+
+
+@needs_root
 def test_seeded_faults_lose_nothing(tmp_path):
     script = [("local", "kill the driver", "save"), ("local", "fill the disk", "step")]
     tally = soak(tmp_path, faults=2, seed=1, steps=40, script=script)
     assert tally["fault: kill the driver"] == tally["fault: fill the disk"] == 1
     assert tally["runs finished with the same bytes"] == 1
+
+
+@pytest.mark.full
+@needs_root
+def test_faults_during_the_export_lose_nothing(tmp_path):
+    # The export is short, so a fault may come too late. It then doesn't count, and is tried again.
+    script = [("local", "kill the driver", "export"), ("local", "fill the disk", "export")] * 5
+    tally = soak(tmp_path, faults=3, seed=3, steps=24, script=script)
+    assert tally["moment: export"] == 3
+    assert tally["runs finished with the same bytes"] >= 1
 
 
 SLOW_SAVE = """
