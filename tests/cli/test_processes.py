@@ -25,6 +25,7 @@ from tests.support.runs import (
     flags,
     killed_once_at,
     start,
+    wait_for_training,
     wait_until,
 )
 
@@ -55,6 +56,7 @@ def test_a_signal_saves_and_stops_a_run_that_stays_on_loopback(train, tmp_path, 
         wait_until(lambda: run.steps, driver)
         processes = process_tree(driver.pid)
         processes[-1].suspend()  # Or the run may be over before the signal comes.
+        wait_for_training(driver)
         sockets = listening_sockets(driver.pid)
         driver.send_signal(number)
         processes[-1].resume()
@@ -140,6 +142,7 @@ def test_only_ctrl_c_aborts_the_save_that_a_sigterm_to_every_process_began(tmp_p
     run = Run(tmp_path / "run")
     command = [sys.executable, "-c", SLOW_SAVE]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as driver:
+        wait_for_training(driver)
         wait_until(lambda: run.steps, driver)
         processes = process_tree(driver.pid)
         assert (

@@ -15,6 +15,7 @@ import torch
 import isotrain
 from isotrain import InputError, RunError, StoppedError
 from isotrain.commands import supervising
+from isotrain.commands.run_keeper import RunKeeper
 from isotrain.config.registry import STRATEGIES
 from isotrain.runs import lock
 from isotrain.runs.storage import Folder
@@ -218,6 +219,21 @@ def test_an_interrupt_that_a_library_swallows_still_stops_the_run(options, monke
     with pytest.raises(StoppedError):
         isotrain.train(**options)
     assert len(Run(options["output_dir"]).steps) <= 1
+
+
+def test_a_signal_saves_the_steps_taken_while_the_driver_records_the_layout(options, monkeypatch):
+    run = Run(options["output_dir"])
+
+    def slow_write(*arguments, real=RunKeeper.note_layout):
+        wait_until(lambda: run.steps)
+        signal.raise_signal(signal.SIGTERM)
+        return real(*arguments)
+
+    monkeypatch.setattr(RunKeeper, "note_layout", slow_write)
+    with pytest.raises(StoppedError, match="which is saved"):
+        isotrain.train(**options | {"workers": 2, "epochs": 10**4})
+    assert run.saved_steps[-1] == run.steps[-1]
+    assert [use["workers"] for use in run.record["layouts"]] == [2]
 
 
 def test_half_a_line_of_metrics_is_dropped(options):

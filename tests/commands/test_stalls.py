@@ -20,7 +20,15 @@ from isotrain.runs.speeds import WorkerSpeed, slow_workers
 from isotrain.strategies.objective import Objective
 from isotrain.workers import group, stalls
 from tests.support.network import loopback_torchrun, process_tree
-from tests.support.runs import Run, before_the_job, flags, interrupted_at, start, wait_until
+from tests.support.runs import (
+    Run,
+    before_the_job,
+    flags,
+    interrupted_at,
+    start,
+    wait_for_training,
+    wait_until,
+)
 
 TIMEOUT = 5
 OPTIONS = {"dropout": 0.3, "max_steps": 12, "save_steps": 2, "exact": True}
@@ -142,6 +150,7 @@ def test_torchrun_restarts_after_a_frozen_worker(train, tmp_path, rank):
 def test_by_default_a_frozen_worker_ends_a_run_that_was_told_to_stop(train):
     options = train.options("classification", max_steps=5000, workers=2)
     with start("train", *flags(options)) as driver:
+        wait_for_training(driver)
         wait_until(lambda: len(Run(options["output_dir"]).steps) > 100, driver)
         frozen = process_tree(driver.pid)[-1]
         frozen.suspend()

@@ -122,6 +122,16 @@ def wait_until(condition, process=None, seconds=240):
         time.sleep(0.005)
 
 
+def wait_for_training(driver):
+    """Read the driver's errors until it says that training is on. The workers may be ahead."""
+    shown = []
+    for line in driver.stderr:
+        if line.startswith("Training on "):
+            return
+        shown.append(line)
+    raise AssertionError("".join(shown))
+
+
 def before_the_job(monkeypatch, change):
     """Have each worker enter the context `change(worker)` for the length of its job."""
 

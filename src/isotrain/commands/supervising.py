@@ -87,12 +87,13 @@ class Supervisor:
 
     def _train(self, record: RunRecord, keeper: RunKeeper, logs: Path, tracker: Any) -> LastAndBest:
         def listen(event: Event) -> None:
+            # Before any write, since the workers don't wait for it and soon have steps to save.
+            if isinstance(event, TrainingStarted | Restarting):
+                self.interrupts.training = isinstance(event, TrainingStarted)
             if tracker:
                 tracker.track(event)
             if isinstance(event, TrainingStarted) and launcher.leads:
                 keeper.note_layout(event, options.strategy, launcher.name)
-            if isinstance(event, TrainingStarted | Restarting):
-                self.interrupts.training = isinstance(event, TrainingStarted)
             if isinstance(event, Restarting):
                 event = Notice(f"Restarting from the last checkpoint. {event.reason}")
             self.emit(event)
