@@ -13,7 +13,14 @@ from isotrain.runs import lock
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.storage import Folder
 from tests.support import s3
-from tests.support.runs import before_the_job, flags, interrupted_at, start, wait_until
+from tests.support.runs import (
+    before_the_job,
+    flags,
+    interrupted_at,
+    start,
+    wait_for_training,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +47,7 @@ def test_after_losing_every_machine_the_run_resumes_from_s3_alone(
     options |= {"train_data": data, "output_dir": run.url}
 
     with start("train", *flags(options)) as driver:
+        wait_for_training(driver)
         wait_until(lambda: (run / "checkpoints/step-10").has("manifest.json"), driver)
         driver.kill()
     assert run.has(lock.LOCK)

@@ -98,7 +98,24 @@ def test_a_silent_worker_is_named_even_if_it_was_ahead(timeout, phase, seconds):
 
 @pytest.mark.parametrize("fields", [{"importing": True}, {"phase": None}])
 def test_a_short_time_out_allows_for_a_library_that_is_slow_to_load(fields):
-    assert Watch(5).until_stall(frozen(**fields), stuck())[0] == 60
+    assert Watch(5).until_stall(frozen(**fields), stuck(**fields))[0] == 60
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(5, 5), (None, 60)])
+@pytest.mark.parametrize("phase", ["training", "evaluating", "saving"])
+@pytest.mark.parametrize(
+    "last_heard", [{"phase": None}, {"phase": "starting"}, {"phase": "starting", "importing": True}]
+)
+def test_a_worker_that_falls_silent_just_after_its_start_gets_no_time_for_starting(
+    timeout, seconds, phase, last_heard
+):
+    when, stall = Watch(timeout).until_stall(stuck(phase=phase), frozen(**last_heard))
+    assert when == seconds
+    assert stall.startswith(f"Worker 1 (process 7 on host) did not answer for {seconds} s")
+
+
+def test_an_import_in_a_step_gets_its_time_while_the_others_train():
+    assert Watch(5).until_stall(frozen(importing=True), stuck())[0] == 60
 
 
 def test_waiting_for_a_worker_that_advances_is_no_stall():

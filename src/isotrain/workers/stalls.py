@@ -4,7 +4,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from isotrain.errors import WorkerLostError
 from isotrain.workers.heartbeat import Heartbeat
@@ -16,6 +16,7 @@ _STARTING_SECONDS = 1800.0
 # If the watcher itself was paused, as when a scheduler suspends the job, that time doesn't count.
 _LONGEST_TICK_SECONDS = 1.0
 _WORKERS_NAMED = 4
+_LOOP_PHASES = ("training", "evaluating", "saving")
 
 
 class StalledError(WorkerLostError):
@@ -75,7 +76,9 @@ class StallMonitor:
         slowest = max(beat.slowest_step or 0.0 for beat in beats.values())
         for_a_step = max(_SHORTEST_SECONDS, _STEPS_ALLOWED * slowest)
         quiet = {rank: self._now - self._workers[rank].heard_at for rank in beats}
-        limits = {rank: self._silence_limit(beat, for_a_step) for rank, beat in beats.items()}
+        limits = {
+            rank: self._silence_limit(beat, for_a_step) for rank, beat in _up_to_date(beats).items()
+        }
         if silent := [rank for rank in beats if quiet[rank] > limits[rank]]:
             what = f"did not answer for {limits[silent[0]]:.0f} s"
             return self._describe(silent, what, "at its last heartbeat")
@@ -95,7 +98,7 @@ class StallMonitor:
         # Loading a library or a file can keep all of a process's other threads waiting.
         if beat.importing or beat.phase is None:
             return max(self._timeout or _SLOW_WORK_SECONDS, _SHORTEST_SECONDS)
-        in_the_loop = beat.phase in ("training", "evaluating", "saving") and not beat.compiling
+        in_the_loop = beat.phase in _LOOP_PHASES and not beat.compiling
         return self._timeout or max(for_a_step, 0.0 if in_the_loop else _SLOW_WORK_SECONDS)
 
     def _progress_limit(self, beat: Heartbeat, for_a_step: float) -> float:
@@ -130,6 +133,17 @@ class StallMonitor:
     def _name(self, rank: int) -> str:
         beat = self._workers[rank].heartbeat
         return f"{rank} (process {beat.pid} on {beat.host})" if beat else f"{rank} (not started)"
+
+
+def _up_to_date(beats: dict[int, Heartbeat]) -> dict[int, Heartbeat]:
+    """Workers enter the loop together, so once one is in it, none can still be starting."""
+    if not any(beat.phase in _LOOP_PHASES for beat in beats.values()):
+        return beats
+    return beats | {
+        rank: replace(beat, phase="training", importing=False)
+        for rank, beat in beats.items()
+        if beat.phase in (None, "starting")
+    }
 
 
 def _position(beat: Heartbeat) -> object:

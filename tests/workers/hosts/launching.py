@@ -16,12 +16,13 @@ class Torchrun:
         self._have_names = hosts.have_links
 
     def start(self, host):
-        options = self._options
+        # With its default of 60 s, torchrun may give up before a cut link is back.
+        options, meeting = self._options, "--rdzv-conf=read_timeout=300"
         if not self._have_names:
-            meeting = f"--rdzv-conf=is_host={host is self._head}"
-            options = [*options, meeting, f"--local-addr={host.address}"]
+            meeting += f",is_host={host is self._head}"
+            options = [*options, f"--local-addr={host.address}"]
         program = sys.executable, "-m", "torch.distributed.run"
-        return host.start(*program, *options, *self._words, **self._variables)
+        return host.start(*program, *options, meeting, *self._words, **self._variables)
 
 
 def with_own_copies(options, hosts):
