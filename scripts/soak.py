@@ -182,7 +182,10 @@ class Launch:
 
 
 def soak(folder, faults, seed, steps=100, script=(), say=lambda line: None):
-    """Return counts of what happened. `script` fixes the first (launcher, fault, moment)s."""
+    """Return counts of what happened.
+
+    `script` fixes the first (launcher, fault, moment)s. One that comes too late is tried again.
+    """
     generator, tally, script = random.Random(seed), Counter(), list(script)
     recipe = Tiny(folder).recipe("causal-lm", dropout=0.3)
     recipe |= {"optimizer": "adamw", "learning_rate": 1e-3, "max_steps": steps, "exact": True}
@@ -217,7 +220,7 @@ def soak(folder, faults, seed, steps=100, script=(), say=lambda line: None):
         assert unbroken.finish(), unbroken.output()
         finished = True
         while tally["faults"] < faults or not finished:
-            launcher, *fixed = script.pop(0) if script else [draw(generator, LAUNCHERS)]
+            launcher, *fixed = script[0] if script else [draw(generator, LAUNCHERS)]
             layout = {
                 "workers": generator.randint(1 + bool(fixed), 3),
                 "strategy": generator.choice(["ddp", "fsdp"]),
@@ -230,6 +233,8 @@ def soak(folder, faults, seed, steps=100, script=(), say=lambda line: None):
             launch = Launch(recipe | layout, launcher, folder)
             tally.update(["starts of the command", f"starts with {layout['strategy']}"])
             met = break_until_it_ends(launch, fixed)
+            if fixed and met:
+                script.pop(0)
             if finished := launch.finish():
                 assert outcome(launch.run) == outcome(unbroken.run), f"{launch.run.folder} differs"
                 tally["runs finished with the same bytes"] += 1

@@ -100,14 +100,14 @@ def test_seeded_faults_lose_nothing(tmp_path):
     script = [("local", "kill the driver", "save"), ("local", "fill the disk", "step")]
     tally = soak(tmp_path, faults=2, seed=1, steps=40, script=script)
     assert tally["fault: kill the driver"] == tally["fault: fill the disk"] == 1
-    assert tally["runs finished with the same bytes"] == 1
+    assert tally["runs finished with the same bytes"] >= 1
 
 
 @pytest.mark.full
 @needs_root
 def test_faults_during_the_export_lose_nothing(tmp_path):
-    # The export is short, so a fault may come too late. It then doesn't count, and is tried again.
-    script = [("local", "kill the driver", "export"), ("local", "fill the disk", "export")] * 5
+    faults = "kill the driver", "fill the disk", "kill the driver"
+    script = [("local", fault, "export") for fault in faults]
     tally = soak(tmp_path, faults=3, seed=3, steps=24, script=script)
     assert tally["moment: export"] == 3
     assert tally["runs finished with the same bytes"] >= 1
