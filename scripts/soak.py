@@ -238,6 +238,8 @@ def soak(folder, faults, seed, steps=100, script=(), say=lambda line: None):
             if finished := launch.finish():
                 assert outcome(launch.run) == outcome(unbroken.run), f"{launch.run.folder} differs"
                 tally["runs finished with the same bytes"] += 1
+                if script and not met:
+                    tally["runs that ended before their fault"] += 1
             elif not met:
                 # On a busy machine, the short time-out may pass without any fault.
                 assert "raise --stall-timeout" in launch.output(), launch.output()

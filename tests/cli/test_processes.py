@@ -100,7 +100,8 @@ def test_seeded_faults_lose_nothing(tmp_path):
     script = [("local", "kill the driver", "save"), ("local", "fill the disk", "step")]
     tally = soak(tmp_path, faults=2, seed=1, steps=40, script=script)
     assert tally["fault: kill the driver"] == tally["fault: fill the disk"] == 1
-    assert tally["runs finished with the same bytes"] >= 1
+    retries = tally["runs that ended before their fault"]
+    assert tally["runs finished with the same bytes"] - retries == 1
 
 
 @pytest.mark.full
