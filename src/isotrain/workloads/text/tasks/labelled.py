@@ -1,4 +1,4 @@
-"""The base of the tasks that have classes: classification and token classification."""
+"""The base of the tasks that have named labels, for whole rows or for words."""
 
 from collections import Counter
 from typing import Any
@@ -45,6 +45,9 @@ class LabelledTask(Task):
     def encoding_key(self, *, training: bool) -> list[Any]:
         key = [self.config.id2label, self.trained_elsewhere, training]
         return [*super().encoding_key(training=training), *key]
+
+    def describe_label(self, target: Any) -> str:
+        return str(self.config.id2label[target])
 
     def confusions(self, evaluation: Evaluation) -> list[tuple[str, str, int]]:
         counts = sorted(Counter(map(tuple, evaluation.outputs["pairs"].tolist())).items())

@@ -1,4 +1,4 @@
-"""The base of classification and regression: one output for each text or pair of texts."""
+"""The base of the tasks that give one answer for each text or pair of texts."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -59,7 +59,7 @@ class SequenceTask(PredictingTask):
     def encode_labelled(
         self, rows: Rows, read_label: Callable[[Any, str, Tally], tuple[Any, float]]
     ) -> Encoded:
-        """Encode rows. `read_label` turns a label into its target and its weight in the loss."""
+        """Encode rows. `read_label` turns a label into its target or targets, and its weight."""
         encoded = Encoded()
         examples, lengths = self._tokenize(rows)
         for example, length, value, place in zip(
@@ -71,7 +71,8 @@ class SequenceTask(PredictingTask):
                 length, place, encoded.tally
             ):
                 target, weight = read_label(value, place, encoded.tally)
-                encoded.add(example | {"label": [target]}, weight)
+                targets = target if isinstance(target, list) else [target]
+                encoded.add(example | {"label": targets}, weight)
                 encoded.rows_used += 1
         return encoded
 
@@ -83,7 +84,7 @@ class SequenceTask(PredictingTask):
 
     def describe_example(self, example: dict[str, Any]) -> str:
         text = self.tokenizer.decode(example["input_ids"].tolist())
-        return f"{text} -> ⟦{self.describe_label(example['label'][0].item())}⟧"
+        return f"{text} -> ⟦{', '.join(map(self.describe_label, example['label'].tolist()))}⟧"
 
     @abstractmethod
     def describe_label(self, target: Any) -> str: ...
