@@ -1,6 +1,7 @@
 """Account for the columns that a task doesn't read: name them, or refuse to train without them."""
 
 import re
+import shlex
 from collections.abc import Collection
 
 from isotrain.config.commands import TrainOptions
@@ -14,7 +15,7 @@ from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
 from isotrain.workloads.text.chat.conversations import is_chat
 from isotrain.workloads.text.chat.messages import MEDIA_FIELDS
-from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser, split_names
 from isotrain.workloads.text.tasks.preferences import refuse_bad_answers
 
 _ROW_WEIGHT = re.compile(r"(sample|example|instance|row|loss|train|training|label|class)-?weights?")
@@ -41,7 +42,7 @@ def name_unused(
     data: Selection, columns: dict[str, str], emit: Listener, known: Collection[str] = ()
 ) -> list[str]:
     """Announce and return the unused columns. Says nothing if all of them are `known`."""
-    used = {*columns.values(), *data.marking}
+    used = {*_used(data.whole, columns), *data.marking}
     unused = [name for name in data.whole.columns if name not in used]
     if set(unused) - set(known):
         subject = "the columns {} are" if unused[1:] else "the column {} is"
@@ -59,7 +60,8 @@ def refuse_meaningful(
     if "verdict" in columns and options.task is None:
         refuse_bad_answers(table, columns["verdict"], reading)
     label = None if "label" in guesser.named else columns.get("label")
-    for name in (name for name in table.columns if name not in columns.values()):
+    used = _used(table, columns)
+    for name in (name for name in table.columns if name not in used):
         key, ignore = name_key(name), ignoring(reading, [name])
         if _LOSS_MASK.fullmatch(key):
             raise InputError(
@@ -82,10 +84,19 @@ def refuse_meaningful(
                 f"repeat those that should count more. To count every row equally, give {ignore}."
             )
         if label and _is_numbered(name, label) and (place := _first_other(table, name, label)):
+            both = ",".join(c for c in table.columns if c == label or _is_numbered(c, label))
             raise InputError(
-                f"{place}: the row has a second label in the column {name!r}, and isotrain learns "
-                f"one label for each row. To learn only {label!r}, give {ignore}."
+                f"{place}: the row has a second label in the column {name!r}. To learn all of a "
+                f"row's labels, give --task multi-label --label-column {shlex.quote(both)}. To "
+                f"learn only {label!r}, give {ignore}."
             )
+
+
+def _used(table: Table, columns: dict[str, str]) -> set[str]:
+    """The task's columns, with those that were joined to make its labels."""
+    label = columns.get("label", "")
+    parts = split_names(label)
+    return {*columns.values(), *(parts if set(parts) <= set(table.columns) else ())}
 
 
 def _asks_about_it(guesser: ColumnGuesser, columns: dict[str, str]) -> bool:

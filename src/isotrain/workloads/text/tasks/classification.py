@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Example
 from isotrain.data.table import Table
 from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.label_sets import advice_on_sets
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
 from isotrain.workloads.text.tasks.single_label import SingleLabelTask
 
@@ -25,6 +27,10 @@ class Classification(SingleLabelTask, SequenceTask):
     def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
         classifies = any("SequenceClassification" in a for a in config.architectures or [])
         return classifies and config.problem_type != "multi_label_classification"
+
+    def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
+        notices = super().scan_data(table, recipe)
+        return notices if recipe.task else [*advice_on_sets(self._counts, "class"), *notices]
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
         return partial(self.encode_labelled, read_label=self.label_reader(training=training))

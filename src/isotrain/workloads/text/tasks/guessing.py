@@ -1,11 +1,12 @@
 """Choose a task's columns: from the options, the trained model, usual names, or the content."""
 
+import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from isotrain.data.columns import find_column, list_names, require_column
-from isotrain.data.table import Table
+from isotrain.data.table import Rows, Table, by_row
 from isotrain.data.values import is_blank, looks_like_number
 from isotrain.errors import InputError
 
@@ -24,9 +25,6 @@ class ColumnGuesser:
     ) -> None:
         """Both dicts map roles to columns: `named` from the user, `remembered` from training."""
         self.table = table
-        self.named = {
-            role: require_column(table, name, _flag(role)) for role, name in named.items()
-        }
         self.remembered = remembered or {}
         first = next(table.batches(table.sample_rows), None)
         if first is None:
@@ -36,6 +34,20 @@ class ColumnGuesser:
             for name, values in first.columns.items()
         }
         self.kinds = {name: _kind(name, values) for name, values in self.samples.items()}
+        self.named = {role: self._named_column(role, name) for role, name in named.items()}
+
+    def _named_column(self, role: str, name: str) -> str:
+        parts = split_names(name) if role == "label" and not find_column(self.table, name) else []
+        if len(parts) < 2:
+            return require_column(self.table, name, _flag(role))
+        return self.join([require_column(self.table, part, _flag(role)) for part in parts])
+
+    def join(self, names: list[str]) -> str:
+        """Add a column whose cells are dicts of the cells in `names`, and return its name."""
+        self.table = joined = _Joined(self.table, names)
+        self.samples[joined.column] = next(joined.batches(1)).columns[joined.column]
+        self.kinds |= dict.fromkeys([*names, joined.column], "other")
+        return joined.column
 
     def first_values(self, column: str) -> list[Any]:
         """Like `samples`, but it reads on if the column is blank in the first rows."""
@@ -90,6 +102,41 @@ class ColumnGuesser:
                     f"{_flag(role)} has no use here: the task is {task}, and it reads "
                     f"{describe(columns)}. Drop the option, or set --task."
                 )
+
+
+class _Joined(Table):
+    """A table with one more column, which is named as --label-column would name its parts."""
+
+    def __init__(self, source: Table, parts: list[str]) -> None:
+        self._source, self._parts = source, parts
+        quoted = (
+            '"{}"'.format(p.replace('"', '""')) if split_names(p) != [p] else p for p in parts
+        )
+        self.column = ",".join(quoted)
+        self.name, self.columns = source.name, [*source.columns, self.column]
+        self.notes, self.arrow_types = source.notes, source.arrow_types
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        return self.batches_of(self.columns, size)
+
+    def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
+        for rows in self._source.batches_of(self._sources(names), size):
+            cells = list(by_row({part: rows.columns[part] for part in self._parts}))
+            yield Rows(rows.columns | {self.column: cells}, rows.places)
+
+    def fingerprint(self) -> str:
+        return self.fingerprint_of(self.columns)
+
+    def fingerprint_of(self, names: Collection[str]) -> str:
+        return f"{self._source.fingerprint_of(self._sources(names))} {self.column}"
+
+    def _sources(self, names: Collection[str]) -> set[str]:
+        return {*names, *self._parts} - {self.column}
+
+
+def split_names(names: str) -> list[str]:
+    """Read "a,b,c" as a line of a CSV file, so that a name with a comma can be given in quotes."""
+    return [name for line in csv.reader([names.replace("\n", " ")]) for name in line]
 
 
 def describe(columns: dict[str, str]) -> str:

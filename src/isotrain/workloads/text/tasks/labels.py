@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Literal
 
+import pyarrow as pa
+
 from isotrain.data.cache import Tally
 from isotrain.data.values import as_text, excerpt
 from isotrain.errors import InputError, did_you_mean
 
 LabelType = Literal["str", "int", "float", "bool"]
+ARROW_TYPES = {"str": pa.string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 # Programs write an exponent with its sign. Without one, as in 1e1, it may be a hexadecimal code.
@@ -31,8 +34,9 @@ def label_name(value: object, place: str) -> str:
     """Return the label as text, without surrounding spaces and in Unicode's NFC form."""
     if isinstance(value, list) and len(value) > 1:
         raise InputError(
-            f"{place}: the row has several labels, {excerpt(value)}, and a classifier learns one "
-            "for each row. Keep one of them, or remove the row."
+            f"{place}: the row has several labels, {excerpt(value)}, and classification learns "
+            "one for each row. Give --task multi-label, or --task token-classification if they "
+            "are a tag for each word."
         )
     return unicodedata.normalize("NFC", as_text(int_if_whole(value), place, "label").strip())
 

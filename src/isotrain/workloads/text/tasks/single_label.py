@@ -106,8 +106,7 @@ class SingleLabelTask(LabelledTask, PredictingTask):
 
     @property
     def output_types(self) -> dict[str, pa.DataType]:
-        types = {"str": pa.string(), "int": pa.int64(), "float": pa.float64(), "bool": pa.bool_()}
-        return {"prediction": types[self.settings.label_type], "score": pa.float64()}
+        return {"prediction": labels.ARROW_TYPES[self.settings.label_type], "score": pa.float64()}
 
     def infer(
         self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
