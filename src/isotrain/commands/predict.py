@@ -50,7 +50,7 @@ def predict(options: PredictOptions, emit: Listener) -> Any:
         names = _unused_names(list(task.output_types), table.columns, emit)
         launcher = stack.enter_context(inference.launcher)
         generates = bool(task.generated_columns)
-        size = CHUNK_ROWS[launcher.hardware().device_type][generates]
+        size = inference.roles.most_rows or CHUNK_ROWS[launcher.hardware().device_type][generates]
         load = _Loader(task, inference.model_for_workers(generates=generates), generation)
         if not launcher.leads:
             deque(launcher.map(load, (), inference.logs), maxlen=0)
@@ -125,7 +125,7 @@ def _open_saved_answers(
         inference.roles.fingerprint(),
         inference.task.encoding_key(training=False),
         load.generation.model_dump(),
-        [load.model.precision, size],
+        [load.model.precision, size, inference.task.settings.details],
     ]
     return saved_answers(Folder.at(options.output or "").url, identity)
 

@@ -1,7 +1,7 @@
 """The training job that every worker runs. After a failure, it resumes from a checkpoint."""
 
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,17 @@ from isotrain.engine.feed import Feed
 from isotrain.engine.loop import Intervals, Loop
 from isotrain.engine.saving import Saver
 from isotrain.engine.speed import timing_passes
+from isotrain.engine.step import Stepper
 from isotrain.engine.step_logger import StepLogger
 from isotrain.errors import StoppedError
 from isotrain.events import Notice, TrainingStarted
+from isotrain.runs.calibration import save_calibration
 from isotrain.runs.checkpoints import EvaluationState
 from isotrain.runs.metrics import MetricsLog
 from isotrain.runs.record import RunRecord, read_record
 from isotrain.runs.speeds import SpeedLog
 from isotrain.runs.storage import Folder
-from isotrain.strategies.base import Strategy
+from isotrain.strategies.objective import Coupling
 from isotrain.system import progress
 from isotrain.system.memory import TRAINING_ADVICE, out_of_memory_explained
 from isotrain.workers import group
@@ -32,7 +34,8 @@ from isotrain.workers.agreement import Facts, option_facts, require_agreement
 from isotrain.workers.base import Worker
 from isotrain.workers.machine import describe_device
 from isotrain.workers.sharing import require_shared
-from isotrain.workloads.base import Workload
+from isotrain.workloads.base import Split, Workload
+from isotrain.workloads.reference import References
 from isotrain.workloads.stepping import Execution, open_stepper
 
 LastAndBest = tuple[int, int | None]
@@ -60,6 +63,14 @@ class TrainingJob:
                 open_stepper(workload, record, self.execution, worker.device, worker.emit)
             )
             strategy, feed = stepper.strategy, stepper.feed
+            held_out = self._held_out_feeds(stepper, cleanup)
+            if workload.needs_reference:  # Before a checkpoint replaces the starting weights.
+                references = References(
+                    strategy, self.folder, record.fingerprint, emit, worker.stop_requested
+                )
+                feed = references.added_to(feed)
+                stepper = replace(stepper, feed=feed)
+                held_out = {name: references.added_to(each) for name, each in held_out.items()}
 
             checkpoints = record.checkpoints(self.folder)
             step, state = 0, EvaluationState()
@@ -73,9 +84,8 @@ class TrainingJob:
                 best = BestMetric(metric, workload.higher_is_better(metric), patience)
             if worker.rank == 0:
                 log = MetricsLog(self.folder, step, step - state.evaluation_owed)
-            if (examples := workload.examples("eval_data")) is not None:
-                held_out = cleanup.enter_context(closing(feed.for_evaluation(examples)))
-                evaluator = partial(self._evaluate, strategy, held_out, worker)
+            if held_out:
+                evaluator = partial(self._evaluate, stepper, held_out, worker)
             timer = cleanup.enter_context(timing_passes(strategy, feed))
             speeds = SpeedLog(self.folder, step + 1, emit)
 
@@ -115,17 +125,42 @@ class TrainingJob:
         record = read_record(self.folder)
         return record is not None and record.invocation == self.record.invocation
 
+    def _held_out_feeds(self, stepper: Stepper, cleanup: ExitStack) -> dict[Split, Feed]:
+        """Calibration comes first, because the scores depend on what it fits."""
+        splits: list[Split] = ["calibration_data", "eval_data"]
+        window = self.record.recipe.global_batch_size if _evaluated_coupling(stepper) else None
+        return {
+            split: cleanup.enter_context(closing(stepper.feed.for_evaluation(examples, window)))
+            for split in splits
+            if (examples := self.workload.examples(split)) is not None
+        }
+
     def _evaluate(
-        self, strategy: Strategy, feed: Feed, worker: Worker, step: int
+        self, stepper: Stepper, feeds: dict[Split, Feed], worker: Worker, step: int
     ) -> dict[str, float] | None:
-        strategy.objective.eval()
-        evaluation = evaluate(
-            strategy.forward, feed, cancelled=worker.stop_requested, splits=feed.sharing.free_cut
-        )
-        strategy.objective.train()
-        if evaluation is None:
-            return None
-        scores, confusions = self.workload.metrics(evaluation)
-        if confusions and worker.rank == 0:
-            confusions.save(self.folder, step)
+        strategy, scores = stepper.strategy, dict[str, float]()
+        for split, feed in feeds.items():
+            strategy.objective.eval()
+            evaluation = evaluate(
+                strategy.forward,
+                feed,
+                cancelled=worker.stop_requested,
+                splits=feed.sharing.free_cut,
+                coupling=_evaluated_coupling(stepper),
+            )
+            strategy.objective.train()
+            if evaluation is None:
+                return None
+            if split == "calibration_data":
+                fitted = self.workload.calibrate(evaluation)
+                if worker.rank == 0:
+                    save_calibration(self.folder, self.record.fingerprint, step, fitted)
+            else:
+                scores, confusions = self.workload.metrics(evaluation)
+                if confusions and worker.rank == 0:
+                    confusions.save(self.folder, step)
         return scores
+
+
+def _evaluated_coupling(stepper: Stepper) -> Coupling | None:
+    return stepper.coupling if stepper.coupling and stepper.coupling.evaluated else None

@@ -183,6 +183,7 @@ class CustomOptions(Display, Layout, Bookkeeping, CustomSettings):
     train_data: Any = option(None, "A map-style dataset, a path, a DataFrame or a Ray Dataset.")
     eval_data: Any = option(None, "Data to evaluate on, in any form that train_data takes.")
     loss: Any = option(None, "loss(model, batch) returns (sum, count) or (sum, count, terms).")
+    coupled_loss: Function | None = option(None, "A loss over the row tensors of a whole step.")
     collate: Function | None = option(None, "Makes a batch from a list of rows. Default: torch's.")
     metrics: Function | None = option(None, "Computes metrics from the loss's tensor terms.")
     optimizer: Any = option("adamw", "adamw, sgd, or a function from the model to an optimiser.")

@@ -24,9 +24,19 @@ class Columns(Options):
 
     text_column: str | None = option(None, "The text, or a row's words for token classification.")
     text_pair_column: str | None = option(None, "The second text of a sentence pair.")
-    label_column: str | None = option(None, "The class, the number or the tags to learn.")
+    label_column: str | None = option(
+        None, "The class, number or tags to learn. For multi-label, also 0/1 columns: a,b,c."
+    )
     prompt_column: str | None = option(None, "The prompt, or a list of chat messages.")
     completion_column: str | None = option(None, "The answer to the prompt.")
+    chosen_column: str | None = option(None, "For dpo: the better answer.")
+    rejected_column: str | None = option(None, "For dpo: the worse answer.")
+    source_column: str | None = option(None, "For seq2seq: the text that the model reads.")
+    target_column: str | None = option(None, "For seq2seq: the text that the model writes.")
+    query_column: str | None = option(None, "For embedding: the query.")
+    positive_column: str | None = option(None, "For embedding: a passage that matches the query.")
+    negative_column: str | None = option(None, "For embedding: passages that don't match it.")
+    image_column: str | None = option(None, "The image, or the path of its file.")
 
     def named_columns(self) -> dict[str, str]:
         """The columns that were given, by role: "text", "text_pair", "label" and so on."""
@@ -46,8 +56,8 @@ class Encoding(Options):
     )
     chat_template: PathText | None = option(
         None,
-        "For sft: a template to replace the model's: a Jinja file or text, chatml or plain.",
-        tasks=["sft"],
+        "A chat template to replace the model's: a Jinja file or text, chatml or plain.",
+        tasks=["sft", "dpo"],
     )
 
 
@@ -112,7 +122,19 @@ class TrainingData(Options):
     class_weights: Literal["none", "balanced"] = option(
         "none",
         "balanced makes every class count equally in the training loss.",
-        tasks=["classification"],
+        tasks=["classification", "image-classification"],
+    )
+    augmentation: Literal["crop-flip", "crop", "none"] = option(
+        "crop-flip",
+        "How each training image is varied. Use crop if a mirror image is another class.",
+        tasks=["image-classification"],
+    )
+    threshold_fraction: float | None = option(
+        None,
+        "For multi-label: share of training rows held out to choose thresholds. Default: by size.",
+        tasks=["multi-label"],
+        ge=0,
+        lt=1,
     )
 
     @model_validator(mode="after")
@@ -168,7 +190,18 @@ class Optimization(Options):
     exact: bool = option(False, "Make the weights bit-identical on any number of workers.")
 
 
-class Recipe(Optimization, Batching, Columns, Encoding, TrainingData, ModelChoice):
+class Losses(Options):
+    """Loss"""
+
+    similarity_scale: float = option(
+        20.0, "For embedding: the factor on cosines in the softmax.", tasks=["embedding"], gt=0
+    )
+    dpo_beta: float = option(
+        0.1, "For dpo: how tightly the model is held to the one it starts as.", tasks=["dpo"], gt=0
+    )
+
+
+class Recipe(Losses, Optimization, Batching, Columns, Encoding, TrainingData, ModelChoice):
     """The recipe of a built-in task."""
 
 

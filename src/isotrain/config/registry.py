@@ -6,11 +6,17 @@ A class is imported only when it is used, so that `--help` stays quick.
 from typing import TYPE_CHECKING, Literal
 
 TASKS = {
+    "image-classification": "image_classification:ImageClassification",
+    "dpo": "dpo:PreferenceTuning",
+    "embedding": "embedding:Embedding",
+    "seq2seq": "seq2seq:SequenceToSequence",
     "sft": "sft:SupervisedFineTuning",
+    "multi-label": "multi_label:MultiLabel",
     "token-classification": "token_classification:TokenClassification",
     "regression": "regression:Regression",
     "classification": "classification:Classification",
     "causal-lm": "causal_lm:CausalLanguageModel",
+    "masked-lm": "masked_lm:MaskedLanguageModel",
 }
 """Under isotrain.workloads.text.tasks. Without --task, the first to recognise the data is used."""
 

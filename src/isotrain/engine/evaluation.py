@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from isotrain.engine.coupling import gather_summaries
 from isotrain.engine.feed import Feed
+from isotrain.engine.order import Indices
 from isotrain.engine.plan import pass_tokens
 from isotrain.engine.seeds import generators_restored, seed_everything
 from isotrain.engine.step import add_up, in_order, out_of_memory_in
 from isotrain.errors import InputError, PassTooLargeError
-from isotrain.strategies.objective import LossOutput, PassInfo
+from isotrain.strategies.objective import Coupling, LossOutput, PassInfo
 from isotrain.system.memory import is_out_of_memory
 from isotrain.workers import group
 
@@ -26,6 +29,8 @@ class Evaluation:
     terms: dict[str, float]
     outputs: dict[str, Tensor]
     """The loss's outputs for the whole dataset, on the CPU."""
+    rows: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    """The dataset's rows, in the order of the outputs."""
 
 
 def evaluate(
@@ -35,32 +40,46 @@ def evaluate(
     cancelled: Callable[[], bool] = lambda: False,
     on_progress: Callable[[int], None] = lambda rows_done: None,
     splits: bool = False,
+    coupling: Coupling | None = None,
 ) -> Evaluation | None:
     """All workers must call this, and all get the same result. It is None if any cancelled.
 
     With `splits`, a worker that runs out of memory repeats its window in smaller passes. In
-    lockstep it can't, and raises PassTooLargeError.
+    lockstep it can't, and raises PassTooLargeError. A `coupling` is applied to each window.
     """
-    known_count = 0.0
+    known_count = coupled_sum = 0.0
     results: list[LossOutput] = []
+    rows: list[Indices] = []
+    done = 0
     for window in range(1, feed.stream.steps_per_epoch + 1):
         own = None
         with torch.no_grad(), generators_restored():
             while own is None:
                 own = _own_outputs(forward, feed, window, cancelled, splits=splits)
-        on_cpu = {index: _on_cpu(output) for index, output in own.items()}
+        on_cpu = {index: (places, _on_cpu(output)) for index, (places, output) in own.items()}
         gave_up, shares = zip(*group.gather((cancelled(), on_cpu)), strict=True)
         if any(gave_up):
             return None
-        results += in_order(shares)
         window_rows = feed.stream.draw(window).rows
+        for places, output in in_order(shares):
+            results.append(output)
+            rows.append(window_rows[places])
+        if coupling:
+            summaries, _ = gather_summaries([*own.values()], len(window_rows), feed.device)
+            with torch.no_grad(), generators_restored():
+                seed_everything(feed.seed, "evaluation", "coupled", window)
+                coupled_sum += float(coupling.loss(summaries).mean) * len(window_rows)
         if (counts := feed.examples.target_counts(window_rows)) is not None:
             known_count += float(counts.sum())
-        on_progress(int(window_rows[-1]) + 1)
+        on_progress(done := done + len(window_rows))
 
     counted, terms = add_up([(result.target_count, result.terms) for result in results])
     count, loss_sum = known_count or counted, sum(float(result.loss_sum) for result in results)
-    return Evaluation(loss_sum / count if count else math.nan, count, terms, _joined(results))
+    loss = loss_sum / count if count else math.nan
+    if coupling:
+        loss += coupled_sum / done
+        terms |= {coupling.logged_as: coupled_sum / done} if coupling.logged_as else {}
+    return Evaluation(loss, count, terms, _joined(results), np.concatenate(rows))
 
 
 def _own_outputs(
@@ -70,7 +89,7 @@ def _own_outputs(
     cancelled: Callable[[], bool],
     *,
     splits: bool,
-) -> dict[int, LossOutput] | None:
+) -> dict[int, tuple[Indices, LossOutput]] | None:
     """Run this worker's passes. Returns None if they must run again, in smaller sizes."""
     own = {}
     for planned, batch in feed.passes(window):
@@ -90,13 +109,13 @@ def _own_outputs(
             feed.own_limit = tokens * 3 // 4
             return None
         if planned.index is not None:
-            own[planned.index] = output
+            own[planned.index] = planned.places, output
     return own
 
 
 def _on_cpu(output: LossOutput) -> LossOutput:
     outputs = {name: tensor.cpu() for name, tensor in output.outputs.items()}
-    return output._replace(loss_sum=output.loss_sum.cpu(), outputs=outputs)
+    return output._replace(loss_sum=output.loss_sum.cpu(), outputs=outputs, summaries={})
 
 
 def _joined(results: Sequence[LossOutput]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Read and collate the rows of one worker's passes, for training or for evaluation."""
 
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from copy import copy
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from isotrain.engine.order import Draw, Indices, RowOrder, Stream
-from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step, split_pass
+from isotrain.engine.plan import (
+    Budget,
+    PlannedPass,
+    Sharing,
+    plan_step,
+    split_pass,
+    with_summarizing,
+)
 from isotrain.engine.prefetch import Prefetcher
 from isotrain.engine.seeds import seed_everything
 from isotrain.system import progress
@@ -28,7 +35,7 @@ class Examples(Protocol):
 
     @property
     def name(self) -> str:
-        """Either "train_data" or "eval_data". It is part of the seeds for reading rows."""
+        """The split, such as "train_data". It is part of the seeds for reading rows."""
 
     def __len__(self) -> int: ...
 
@@ -44,9 +51,9 @@ class Examples(Protocol):
         """Make a batch. This may use the global random generators, which the feed has seeded."""
 
 
-def in_windows(examples: Examples) -> Stream:
+def in_windows(examples: Sized, size: int | None = None) -> Stream:
     """The stream for evaluation, whose steps are consecutive windows of rows."""
-    return RowOrder(len(examples), _EVALUATION_WINDOW, seed=0, shuffle=False)
+    return RowOrder(len(examples), size or _EVALUATION_WINDOW, seed=0, shuffle=False)
 
 
 def read_batch(examples: Examples, seed: int, draw: Draw) -> Any:
@@ -83,10 +90,10 @@ class Feed:
         draw = self.stream.draw(step)
         lengths = self.examples.lengths(draw.rows)
         own = plan_step(draw, lengths, self.budget, group.world_size(), self.sharing)[group.rank()]
-        if (limit := self.own_limit) is None:
-            return own
-        packed = self.sharing.packed
-        return [part for each in own for part in split_pass(each, lengths, limit, packed=packed)]
+        if (limit := self.own_limit) is not None:
+            packed = self.sharing.packed
+            own = [part for each in own for part in split_pass(each, lengths, limit, packed=packed)]
+        return with_summarizing(own, self.sharing)
 
     def passes(self, step: int) -> Iterator[tuple[PlannedPass, Any]]:
         """Each of this worker's passes in `step`, with its batch on the device."""
@@ -101,10 +108,11 @@ class Feed:
             yield planned, batch if self.device.type == "cpu" else to_device(batch, self.device)
         self._next_step = step + 1
 
-    def for_evaluation(self, examples: Examples) -> Self:
+    def for_evaluation(self, examples: Examples, window: int | None = None) -> Self:
         """A feed that gives `examples` in their stored order."""
         # Its window's rows are so many that those of like length share a pass, with no padding.
-        windows, sharing = in_windows(examples), replace(self.sharing, packed=False)
+        windows = in_windows(examples, window)
+        sharing = replace(self.sharing, packed=False, coupled=False)
         return replace(self, examples=examples, stream=windows, sharing=sharing, last_step=None)
 
     def close(self) -> None:

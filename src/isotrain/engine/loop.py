@@ -28,7 +28,7 @@ class Loop:
     saver: Saver
     intervals: Intervals
     evaluate: Callable[[int], dict[str, float] | None] | None
-    """It returns None if a stop request interrupted it."""
+    """It returns None if a stop request interrupted it, and nothing if it only calibrated."""
     best_metric: BestMetric | None
     stop_requested: Callable[[], bool]
     report: Callable[[dict[str, Any], str | None], None]
@@ -62,7 +62,7 @@ class Loop:
             state = replace(state, evaluation_owed=metrics is None)
             if metrics is None:
                 stop = True
-            else:
+            elif metrics:
                 evaluated = True
                 self.logger.add_evaluation(step, metrics)
                 if self.best_metric:

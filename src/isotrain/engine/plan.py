@@ -49,6 +49,8 @@ class Sharing:
     """Every worker must run the same number of passes."""
     exact: bool = False
     """The workers take the micro-batches in turn, which is the order of their sum."""
+    coupled: bool = False
+    """The loss needs a summary of every row before any backward pass."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class PlannedPass:
     index: int | None
     """Unique in the step. None marks a filler: a dummy pass with a zeroed loss."""
     last: bool
+    summarizing: bool = False
+    """It runs without gradients, only for its rows' summaries."""
 
 
 def plan_step(
@@ -89,6 +93,16 @@ def plan_step(
         ]
 
     return [plan_share(share) for share in shares]
+
+
+def with_summarizing(passes: list[PlannedPass], sharing: Sharing) -> list[PlannedPass]:
+    """Put the passes that a coupled loss needs first before a worker's `passes`."""
+    if not sharing.coupled:
+        return passes
+    # The first pass with gradients can wait for the exchange, so it needs no second run. But a
+    # kernel may round differently without gradients, so an exact run treats all passes alike.
+    repeated = passes if sharing.exact else passes[1:]
+    return [*(replace(each, last=False, summarizing=True) for each in repeated), *passes]
 
 
 def cut_step(lengths: Indices, budget: Budget, sharing: Sharing) -> list[Indices]:

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from isotrain.engine.coupling import CoupledStep
 from isotrain.engine.feed import Feed, to_device
 from isotrain.engine.plan import PlannedPass, pass_tokens
+from isotrain.engine.running_stats import RunningStatistics
 from isotrain.engine.schedule import Schedule
 from isotrain.engine.seeds import derive, scrambled, seed_everything, seed_pass
 from isotrain.errors import PassTooLargeError
 from isotrain.events import Listener, Notice
 from isotrain.strategies.base import Strategy
-from isotrain.strategies.objective import LossOutput, PassInfo
+from isotrain.strategies.objective import Coupling, LossOutput, PassInfo
 from isotrain.strategies.state_hash import StateSums
 from isotrain.system.memory import is_out_of_memory
 from isotrain.workers import group
@@ -56,7 +58,10 @@ class PendingResult:
         scalars: Tensor,
         terms: Mapping[str, float] | None = None,
         state: StateSums | None = None,
+        coupled_name: str | None = None,
     ) -> None:
+        """`scalars` has the norm, the loss, the request and, with `coupled_name`, that term."""
+        self._coupled_names = [coupled_name] if coupled_name else []
         self._known = step, learning_rate, tokens
         self._terms = terms or {}
         self._scalars = scalars.to("cpu", non_blocking=True)
@@ -66,10 +71,11 @@ class PendingResult:
     def wait(self) -> StepResult:
         if self._arrived is not None:
             self._arrived.synchronize()
-        grad_norm, loss, *request = self._scalars.tolist()
+        grad_norm, loss, stop, save, *coupled = self._scalars.tolist()
+        terms = {**self._terms, **dict(zip(self._coupled_names, coupled, strict=False))}
         state_hash = self._state.digest(self._known[0]) if self._state else None
-        requested = StopSaveRequest(*map(bool, request))
-        return StepResult(*self._known, loss, grad_norm, requested, self._terms, state_hash)
+        requested = StopSaveRequest(bool(stop), bool(save))
+        return StepResult(*self._known, loss, grad_norm, requested, terms, state_hash)
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,8 @@ class Stepper:
     emit: Listener = lambda event: None
     on_pass: Callable[[PlannedPass, LossOutput], None] = lambda planned, output: None
     """Sees each finished pass but the fillers. After running out of memory, rows come again."""
+    coupling: Coupling | None = None
+    statistics: RunningStatistics | None = None
 
     def take(self, step: int, request: StopSaveRequest) -> PendingResult:
         feed = self.feed
@@ -92,12 +100,17 @@ class Stepper:
         # can count them, divide by the number of rows here, and correct that in the update.
         known_counts = feed.examples.target_counts(rows)
         divisor = float(len(rows) if known_counts is None else known_counts.sum()) or 1.0
+        coupled = self.coupling and CoupledStep(self.coupling, feed, step, divisor)
 
-        while (accumulated := self._accumulate(step, divisor, request)) is None:
+        while (accumulated := self._accumulate(step, divisor, request, coupled)) is None:
             release_cached_memory(feed.device)
         totals, counted = accumulated
 
+        if coupled:
+            coupled.solve()  # An idle worker has not joined in yet.
         self.strategy.finish_passes()
+        if self.statistics:
+            self.statistics.end_step()
         correction, terms = 1.0, None
         if known_counts is None:
             count, terms = add_up(in_order(group.gather(counted)))
@@ -106,32 +119,52 @@ class Stepper:
         learning_rate = self.schedule.rate(step)
         grad_norm, totals = self.strategy.update(learning_rate, totals, correction)
         totals[0] /= correction
+        if coupled:
+            totals[0] += coupled.result.mean
+            totals = torch.cat([totals, coupled.result.mean.reshape(1)])
         scalars = torch.cat([grad_norm.float().reshape(1), totals])
         tokens = int(feed.examples.lengths(rows).sum())
-        return PendingResult(
-            step, learning_rate, tokens, scalars, terms, self.strategy.state_sums()
-        )
+        state, name = self.strategy.state_sums(), self.coupling.logged_as if self.coupling else None
+        return PendingResult(step, learning_rate, tokens, scalars, terms, state, name)
 
     def _accumulate(
-        self, step: int, divisor: float, request: StopSaveRequest
+        self, step: int, divisor: float, request: StopSaveRequest, coupled: CoupledStep | None
     ) -> tuple[Tensor, dict[int, Counted]] | None:
         """Run this worker's passes. Returns None if they must run again, in smaller sizes."""
         totals, counted = to_device(torch.tensor([0.0, *request]), self.feed.device), {}
         for planned, batch in self.feed.passes(step):
             try:
-                output = self.strategy.forward(batch, self._seed(step, planned))
-                loss = output.loss_sum * 0.0 if planned.index is None else output.loss_sum / divisor
+                output = self._forward(step, planned, batch)
+                if coupled and planned.summarizing:
+                    coupled.add(planned, output)
+                    continue
+                loss = output.loss_sum / divisor
+                if coupled:
+                    carried, output = coupled.carried_back(planned, output)
+                    loss = loss + carried
+                loss = loss * 0.0 if planned.index is None else loss
                 self.strategy.backward(loss, last=planned.last)
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error) or self.fixed_cut or len(planned.places) == 1:
                     raise
                 self._shrink_passes(planned)
+                if coupled:
+                    coupled.own.clear()
                 return None
             totals[0] += loss.detach()
             if planned.index is not None:
                 counted[planned.index] = output.target_count, output.terms
                 self.on_pass(planned, output)
         return totals, counted
+
+    def _forward(self, step: int, planned: PlannedPass, batch: Any) -> LossOutput:
+        if self.statistics:
+            self.statistics.before_pass()
+        with torch.set_grad_enabled(not planned.summarizing):
+            output = self.strategy.forward(batch, self._seed(step, planned))
+        if self.statistics and planned.index is not None:
+            self.statistics.after_forward(planned.index)
+        return output
 
     def _seed(self, step: int, planned: PlannedPass) -> PassInfo:
         seed, device = self.feed.seed, self.feed.device

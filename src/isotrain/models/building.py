@@ -106,6 +106,12 @@ class Loaded:
     stored_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For the new weights that the files hold in another shape, that shape."""
 
+    @property
+    def new_in_use(self) -> list[str]:
+        """A model without a head is used for its last states, and so not for its pooler."""
+        is_bare = self.model.base_model is self.model
+        return [name for name in self.new_weights if not (is_bare and name.startswith("pooler."))]
+
 
 def _dropped_quietly(model: Any, folder: Path) -> Iterator[str]:
     """The stored weights that transformers leaves out of its report, such as a vision tower's."""
@@ -181,10 +187,10 @@ def ready_for_inference(
     architecture: Architecture, folder: Path, device: torch.device, dtype: torch.dtype
 ) -> Any:
     loaded = architecture.pretrained(folder)
-    if loaded.new_weights:
+    if loaded.new_in_use:
         raise InputError(
             f"The model in {folder} was not trained for this task: it has no "
-            f"{', '.join(loaded.new_weights[:3])}. Train it first, or check --task."
+            f"{', '.join(loaded.new_in_use[:3])}. Train it first, or check --task."
         )
     for name, parameter in loaded.model.named_parameters():
         parameter.data = parameter.data.to(device, dtype_of(name, loaded.model, dtype))

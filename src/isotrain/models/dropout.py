@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -53,6 +53,11 @@ class RowMasks:
         finally:
             _active.reset(token)
 
+    def of_sequences(self, rows: ArrayLike, parts: ArrayLike) -> "RowMasks":
+        # Hashed twice, so that a sequence's seed is not the key of one of its row's positions.
+        seeds = scrambled(scrambled(self._row_seeds[np.asarray(rows)], parts), 0)
+        return RowMasks(seeds, self._device)
+
     def keys(self, width: int) -> Tensor:
         """A random number of 31 bits for each row and position."""
         if width not in self._keys:
@@ -87,6 +92,15 @@ class RowMasks:
 
 def active_masks() -> RowMasks | None:
     return _active.get()
+
+
+def masks_of_sequences(rows: ArrayLike, parts: ArrayLike) -> AbstractContextManager[None]:
+    """For a forward pass whose sequences are not one to a row, such as both answers of each pair.
+
+    Each sequence has its row's position in the pass, and a number of its own within that row.
+    """
+    masks = _active.get()
+    return masks.of_sequences(rows, parts).applied() if masks else nullcontext()
 
 
 def checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:

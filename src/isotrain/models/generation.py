@@ -2,14 +2,17 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
 from isotrain.config.commands import Generation
+from isotrain.strategies.lockstep import repeating_forward
 
 # transformers counts a batch's padding in these settings.
 _UPSET_BY_PADDING = (
@@ -35,28 +38,33 @@ def generate(
     The model's generation config applies, apart from its length and how it samples.
     """
     config, width = model.generation_config, max(map(len, prompts))
-    if len(prompts) > 1 and any(getattr(config, name, None) for name in _UPSET_BY_PADDING):
-        rows = zip(prompts, seeds, strict=True)
-        return [generate(model, tokenizer, [prompt], [seed], settings)[0] for prompt, seed in rows]
+    continues = not model.config.is_encoder_decoder
+    if continues and len(prompts) > 1 and any(getattr(config, n, None) for n in _UPSET_BY_PADDING):
+        pairs = zip(prompts, seeds, strict=True)
+        return [generate(model, tokenizer, [prompt], [seed], settings)[0] for prompt, seed in pairs]
     stop_ids = stop_ids_of(config) or [tokenizer.eos_token_id]
-    input_ids = torch.tensor([[stop_ids[0]] * (width - len(p)) + list(p) for p in prompts])
-    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts])
+    rows, side = [torch.tensor(prompt) for prompt in prompts], "left" if continues else "right"
+    padded = partial(pad_sequence, batch_first=True, padding_side=side)
+    input_ids = padded(rows, padding_value=stop_ids[0] if continues else tokenizer.pad_token_id)
+    mask = padded([torch.ones_like(row) for row in rows])
     samplers = [_RowSampler(seeds, settings)] if settings.temperature else []
-    output = model.generate(
-        input_ids=input_ids.to(model.device),
-        attention_mask=mask.to(model.device),
-        logits_processor=LogitsProcessorList(samplers),
-        tokenizer=tokenizer,  # For the config's stop strings.
-        max_new_tokens=settings.max_new_tokens,
-        eos_token_id=stop_ids,
-        pad_token_id=stop_ids[0],
-        do_sample=False,
-        num_beams=1 if samplers else config.num_beams or 1,
-        num_return_sequences=1,
-        return_dict_in_generate=False,
-        use_cache=True,
-    )
-    new_tokens = output[:, width:].tolist()
+    with repeating_forward() as in_lockstep:
+        output = model.generate(
+            input_ids=input_ids.to(model.device),
+            attention_mask=mask.to(model.device),
+            logits_processor=LogitsProcessorList(samplers),
+            tokenizer=tokenizer,  # For the config's stop strings.
+            max_new_tokens=settings.max_new_tokens,
+            eos_token_id=stop_ids,
+            pad_token_id=stop_ids[0],
+            do_sample=False,
+            num_beams=1 if samplers else config.num_beams or 1,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            use_cache=True,
+            synced_gpus=in_lockstep,
+        )
+    new_tokens = output[:, width if continues else 1 :].tolist()
     return [list(takewhile(lambda token: token not in stop_ids, row)) for row in new_tokens]
 
 

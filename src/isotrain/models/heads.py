@@ -65,9 +65,17 @@ def output_layers(two: nn.Module, three: nn.Module) -> list[str]:
 
 def trains_any(model: nn.Module, layers: list[str]) -> bool:
     """Whether one of `layers` is trained, or the copy that peft makes of it."""
-    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
-    paths = (f".{name}".replace(".modules_to_save.default", "") for name in trained)
-    return any(f".{layer}." in path for path in paths for layer in layers)
+    return bool(trained_in(model, layers))
+
+
+def trained_in(model: nn.Module, layers: list[str]) -> dict[str, nn.Parameter]:
+    """The trained parameters of `layers`, by name."""
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        for path in [f".{name}".replace(".modules_to_save.default", "")]
+        if parameter.requires_grad and any(f".{layer}." in path for layer in layers)
+    }
 
 
 def relabel(model: Any, layers: list[str], head_ids: HeadIds, config: Any) -> list[str]:

@@ -18,10 +18,10 @@ def describe_loading(loaded: Loaded, announced: Collection[str] = ()) -> list[st
     names = set(model.state_dict())
     ignored = ignored_modules(loaded)
     kept = names - set(loaded.new_weights)
-    new = [name for name in loaded.new_weights if name.rpartition(".")[0] not in announced]
+    new = [name for name in loaded.new_in_use if name.rpartition(".")[0] not in announced]
     missing = [name for name in new if name not in loaded.stored_shapes]
     misfits = {name: shape for name, shape in loaded.stored_shapes.items() if name in new}
-    classifies = model.get_output_embeddings() is None
+    classifies = model.get_output_embeddings() is None and model.base_model is not model
 
     def in_head(name: str) -> bool:
         return classifies and (not name.startswith(body) or "pooler" in name)

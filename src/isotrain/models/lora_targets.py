@@ -59,7 +59,7 @@ def find_targets(loaded: Loaded, choice: ModelChoice, plan: WeightPlan) -> Targe
     model = loaded.model
     output_layer = model.get_output_embeddings()
     whole = {name.rpartition(".")[0] for name in loaded.new_weights}
-    if output_layer is None:
+    if output_layer is None and model.base_model is not model:
         heads = (name for name, child in model.named_children() if child is not model.base_model)
         whole |= {name for name in heads if list(model.get_submodule(name).parameters())}
     whole = {name for name in whole if not any(name.startswith(f"{outer}.") for outer in whole)}

@@ -135,7 +135,11 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> str:
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
     get = partial(
-        snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+        snapshot_download,
+        name,
+        revision=revision,
+        allow_patterns=patterns,
+        ignore_patterns=["[!0-9]*/*", "*/*/*"],  # Every folder but those such as 1_Pooling.
     )
     # A commit never changes, so the hub has nothing to add if the cache has all that it lists.
     if revision and re.fullmatch("[0-9a-f]{40}", revision):

@@ -14,6 +14,7 @@ from torch import Tensor
 from isotrain.errors import InputError
 from isotrain.models.source import Source, loading_weights
 from isotrain.runs.slice_files import DTYPES
+from isotrain.runs.storage import MODULE_FOLDER
 from isotrain.system.memory import release_freed_memory
 
 SHARD_BYTES = 5 * 10**9
@@ -77,8 +78,10 @@ def read_weights(source: Source) -> dict[str, Tensor]:
 
 
 def copy_files(source: Path, destination: Path, *, weights: bool = True) -> None:
-    for file in filter(Path.is_file, source.iterdir()):
-        if weights or not file.name.endswith(_WEIGHT_SUFFIXES):
+    for file in source.iterdir():
+        if file.is_dir() and MODULE_FOLDER.fullmatch(file.name):
+            shutil.copytree(file, destination / file.name, copy_function=shutil.copyfile)
+        elif file.is_file() and (weights or not file.name.endswith(_WEIGHT_SUFFIXES)):
             shutil.copyfile(file, destination / file.name)
 
 

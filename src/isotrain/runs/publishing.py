@@ -35,7 +35,7 @@ def _publish_on_disk(destination: Path, write: Callable[[Path], object]) -> None
     try:
         staging.mkdir(parents=True)
         write(staging)
-        for file in staging.iterdir():
+        for file in filter(Path.is_file, staging.rglob("*")):
             # safetensors makes its files private, so others couldn't read a shared folder.
             file.chmod(staging.stat().st_mode & 0o666)
             sync(file)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,8 @@ Result = TypeVar("Result")
 Pieces = Callable[[], Iterable[bytes | memoryview]]
 """Gives a file's content from its start. A write that is retried calls it again."""
 
+MODULE_FOLDER = re.compile(r"\d+_[A-Z][A-Za-z]+")
+"""The only folders that are part of a model, such as sentence-transformers' 1_Pooling."""
 PARTIAL = ".partial-"
 """The prefix of any file or folder that is still being written."""
 READ_BYTES = 8 << 20
@@ -218,11 +221,14 @@ class Folder:
                 Folder(str(source))._copy(file.name, self)
 
     def download(self, destination: Path, wanted: Callable[[str], bool] | None = None) -> Path:
-        """Copy the files directly inside this folder, or those whose names are `wanted`."""
+        """Copy this folder's files, or those whose names are `wanted`, and its `MODULE_FOLDER`s."""
         with writing(destination):
             destination.mkdir(parents=True, exist_ok=True)
-        for name in filter(self.has, filter(wanted, self.names())):
-            self._copy(name, Folder(str(destination)))
+        for name in self.names():
+            if MODULE_FOLDER.fullmatch(name) and not self.has(name):
+                (self / name).download(destination / name, wanted)
+            elif (wanted is None or wanted(name)) and self.has(name):
+                self._copy(name, Folder(str(destination)))
         return destination
 
     def _copy(self, name: str, destination: "Folder") -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,7 +33,9 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 def copy_views(_unit: nn.Module, _inputs: object, output: object) -> Any:
     """Clone outputs that are views: an in-place write to a view would drop FSDP2's hook on it."""
     if isinstance(output, LossOutput):
-        return output._replace(loss_sum=copy_views(_unit, _inputs, output.loss_sum))
+        copy = partial(copy_views, _unit, _inputs)
+        summaries = {name: copy(each) for name, each in output.summaries.items()}
+        return output._replace(loss_sum=copy(output.loss_sum), summaries=summaries)
     if type(output) is tuple:
         return tuple(copy_views(_unit, _inputs, item) for item in output)
     if isinstance(output, Tensor) and output.requires_grad and output._base is not None:

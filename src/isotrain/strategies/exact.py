@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotrain.errors import InputError
 from isotrain.strategies.base import Setup
 from isotrain.strategies.blocks import find_blocks
 from isotrain.strategies.ddp import make_embeddings_sparse
@@ -25,16 +24,10 @@ are left over at a tensor's ends differently, so those must be the same ones on 
 
 
 def prepared(setup: Setup) -> Setup:
-    """Has the model checked and its embeddings made sparse, before FSDP2 changes its classes."""
+    """Has the model's embeddings made sparse, before FSDP2 changes its classes."""
 
     def build() -> Objective:
         objective = setup.build()
-        for name, module in objective.model.named_modules():
-            if getattr(module, "track_running_stats", False):
-                raise InputError(
-                    f"--exact can't train this model: the running statistics of {name} depend on "
-                    "which micro-batches a worker sees. Use a norm without them, or drop --exact."
-                )
         make_embeddings_sparse(objective, setup.device)
         return objective
 

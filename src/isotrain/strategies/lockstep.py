@@ -6,7 +6,8 @@ would hang, or add one parameter's gradient to another's.
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from itertools import zip_longest
 
@@ -15,9 +16,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from isotrain.errors import RunError
+from isotrain.system.overrides import replaced
 from isotrain.workers import group
 
 _END = "the end of the model"
+_checked: ContextVar["ModuleOrder | None"] = ContextVar("module_order", default=None)
 
 
 class ModuleOrder:
@@ -40,7 +43,7 @@ class ModuleOrder:
     @contextmanager
     def checking(self, *, training: bool) -> Iterator[None]:
         self._expected = self._agreed.get(training)
-        self._so_far = []
+        self._so_far, token = [], _checked.set(self)
         try:
             yield
             self._before(_END)
@@ -49,6 +52,10 @@ class ModuleOrder:
                 self._agreed[training] = self._so_far
         finally:
             self._so_far = None
+            _checked.reset(token)
+
+    def unchecked(self) -> AbstractContextManager[None]:
+        return replaced(self, "_so_far", None)
 
     def _before(self, name: str, *_hook_arguments: object) -> None:
         if self._so_far is None:
@@ -60,14 +67,22 @@ class ModuleOrder:
         self._so_far.append(name)
 
 
+@contextmanager
+def repeating_forward() -> Iterator[bool]:
+    """For generation. Yields whether all workers must run the model the same number of times."""
+    order = _checked.get()
+    with order.unchecked() if order else nullcontext():
+        yield order is not None and group.world_size() > 1
+
+
 def require_same_gradients(loss: Tensor, names: Mapping[Tensor, str]) -> None:
     """Check that all workers' backward passes will reach the same parameters in the same order."""
     if group.world_size() > 1:
-        used = [names[leaf] for leaf in _leaves_by_first_use(loss) if leaf in names]
+        used = [names[leaf] for leaf in leaves_by_first_use(loss) if leaf in names]
         _require_agreement(used, "one worker's loss used {} where another's used {}")
 
 
-def _leaves_by_first_use(loss: Tensor) -> list[Tensor]:
+def leaves_by_first_use(loss: Tensor) -> list[Tensor]:
     """The graph's leaves in order of first use. Backward finishes their gradients in reverse."""
     first_use: dict[Tensor, tuple[int, int]] = {}
     pending = [loss.grad_fn] if loss.grad_fn else []

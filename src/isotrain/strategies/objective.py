@@ -33,6 +33,27 @@ class LossOutput(NamedTuple):
     """In evaluation, the tensors that the metrics need. They are joined along the first axis."""
     row_losses: Tensor | None = None
     """In training, each row's part of `loss_sum`, without a gradient. `replay` lists them."""
+    summaries: Mapping[str, Tensor] = {}
+    """What a `Coupling` needs to know of each row. The first axis is the rows."""
+
+
+class CoupledLoss(NamedTuple):
+    mean: Tensor
+    """It is added, as it is, to the step's mean loss."""
+    row_losses: Tensor | None = None
+    """If the loss is a mean over rows, each row's loss, without a gradient."""
+
+
+class Coupling(NamedTuple):
+    """A part of the loss that is not a sum over rows. See `engine.coupling`."""
+
+    loss: Callable[[Mapping[str, Tensor]], CoupledLoss]
+    """Called with the summaries of all of a step's rows, in the step's order."""
+    logged_as: str | None = None
+    evaluated: bool = False
+    """Whether evaluation adds it too, over as many rows at a time as a step has."""
+    checks_repeats: bool = False
+    """Whether to check that a pass gives the same summaries twice. That waits for the device."""
 
 
 Loss = Callable[[Any, Any, PassInfo], LossOutput]

@@ -1,7 +1,7 @@
 """The interfaces of a workload. The driver runs a `Preparation`, and workers get its `Workload`."""
 
 from contextlib import ExitStack
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -15,12 +15,12 @@ from isotrain.runs.confusions import Confusions
 from isotrain.runs.record import RunRecord
 from isotrain.runs.storage import Folder
 from isotrain.strategies.base import Strategy
-from isotrain.strategies.objective import Loss
+from isotrain.strategies.objective import Coupling, Loss
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workers.agreement import Facts
 from isotrain.workers.base import Launcher
 
-Split = Literal["train_data", "eval_data"]
+Split = Literal["train_data", "eval_data", "calibration_data"]
 
 
 class ModelAndLoss(NamedTuple):
@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     """Why a row's result depends on the other rows in its pass, if it does."""
     fitting_tokens: int | None = None
     """The most tokens that this worker's memory has room for in a pass."""
+    coupling: Coupling | None = None
 
 
 class Metrics(NamedTuple):
@@ -52,8 +53,12 @@ class Workload(Protocol):
     @property
     def loader_processes(self) -> int: ...
 
+    @property
+    def needs_reference(self) -> bool:
+        """See `workloads.reference`."""
+
     def examples(self, split: Split) -> Examples | None:
-        """Open the rows of a split. None means that the run has no evaluation."""
+        """Open the rows of a split. None means that the run has no such rows."""
 
     def facts(self) -> Facts:
         """The recipe, data and model that this worker holds. They must be the same on all."""
@@ -67,6 +72,9 @@ class Workload(Protocol):
         """All workers call this together, before step 1. It must leave the weights as they are."""
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule: ...
+
+    def calibrate(self, evaluation: Evaluation) -> dict[str, Any]:
+        """Fit settings on "calibration_data", for `metrics` and for this step's export."""
 
     def metrics(self, evaluation: Evaluation) -> Metrics: ...
 

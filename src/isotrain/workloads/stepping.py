@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from isotrain.config.resolved import ResolvedRecipe
 from isotrain.engine.feed import Examples, Feed
 from isotrain.engine.order import RowOrder
 from isotrain.engine.plan import Budget, Sharing, cut_step
+from isotrain.engine.running_stats import running_statistics
 from isotrain.engine.schedule import Schedule
 from isotrain.engine.seeds import draws_random_numbers, generators_restored, seed_everything
 from isotrain.engine.step import Stepper
@@ -56,7 +56,6 @@ def open_stepper(
     def build() -> Objective:
         seed_everything(recipe.seed, "weights")
         model, loss, packed = workload.build(announce)
-        _warn_of_running_statistics(model, announce)
         return Objective(model, loss, autocast, packed).train()
 
     announce(Activity("Loading the model"))
@@ -76,6 +75,7 @@ def open_stepper(
         group.sum_in_place(torch.zeros(1, device=device))
         traits = workload.examine(strategy, execution.strategy, device, announce)
         strategy.objective.packed = traits.packed
+        statistics = cleanup.enter_context(running_statistics(strategy.objective.model))
         if execution.compile:
             cleanup.enter_context(compiled(strategy.objective.model))
         if fixed_cut := _why_the_cut_is_fixed(recipe, traits, examples, order):
@@ -84,14 +84,26 @@ def open_stepper(
         else:
             tokens = execution.pass_tokens or recipe.micro_batch_tokens or traits.fitting_tokens
             budget = Budget(min(filter(None, group.gather(tokens))))
-        sharing = Sharing(not fixed_cut, traits.packed, strategy.lockstep, recipe.exact)
+        coupling = traits.coupling
+        sharing = Sharing(
+            not fixed_cut, traits.packed, strategy.lockstep, recipe.exact, coupling is not None
+        )
         _warn_of_idle_workers(examples, order, budget, sharing, announce)
 
         loaders, last = workload.loader_processes, record.total_steps
         feed = Feed(examples, order, recipe.seed, budget, device, sharing, loaders, last)
         cleanup.enter_context(closing(feed))
         schedule, keys_dropout = Schedule(recipe, last), not traits.rows_interact
-        yield Stepper(strategy, feed, schedule, fixed_cut, keys_dropout, emit)
+        yield Stepper(
+            strategy,
+            feed,
+            schedule,
+            fixed_cut,
+            keys_dropout,
+            emit,
+            coupling=coupling,
+            statistics=statistics,
+        )
 
 
 def _why_the_cut_is_fixed(
@@ -123,17 +135,5 @@ def _warn_of_idle_workers(
             Notice(
                 f"Steps have as few as {fewest} {unit}, so {workers - fewest} of {workers} "
                 f"workers will idle. Raise {' and '.join(settings)} to {workers} to use them all."
-            )
-        )
-
-
-def _warn_of_running_statistics(model: nn.Module, emit: Listener) -> None:
-    names = [n for n, m in model.named_modules() if getattr(m, "track_running_stats", False)]
-    if names:
-        emit(
-            Notice(
-                f"{names[0]}{f' and {len(names) - 1} more layers' if names[1:] else ''}: running "
-                "statistics come from the first worker's micro-batches only, so they and the "
-                "evaluation scores depend on the worker count. The trained weights don't."
             )
         )

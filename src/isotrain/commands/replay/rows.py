@@ -25,7 +25,10 @@ def list_rows(
     cache, examples = preparation.train_cache, replayed.examples
     encoder = task.encoder(table, training=True, decimal=decimal)
     places = find_places(examples, cache, table, encoder, launcher, emit)
-    targets, lengths = cache.target_counts(examples).tolist(), cache.lengths(examples).tolist()
+    targets, lengths = (
+        cache.target_counts(examples).tolist(),
+        task.lengths(cache, examples).tolist(),
+    )
     losses, all_targets = {} if task.loss_counts_targets else replayed.row_losses, sum(targets)
     rows = []
     for position, example in enumerate(cache.read(examples)):

@@ -26,6 +26,7 @@ from isotrain.workers.agreement import Facts, require_agreement
 from isotrain.workers.base import Worker
 from isotrain.workers.machine import describe_device
 from isotrain.workloads.base import Workload
+from isotrain.workloads.reference import References
 from isotrain.workloads.stepping import Execution, open_stepper
 
 
@@ -63,6 +64,11 @@ class ReplayJob:
             stepper = cleanup.enter_context(
                 open_stepper(self.workload, self.record, self.execution, worker.device, emit)
             )
+            if self.workload.needs_reference:
+                references = References(
+                    stepper.strategy, self.folder, self.record.fingerprint, emit, stores=False
+                )
+                stepper = replace(stepper, feed=references.added_to(stepper.feed))
             steps, rows_done = [], 0
             for step in range(self._restore(stepper, emit) + 1, self.step + 1):
                 emit(Activity(f"Replaying step {step:,} of {self.step:,}", rows_done))

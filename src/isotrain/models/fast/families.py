@@ -37,7 +37,7 @@ FAMILIES = {
     "gemma3": Family("Gemma3", decoder=True),
 }
 _DECODER_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_ENCODER_HEADS = ("ForSequenceClassification", "ForTokenClassification")
+_ENCODER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM", "Model")
 _UNCHECKED_SETTINGS = (
     "is_decoder",
     "add_cross_attention",

@@ -29,26 +29,42 @@ class Group:
     """A (rows, width) mask that is False at padding, or None if no row is padded."""
 
 
+def token_places(lengths: Indices, shared: Indices) -> Indices:
+    """Each token's place in the pack, as (rows, width). Padding has that of its row's last one."""
+    columns = np.arange(lengths.max())
+    is_shared = columns < shared[:, None]
+    places = np.cumsum((columns < lengths[:, None]) & ~is_shared).reshape(is_shared.shape) - 1
+    return np.where(is_shared, np.roll(places, 1, axis=0), places)
+
+
 class Pack:
-    def __init__(self, lengths: Indices, device: torch.device) -> None:
-        """`lengths` are those of a batch's rows, which are padded on the right to the longest."""
+    def __init__(
+        self, lengths: Indices, device: torch.device, shared: Indices | None = None
+    ) -> None:
+        """`lengths` are those of a batch's rows, which are padded on the right to the longest.
+
+        A decoder's row may start with `shared` tokens of the row before it, if that row shares
+        none itself. The pack then holds those tokens once.
+        """
         self.rows, self.width, self.device = len(lengths), int(lengths.max()), device
-        starts = np.cumsum(lengths) - lengths
+        shared = np.zeros_like(lengths) if shared is None else shared
+        places, self._shares = token_places(lengths, shared), bool(shared.any())
         is_token = np.arange(self.width) < lengths[:, None]
+        is_own = is_token & (np.arange(self.width) >= shared[:, None])
         mask: Tensor = to_device(torch.from_numpy(is_token), device)
         self.groups: list[Group] = []
         sources, real = [], []
         edges = _group_edges(lengths, _GROUP_COST.get(device.type, _GROUP_COST["cuda"]))
         for rows in (slice(*pair) for pair in pairwise(edges)):
             width = int(lengths[rows].max())
-            columns = np.minimum(np.arange(width), lengths[rows, None] - 1)
-            sources.append((starts[rows, None] + columns).ravel())
-            real.append(is_token[rows, :width].ravel())
-            self.groups.append(Group(rows, width, None if real[-1].all() else mask[rows, :width]))
-        self._has_padding = any(group.real is not None for group in self.groups)
+            sources.append(places[rows, :width].ravel())
+            real.append(is_own[rows, :width].ravel())
+            full = is_token[rows, :width].all()
+            self.groups.append(Group(rows, width, None if full else mask[rows, :width]))
+        self._repeats_tokens = self._shares or any(group.real is not None for group in self.groups)
 
         slots = np.flatnonzero(np.concatenate(real))
-        indices = [starts, np.flatnonzero(is_token), np.concatenate(sources), slots]
+        indices = [places[:, 0], np.flatnonzero(is_own), np.concatenate(sources), slots]
         together: Tensor = to_device(torch.from_numpy(np.concatenate(indices)), device)
         parts = together.split([len(each) for each in indices])
         self.first_tokens, self._tokens, self._sources, self._real_slots = parts
@@ -66,7 +82,10 @@ class Pack:
     def split(self, packed: Tensor) -> list[Tensor]:
         """Turn (tokens, ...) into (rows, width, ...) per group. Padding repeats a real token."""
         pad: Callable[..., Tensor] = _Padded.apply
-        slots = pad(packed, self._sources, self._real_slots) if self._has_padding else packed
+        if self._shares:  # A shared token gets a gradient from both of its rows.
+            slots = packed.index_select(0, self._sources)
+        else:
+            slots = pad(packed, self._sources, self._real_slots) if self._repeats_tokens else packed
         sizes = [(group.rows.stop - group.rows.start) * group.width for group in self.groups]
         parts = slots.split(sizes) if len(sizes) > 1 else [slots]
         pairs = zip(parts, self.groups, strict=True)
@@ -76,7 +95,7 @@ class Pack:
         """The inverse of `split`."""
         flat = [part.flatten(0, 1) for part in parts]
         slots = torch.cat(flat) if len(flat) > 1 else flat[0]
-        return slots.index_select(0, self._real_slots) if self._has_padding else slots
+        return slots.index_select(0, self._real_slots) if self._repeats_tokens else slots
 
 
 class _Padded(torch.autograd.Function):

@@ -45,9 +45,16 @@ class Packer:
             undo.enter_context(part(family.padded_after).register_forward_hook(self._padded))
 
     def logits(self, batch: Mapping[str, Any]) -> Tensor:
-        """Return an encoder's logits, in the shape that the unpatched model returns."""
-        logits: Tensor = self._run(self._model, batch).logits
+        """Return an encoder's logits, or a bare one's states, shaped as the stock model's are."""
+        logits: Tensor = self._run(self._model, batch)[0]
         return self._pack.padded(logits) if self._per_token else logits
+
+    def logits_at(self, batch: Mapping[str, Any], tokens: Tensor) -> Tensor:
+        """Return a masked language model's logits for some of the packed tokens only."""
+        layer = self._model.get_output_embeddings()
+        with layer.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(1, tokens)):
+            logits: Tensor = self._run(self._model, batch).logits
+        return logits.squeeze(0)
 
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor:
         """Return a decoder's last hidden states, as (tokens, size)."""
@@ -56,7 +63,7 @@ class Packer:
 
     def _run(self, forward: Callable[..., Any], batch: Mapping[str, Any], **inputs: Any) -> Any:
         ids = batch["input_ids"]
-        self._pack = Pack(batch["lengths"], ids.device)
+        self._pack = Pack(batch["lengths"], ids.device, batch.get("shared"))
         if self._model.training and (masks := active_masks()):
             masks.packed_keys = self._pack.packed(masks.keys(self._pack.width))
         positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
@@ -68,7 +75,9 @@ class Packer:
                 inputs[name] = self._pack.packed(batch[name])
         # Only pooling reads it. Without it, GPT-2 waits for the device to look for padding.
         inputs["attention_mask"] = batch["attention_mask"]
-        return forward(position_ids=self._pack.packed(positions), packer=self, **inputs)
+        # Attention is handed its layout, because a loss may run the model again before its backward.
+        inputs["position_ids"] = self._pack.packed(positions)
+        return forward(packer=self, pack=self._pack, **inputs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _first_tokens(self, _module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -81,7 +90,7 @@ class Packer:
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # Its groups differ in every pass.
     def attend(self, module: nn.Module, *states: Tensor, **settings: Any) -> Tensor:
         return packed_attention(
-            self._pack,
+            settings["pack"],
             states,
             causal=self._family.decoder,
             scaling=settings["scaling"],

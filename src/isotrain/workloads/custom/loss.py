@@ -14,6 +14,7 @@ from isotrain.engine.saving import persistent_buffers
 from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
 from isotrain.strategies.objective import LossOutput, PassInfo
+from isotrain.workloads.custom.coupled import only_coupled, row_tensors
 
 _RESERVED = ["step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "seconds"]
 _RESERVED += ["state_hash"]
@@ -25,10 +26,16 @@ _CONTRACT = (
 
 class CheckedLoss:
     def __init__(
-        self, function: Callable[..., Any], *, keeps_outputs: bool, sharded: bool, emit: Listener
+        self,
+        function: Callable[..., Any],
+        *,
+        keeps_outputs: bool,
+        coupled: bool,
+        sharded: bool,
+        emit: Listener,
     ) -> None:
         self._function, self._keeps_outputs, self._emit = function, keeps_outputs, emit
-        self._sharded = sharded
+        self._sharded, self._coupled = sharded, coupled
         self._has_trained = False
 
     def __call__(self, model: nn.Module, batch: Any, info: PassInfo) -> LossOutput:
@@ -52,7 +59,7 @@ class CheckedLoss:
         output = self._checked(returned, training)
         # Skip sharded models: FSDP's graph holds gathered copies instead of the parameters.
         checkable = first and output.target_count and not self._sharded
-        if checkable and not _depends_on(output.loss_sum, model):
+        if checkable and not _depends_on([output.loss_sum, *output.summaries.values()], model):
             raise InputError(
                 "The sum that loss returned doesn't depend on the model that it was given, so "
                 "nothing would be trained. Use loss's first argument, not a model from outside."
@@ -60,6 +67,8 @@ class CheckedLoss:
         return output
 
     def _checked(self, returned: Any, training: bool) -> LossOutput:
+        if self._coupled and isinstance(returned, Mapping):
+            returned = only_coupled(returned)
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             raise InputError(f"{_CONTRACT}, but it returned {_describe(returned)}.")
         total, count = returned[:2]
@@ -71,7 +80,8 @@ class CheckedLoss:
         if not isinstance(terms, Mapping):
             raise InputError(f"{_CONTRACT}, but its terms are {_describe(terms)}, not a dict.")
         total = total.float().reshape(())
-        if training and not total.requires_grad:
+        summaries = row_tensors(terms) if self._coupled else {}
+        if training and not any(each.requires_grad for each in (total, *summaries.values())):
             if count:
                 raise InputError(
                     "The sum that loss returned has no gradient. Compute it from the model's "
@@ -85,14 +95,14 @@ class CheckedLoss:
                 raise InputError(f"loss can't log a term called {name!r}. Give it another name.")
             if _is_number(value):
                 sums[name] = _number(value)
-            elif not isinstance(value, Tensor) or not self._keeps_outputs:
+            elif not isinstance(value, Tensor) or not (self._keeps_outputs or self._coupled):
                 raise InputError(
                     f"The term {name!r} is {_describe(value)}. Return its sum to have its mean "
                     "logged, or return a tensor and give metrics= a function that uses it."
                 )
-            elif not training:
+            elif self._keeps_outputs and not training:
                 outputs[name] = value.detach().to("cpu", copy=True)
-        return LossOutput(total, count, sums, outputs)
+        return LossOutput(total, count, sums, outputs, summaries=summaries)
 
     def _warn_of_changed_buffer(self, before: dict[str, Tensor], after: dict[str, Tensor]) -> None:
         for name, value in before.items():
@@ -135,9 +145,9 @@ class _ShardedWeightGuard(TorchFunctionMode):
         return result
 
 
-def _depends_on(total: Tensor, model: nn.Module) -> bool:
+def _depends_on(results: list[Tensor], model: nn.Module) -> bool:
     own = set(map(id, model.parameters()))
-    pending, seen = [total.grad_fn], set()
+    pending, seen = [result.grad_fn for result in results], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
@@ -162,7 +172,7 @@ def _is_shard(parameter: Tensor) -> bool:
 
 
 def _copy_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Copy the buffers, except BatchNorm's, which get their own warning before training."""
+    """Copy the buffers, except running statistics, which the engine keeps alike on all workers."""
     return {
         name: buffer.detach().clone()
         for name, buffer in persistent_buffers(model).items()

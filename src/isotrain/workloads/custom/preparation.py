@@ -47,6 +47,8 @@ class CustomPreparation:
         self._options = with_earlier_defaults(options, previous)
         self._previous, self._emit = previous, emit
         self._code = {name: code_hash(getattr(options, name)) for name in _FUNCTIONS}
+        if options.coupled_loss:
+            self._code["coupled_loss"] = code_hash(options.coupled_loss)
         emit(Activity("Building the model"))
         self._model = summarize(options.model, options.optimizer, options.seed, options.strategy)
         self._splits: dict[Split, SharedDataset] = {}
@@ -96,6 +98,7 @@ class CustomPreparation:
             options.model,
             self._model.reused,
             options.loss,
+            options.coupled_loss,
             options.metrics,
             self._model.template,
             self._splits,
@@ -155,7 +158,7 @@ def _warn_of_changed_code(
     """Warn but don't refuse, so that a run can resume after a bug fix or an added print."""
     with suppress(FileNotFoundError, ValueError):
         before = json.loads(folder.read(_CODE))
-        if changed := [name for name in code if before.get(name) != code[name]]:
+        if changed := [name for name in code | before if before.get(name) != code.get(name)]:
             kept = "is finished and is not trained again" * (previous.status == "finished")
             emit(
                 Notice(

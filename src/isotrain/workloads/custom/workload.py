@@ -24,6 +24,7 @@ from isotrain.workers import group
 from isotrain.workers.agreement import Facts, content, recipe_facts, require_agreement
 from isotrain.workers.base import SharedFolder
 from isotrain.workloads.base import Metrics, ModelAndLoss, Split, Traits
+from isotrain.workloads.custom.coupled import coupling_of
 from isotrain.workloads.custom.dataset import DatasetExamples
 from isotrain.workloads.custom.fingerprints import code_hash, content_hash, data_hash, is_sampled
 from isotrain.workloads.custom.loss import CheckedLoss
@@ -56,11 +57,13 @@ class CustomWorkload:
     model: Callable[[], Any]
     model_is_reused: bool
     loss: Callable[..., Any]
+    coupled_loss: Callable[..., Any] | None
     compute_metrics: Callable[[dict[str, Tensor]], Mapping[str, Any]] | None
     template: OptimizerTemplate | None
     splits: Mapping[Split, SharedDataset]
     loader_processes: int
     shards_weights: bool
+    needs_reference = False
 
     def examples(self, split: Split) -> DatasetExamples | None:
         return self.splits[split].open() if split in self.splits else None
@@ -74,7 +77,8 @@ class CustomWorkload:
                 with generators_restored():
                     checksums[name] = data_hash(split.rows, lambda event: None)
         collate = self.splits["train_data"].rows.collate_function
-        for role, function in {"loss": self.loss, "collate": collate}.items():
+        functions = {"loss": self.loss, "collate": collate, "coupled_loss": self.coupled_loss}
+        for role, function in functions.items():
             checksums[f"the code of {role}"] = code_hash(function, values=False)
         facts = {name: content(checksum) for name, checksum in checksums.items() if checksum}
         return facts | recipe_facts(self.record.recipe)
@@ -85,16 +89,28 @@ class CustomWorkload:
             model = copy.deepcopy(model)
         self._require_same_start(model)
         keeps = self.compute_metrics is not None
-        loss = CheckedLoss(self.loss, keeps_outputs=keeps, sharded=self.shards_weights, emit=emit)
+        loss = CheckedLoss(
+            self.loss,
+            keeps_outputs=keeps,
+            coupled=self.coupled_loss is not None,
+            sharded=self.shards_weights,
+            emit=emit,
+        )
         return ModelAndLoss(model, loss)
 
     def examine(
         self, strategy: Strategy, strategy_name: str, device: torch.device, emit: Listener
     ) -> Traits:
-        return Traits(rows_interact="isotrain can't tell how your model and loss treat their rows")
+        return Traits(
+            rows_interact="isotrain can't tell how your model and loss treat their rows",
+            coupling=coupling_of(self.coupled_loss) if self.coupled_loss else None,
+        )
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule:
         return UpdateRule(recipe) if self.template is None else TemplateRule(recipe, self.template)
+
+    def calibrate(self, evaluation: Evaluation) -> dict[str, Any]:
+        return {}
 
     def metrics(self, evaluation: Evaluation) -> Metrics:
         scores = {"loss": evaluation.loss} | evaluation.terms

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from isotrain.engine.feed import to_device
+from isotrain.engine.running_stats import tracking_layers
 from isotrain.engine.seeds import generators_restored, numbers_after, scrambled
-from isotrain.errors import IsotrainError
+from isotrain.errors import InputError, IsotrainError
 from isotrain.models.dropout import RowMasks
+from isotrain.models.experts import balance_loss, balance_summaries
 from isotrain.models.fast import (
     depends_on_longest_row,
     is_sped_up,
@@ -32,7 +33,6 @@ from isotrain.workloads.text.tasks.base import Batch, Task, logits_of
 Run = Callable[[Callable[[], list[Tensor]]], list[Tensor]]
 """Calls a function that uses the model, in the way that the model's strategy requires."""
 
-_LONGEST_ROW = 14
 _TOLERANCES = {"fp32": 1e-3, "tf32": 0.1, "bf16": 0.1}
 """Relative differences. Rounding stays well below them, and a wrong mask or row is far above."""
 _FAINT_INTERACTIONS = ("mobilebert", "nystromformer")
@@ -56,7 +56,7 @@ def _interaction_by_design(model: Any) -> str | None:
     """The interactions that a trial on short rows could miss."""
     if depends_on_longest_row(model.config):
         return "the model changes with the longest row in a pass"
-    if any("BatchNorm" in type(module).__name__ for module in model.modules()):
+    if tracking_layers(model) or any("BatchNorm" in type(m).__name__ for m in model.modules()):
         return "the model normalises over the rows of a pass"
     return _INTERACTS if model.config.model_type in _FAINT_INTERACTIONS else None
 
@@ -93,6 +93,30 @@ class Examiner:
             return reason
         with self._in_fp32_if_possible() as precise:
             return self.agree_on(precise._compare_alone_and_together())
+
+    def check_balance_loss(self) -> None:
+        """Refuse a mixture of experts whose balance loss is not the usual one."""
+
+        def both() -> list[Tensor]:
+            batch, masks = self._batch([0, 1, 2])
+            inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+            with masks.applied():
+                output = self.model(**inputs, use_cache=False, output_router_logits=True)
+            rows = balance_summaries(
+                self.task.config, output.router_logits, batch["attention_mask"]
+            )
+            return [balance_loss(1.0, rows).mean, output.aux_loss.reshape(())]
+
+        with generators_restored():
+            losses, failure = self._attempt(both)
+        if failure is None and not self._agree(*losses):
+            failure = "the model computes it in an unusual way"
+        if failure := self.agree_on(failure):
+            raise InputError(
+                "The model's config asks for a balance loss, which isotrain can't compute over a "
+                f"whole step ({failure}). To train without it, set output_router_logits to false "
+                "in config.json."
+            )
 
     @contextmanager
     def _in_fp32_if_possible(self) -> Iterator["Examiner"]:
@@ -176,15 +200,7 @@ class Examiner:
     def _batch(
         self, rows: Sequence[int], kind: type[RowMasks] = RowMasks
     ) -> tuple[Batch, RowMasks]:
-        """Some of three rows that differ in length. They are the same in every run."""
-        tokenizer, (before, after) = self.task.tokenizer, self.task.enclosing_tokens
-        ordinary = np.setdiff1d(np.arange(min(len(tokenizer), 2000)), tokenizer.all_special_ids)
-        room = min(_LONGEST_ROW, self.task.settings.max_length) - len(before) - len(after)
-        examples = []
-        for row in rows:
-            picks = scrambled(row, np.arange(max(1, room * (4 - row) // 4))) % len(ordinary)
-            examples.append({"input_ids": [*before, *ordinary[picks], *after]})
-        batch = to_device(self.task.pad_inputs(examples), self.device)
+        batch = to_device(self.task.trial_batch(rows), self.device)
         return batch, kind(scrambled(0, rows), self.device)
 
     def _holds_row(self, together: Tensor, alone: Tensor) -> bool:

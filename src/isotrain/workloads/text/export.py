@@ -20,6 +20,7 @@ from isotrain.models.deferred import values_of
 from isotrain.models.heads import HeadChange
 from isotrain.models.saving import Values, copy_model, save_model
 from isotrain.models.source import Source
+from isotrain.runs.calibration import read_calibration
 from isotrain.runs.publishing import publish
 from isotrain.runs.record import ADAPTER, BLUEPRINT
 from isotrain.runs.state import WEIGHT
@@ -86,6 +87,8 @@ def write_model(
     """`companions` is the base model's folder or the blueprint. See `copy_companions`."""
     recipe = saved.record.recipe
     assert isinstance(recipe, TextRecipe)
+    fitted = read_calibration(saved.run, saved.record.fingerprint, saved.checkpoint.step)
+    task.settings.details = task.settings.details | fitted
     with generators_restored(), scratch_folder() as scratch, torch.no_grad():
         with writing(scratch):
             model, values = _open_model(task, weights, saved)

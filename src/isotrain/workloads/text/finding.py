@@ -18,6 +18,7 @@ from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError, RunError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models import adapters
+from isotrain.models.sentence_encoder import copy_sentence_encoder
 from isotrain.models.source import ADAPTER_CONFIG, Source, fetch, is_small_file, load_tokenizer
 from isotrain.runs.checkpoints import Checkpoint, digest
 from isotrain.runs.record import ADAPTER, BLUEPRINT, MODEL, WEIGHTS, RunRecord, read_record
@@ -94,14 +95,14 @@ class ModelFinder:
             remedy = f"Restore the original, or use {saved.run / MODEL}."
         try:
             finder = replace(self._for_base_of(str(saved.checkpoint.folder)), downloads=True)
-            base = finder._stored(recipe.model, recipe.revision, weights=True)
+            base = finder.stored(recipe.model, recipe.revision, weights=True)
         except InputError as error:
             raise InputError(f"{needs} {recipe.model} can't be opened. {error} {remedy}") from None
         if base.fingerprint(weights=True) != saved.record.fingerprints["model"]:
             raise InputError(f"{needs} {base.name} has changed. {remedy}")
         return base.folder
 
-    def _stored(self, name: str, revision: str | None, *, weights: bool) -> Source:
+    def stored(self, name: str, revision: str | None, *, weights: bool) -> Source:
         """Find a base model by the name that a run or an adapter has for it."""
         try:
             return self(openable(name), revision, weights=weights, option="The model")
@@ -157,7 +158,7 @@ class ModelFinder:
         settings = adapters.read_adapter_config(adapter)
         name, finder = settings["base_model_name_or_path"], self._for_base_of(adapter.name)
         try:
-            base = finder._stored(name, settings.get("revision"), weights=weights)
+            base = finder.stored(name, settings.get("revision"), weights=weights)
             config = adapters.merged_config(adapter, base)
         except InputError as error:
             raise InputError(
@@ -177,6 +178,7 @@ class ModelFinder:
                 config.save_pretrained(folder)
             for source in (base, adapter):  # What the adapter has replaces what the base has.
                 copy_companions(source.folder, folder)
+                copy_sentence_encoder(source.folder, folder)
             with suppress(InputError):
                 has_own = any(adapter.folder.glob("tokenizer*"))
                 load_tokenizer(adapter if has_own else base).save_pretrained(folder)

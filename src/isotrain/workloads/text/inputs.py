@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain, compress
 
 from isotrain.config.commands import TrainOptions
@@ -29,6 +29,7 @@ class TrainingInputs:
     model: Source
     train_table: Table
     eval_table: Table | None
+    calibration_table: Table | None = None
 
 
 def open_inputs(
@@ -56,20 +57,25 @@ def open_inputs(
 
     train_table: Table = Roles(guesser.table, columns)
     eval_table: Table | None = None
+    scan_before_split = cache(partial(task.scan_data, train_table, options))
     if held_out is not None:
         eval_table = roles = with_roles(task, ColumnGuesser(held_out.usable, named, columns), emit)
         name_unused(held_out, roles.sources, emit, known=unused)
     elif options.eval_fraction:
         if task.scans_before_split:
-            task.scan_data(train_table, options)
+            scan_before_split()
         train_table, eval_table, notices = split(
             train_table, options.eval_fraction, options.seed, task.strata, cut_texts=task.cuts_texts
         )
         for notice in notices:
             emit(Notice(notice))
+    calibration_table = None
+    if fraction := task.calibration_fraction(train_table, options):
+        scan_before_split()
+        train_table, calibration_table, _ = split(train_table, fraction, options.seed, task.strata)
     for notice in task.scan_data(train_table, options):
         emit(Notice(notice))
-    return TrainingInputs(task, model, train_table, eval_table)
+    return TrainingInputs(task, model, train_table, eval_table, calibration_table)
 
 
 def with_roles(
@@ -117,7 +123,7 @@ def tokenize(
     hashes: list[Encoded] = []
 
     def batches() -> Iterator[Rows]:
-        for rows in table.batches(BATCH_ROWS):
+        for rows in table.batches(table.most_rows or BATCH_ROWS):
             hashes.append(Encoded(input_hashes=input_hashes(rows)))
             yield rows
 
@@ -130,15 +136,16 @@ def tokenize(
             yield encoded
 
     key = [table.fingerprint(), task.encoding_key(training=training), decimal]
-    cache = cached(key, task.dtypes, lambda: chain(task.regroup(encode()), hashes), table.name)
-    summary, purpose = cache.summary, "train" if training else "evaluate"
+    tokens = cached(key, task.dtypes, lambda: chain(task.regroup(encode()), hashes), table.name)
+    summary, purpose = tokens.summary, "train" if training else "evaluate"
     if not summary.weight:
         reasons = " ".join(summary.tally.sentences()) or "Give more rows, or hold out more."
         raise InputError(f"Nothing in {table.name} is left to {purpose} on. {reasons}")
-    check_vocabulary(task, summary.highest_token)
+    if task.reads_text:
+        check_vocabulary(task, summary.highest_token)
     for sentence in summary.tally.sentences():
         emit(Notice(f"{'Training' if training else 'Evaluation'} data: {sentence}"))
-    return cache
+    return tokens
 
 
 def check_vocabulary(task: Task, highest_token: int) -> None:

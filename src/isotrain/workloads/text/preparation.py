@@ -20,6 +20,7 @@ from isotrain.runs.record import ADAPTER, MODEL, RunRecord
 from isotrain.runs.storage import Folder
 from isotrain.system.imports import import_all
 from isotrain.workers.base import Launcher
+from isotrain.workloads.base import Split
 from isotrain.workloads.recipe import SGD_LEARNING_RATE, make_record, with_earlier_defaults
 from isotrain.workloads.text.export import Outputs, save_blueprint, write_model
 from isotrain.workloads.text.finding import (
@@ -28,9 +29,10 @@ from isotrain.workloads.text.finding import (
     names_a_checkpoint,
     refuse_as_output,
 )
-from isotrain.workloads.text.inputs import open_inputs, tokenize_all
+from isotrain.workloads.text.inputs import open_inputs, tokenize, tokenize_all
 from isotrain.workloads.text.saved import SavedStep
-from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.starting_model import save_starting_model
+from isotrain.workloads.text.tasks.base import Task, narrowness
 from isotrain.workloads.text.weights import WeightPlanner
 from isotrain.workloads.text.workload import TextWorkload
 
@@ -38,6 +40,7 @@ from isotrain.workloads.text.workload import TextWorkload
 class TextPreparation:
     train_cache: TokenCache
     eval_cache: TokenCache | None
+    calibration_cache: TokenCache | None = None
 
     def __init__(
         self,
@@ -76,10 +79,16 @@ class TextPreparation:
         task, model, hardware = self.inputs.task, self.inputs.model, launcher.hardware()
         train, held_out = tokenize_all(self.inputs, launcher, options, self._emit)
         self.train_cache, self.eval_cache = train, held_out
+        calibration = []
+        if (table := self.inputs.calibration_table) is not None:
+            self.calibration_cache = tokenize(
+                task, table, launcher, self._emit, training=False, decimal=options.decimal
+            )
+            calibration = [self.calibration_cache.summary.content_hash]
         labels = list(task.label_counts() and task.config.id2label.values())
         fingerprints = {
             "model": model.fingerprint(weights=not options.from_scratch),
-            "train_data": digest([train.summary.content_hash, labels]),
+            "train_data": digest([train.summary.content_hash, labels, *calibration]),
             "eval_data": held_out.summary.content_hash if held_out else None,
         }
         columns, rate = task.settings.columns, options.learning_rate
@@ -95,29 +104,36 @@ class TextPreparation:
             eval_data=_location(options.eval_data),
             task=task.name,
             head_ids=task.head_change.head_ids,
-            max_length=task.settings.max_length,
-            overlong=task.settings.overlong,
+            max_length=task.settings.max_length if task.reads_text else None,
+            overlong=task.settings.overlong if task.reads_text else None,
             learning_rate=_learning_rate(options, task) if rate is None else rate,
             lora_alpha=options.lora_rank and (options.lora_alpha or 2.0 * options.lora_rank),
             **{name: columns.get(name.removesuffix("_column")) for name in Columns.model_fields},
         )
         _check_best_metric(self._record.recipe.best_metric, task)
-        caches = [train] if held_out is None else [train, held_out]
+        caches = [each for each in (train, held_out, self.calibration_cache) if each is not None]
         self._record.weight_plan = self._planner.finish(caches, self._emit)
+        if task.needs_reference:
+            save_starting_model(task, self._record)
         return self._record
 
     def describe_data(self) -> str:
-        return f"{len(self.train_cache):,} examples with {self.train_cache.summary.tokens:,} tokens"
+        tokens = f" with {self.train_cache.summary.tokens:,} tokens" * self.inputs.task.reads_text
+        return f"{len(self.train_cache):,} examples{tokens}"
 
     def workload(self, launcher: Launcher) -> TextWorkload:
         assert isinstance(self._record.recipe, TextRecipe)
+        caches: dict[Split, TokenCache | None] = {
+            "train_data": self.train_cache,
+            "eval_data": self.eval_cache,
+            "calibration_data": self.calibration_cache,
+        }
         return TextWorkload(
             self.inputs.task,
             self._record.recipe,
             self._record.weight_plan,
             launcher.share(self._weights, needed_files) if self._weights else None,
-            launcher.share(self.train_cache.folder),
-            launcher.share(self.eval_cache.folder) if self.eval_cache else None,
+            {split: launcher.share(cache.folder) for split, cache in caches.items() if cache},
             self._options.gradient_checkpointing,
         )
 
@@ -163,14 +179,12 @@ def _reliance_on(model: Source, options: TrainOptions) -> str | None:
 
 
 def _learning_rate(options: TrainOptions, task: Task) -> float:
-    """Scale the usual rate for a hidden size of 768: up for narrower models, down for wider."""
     if options.optimizer == "sgd":
         return SGD_LEARNING_RATE
-    narrowness = 768 / getattr(task.config.get_text_config(), "hidden_size", 768)
     if options.from_scratch:
-        rate = min(6e-4 * narrowness, 2e-3)
+        rate = min(6e-4 * narrowness(task.config), 2e-3)
     else:
-        rate = min(max(5e-5 * narrowness**2, 1e-5), 1e-3)
+        rate = task.usual_learning_rate()
     if options.lora_rank:
         rate = min(10 * rate, 1e-3)
     return float(f"{rate:.1e}")

@@ -1,7 +1,7 @@
 """A built-in task as a workload: a Hugging Face model, a token cache and the task's loss."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +18,13 @@ from isotrain.config.resolved import ResolvedRecipe, TextRecipe, WeightPlan
 from isotrain.data.cache import TokenCache
 from isotrain.engine.evaluation import Evaluation
 from isotrain.engine.order import Draw, Indices
+from isotrain.engine.seeds import generators_restored
 from isotrain.events import Listener, Notice
 from isotrain.models.building import Architecture, Loaded, enable_gradient_checkpointing, freeze
 from isotrain.models.dropout import RowMasks
+from isotrain.models.experts import asks_for_balance
 from isotrain.models.fast import packer_of, speed_up
+from isotrain.models.heads import trained_in
 from isotrain.models.tokens import grow, start_rows
 from isotrain.runs.checkpoints import digest
 from isotrain.runs.confusions import Confusions
@@ -40,24 +43,35 @@ from isotrain.workloads.text.facts import describe_tokens, model_facts
 from isotrain.workloads.text.footprint import Settings, count_weights
 from isotrain.workloads.text.tasks.base import Batch, Task
 
+_TITLES = {
+    "train_data": "the training data",
+    "eval_data": "the evaluation data",
+    "calibration_data": "the calibration data",
+}
+
 
 @dataclass(frozen=True)
 class TextExamples:
     task: Task
     cache: TokenCache
     name: Split
+    seed: int = 0
 
     def __len__(self) -> int:
         return len(self.cache)
 
     def lengths(self, rows: Indices) -> Indices:
-        return self.cache.lengths(rows)
+        return self.task.lengths(self.cache, rows)
 
     def target_counts(self, rows: Indices) -> NDArray[np.float64] | None:
         return None if self.task.loss_counts_targets else self.cache.target_counts(rows)
 
     def read(self, draw: Draw) -> list[Any]:
-        return self.cache.read(draw.rows)
+        examples, training = self.cache.read(draw.rows), self.name == "train_data"
+        for example, row, epoch in zip(examples, draw.rows, draw.epochs, strict=True):
+            seed = (self.seed, int(epoch), int(row)) if training else (int(row),)
+            example.update(seed=seed, training=training)
+        return examples
 
     def collate(self, items: list[Any], draw: Draw) -> Batch:
         return self.task.collate(items)
@@ -69,20 +83,24 @@ class TextWorkload:
     recipe: TextRecipe
     plan: WeightPlan
     weights: SharedFolder | None
-    train_cache: SharedFolder
-    eval_cache: SharedFolder | None
+    caches: Mapping[Split, SharedFolder]
     gradient_checkpointing: bool
     loader_processes: int = 0
 
+    @property
+    def needs_reference(self) -> bool:
+        return self.task.needs_reference
+
     def examples(self, split: Split) -> TextExamples | None:
-        cache = self.train_cache if split == "train_data" else self.eval_cache
-        return TextExamples(self.task, TokenCache(cache.local_path()), split) if cache else None
+        if split not in self.caches:
+            return None
+        return TextExamples(self.task, self._cache(split), split, self.recipe.seed)
+
+    def _cache(self, split: Split) -> TokenCache:
+        return TokenCache(self.caches[split].local_path())
 
     def facts(self) -> Facts:
-        caches = {"the training data": self.train_cache, "the evaluation data": self.eval_cache}
-        data = {
-            name: describe_tokens(cache.local_path()) for name, cache in caches.items() if cache
-        }
+        data = {_TITLES[split]: describe_tokens(c.local_path()) for split, c in self.caches.items()}
         model = model_facts(self.task, self.weights.local_path() if self.weights else None)
         plan = content(digest(self.plan.model_dump()))
         return data | model | recipe_facts(self.recipe) | {"the new and adapted weights": plan}
@@ -92,10 +110,9 @@ class TextWorkload:
         loaded = load(self.task.architecture, weights, self.plan, self.recipe.seed)
         if self.gradient_checkpointing:
             enable_gradient_checkpointing(loaded.model)
-        biases = [n for n, p in loaded.model.named_parameters() if _is_output_bias(n, p)]
         model = adapt(loaded, self.recipe, self.plan)
-        if biases and (self.weights is None or biases[0] in loaded.new_weights):
-            self._start_at_mean_target(model)
+        if (bias := self.task.initial_bias(self._cache("train_data"))) is not None:
+            self._start_new_head(model, loaded.new_weights, bias)
         if self.recipe.quantize:
             from isotrain.models.quantization import quantize_layers
 
@@ -111,8 +128,10 @@ class TextWorkload:
         if failure := examiner.check_fast_path():
             emit(Notice(f"The fast path is off for this run, because {failure}."))
         rows_interact, packed = examiner.why_rows_interact(), packer_of(model) is not None
+        if asks_for_balance(self.task.config) and self.task.auto_class == "AutoModelForCausalLM":
+            examiner.check_balance_loss()
         tokens = self._fitting_tokens(model, strategy_name, device, packed=packed)
-        return Traits(packed, rows_interact, tokens)
+        return Traits(packed, rows_interact, tokens, self.task.coupling)
 
     def _fitting_tokens(
         self, model: nn.Module, strategy: str, device: torch.device, *, packed: bool
@@ -130,20 +149,28 @@ class TextWorkload:
         sharers = hosts.count(hosts[group.rank()]) if device.type == "cpu" else 1
         reserved = sizing.reserved_bytes(count_weights(model), settings)
         free = free_memory(device) // sharers - reserved
-        cache = TokenCache(self.train_cache.local_path())
-        longest = int(cache.lengths(np.arange(0, len(cache), len(cache) // 10_000 + 1)).max())
+        cache = self._cache("train_data")
+        sample = np.arange(0, len(cache), len(cache) // 10_000 + 1)
+        longest = int(self.task.lengths(cache, sample).max())
         per_token = sizing.token_bytes(model, settings, longest)
         return sizing.fitting_tokens(free, per_token, device.type)
 
-    def _start_at_mean_target(self, model: nn.Module) -> None:
+    def _start_new_head(self, model: nn.Module, new_weights: list[str], bias: list[float]) -> None:
         """A bias that starts at 0 wastes the first steps on the mean, and may never recover."""
-        mean = self.task.mean_target(TokenCache(self.train_cache.local_path()))
-        for name, parameter in model.named_parameters():
-            if mean is not None and parameter.requires_grad and _is_output_bias(name, parameter):
-                parameter.data = torch.full_like(parameter, mean, dtype=torch.float32)
+        with generators_restored():
+            layers = self.task.architecture.output_layers()
+        new = [name for name in layers if self.weights is None or f"{name}.bias" in new_weights]
+        for name, parameter in trained_in(model, new).items():
+            if name.endswith(".bias"):
+                parameter.data = torch.tensor(bias, dtype=torch.float32)
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule:
         return UpdateRule(recipe)
+
+    def calibrate(self, evaluation: Evaluation) -> dict[str, Any]:
+        fitted, settings = self.task.calibrate(evaluation), self.task.settings
+        settings.details = settings.details | fitted
+        return fitted
 
     def metrics(self, evaluation: Evaluation) -> Metrics:
         counts = self.task.confusions(evaluation)
@@ -151,10 +178,6 @@ class TextWorkload:
 
     def higher_is_better(self, metric: str) -> bool:
         return self.task.higher_is_better[metric]
-
-
-def _is_output_bias(name: str, parameter: Tensor) -> bool:
-    return name.endswith(".bias") and parameter.shape == (1,)
 
 
 def load(architecture: Architecture, weights: Path | None, plan: WeightPlan, seed: int) -> Loaded:

@@ -2,31 +2,35 @@
 
 import hashlib
 import json
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn.functional import nll_loss
 
-from isotrain.config.recipe import Recipe
+from isotrain.config.recipe import Encoding, Recipe
 from isotrain.data.cache import Encoded, Tally, TokenCache
 from isotrain.data.table import Rows, Table
 from isotrain.engine.evaluation import Evaluation
+from isotrain.engine.order import Indices
+from isotrain.engine.seeds import scrambled
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture
 from isotrain.models.fast import packer_of
 from isotrain.models.heads import HeadChange
-from isotrain.models.source import enclosing_tokens
-from isotrain.strategies.objective import LossOutput
+from isotrain.models.source import Source, enclosing_tokens, load_tokenizer
+from isotrain.strategies.objective import Coupling, LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tokenizing import token_ids
 
 Batch = dict[str, Any]
 Encoder = Callable[[Rows], Encoded]
@@ -34,6 +38,7 @@ Encoder = Callable[[Rows], Encoded]
 IGNORED = -100
 """The label of a position that has no loss."""
 SETTINGS_FILE = "isotrain.json"
+_LONGEST_TRIAL_ROW = 14
 
 # These families number positions from the padding token's id + 1, so they fit fewer tokens.
 _OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer", "luke", "xmod", "data2vec-text")
@@ -47,6 +52,8 @@ class TaskSettings(BaseModel):
     max_length: int
     overlong: Literal["error", "drop", "truncate"] = "truncate"
     label_type: Literal["str", "int", "float", "bool"] = "str"
+    details: dict[str, Any] = Field({}, exclude_if=lambda details: not details)
+    """The task's own settings, as JSON. One that changes tokens belongs in `encoding_key` too."""
 
 
 class Task(ABC):
@@ -69,6 +76,11 @@ class Task(ABC):
     """True if `scan_data` must also see the held-out rows, which may have labels of their own."""
     cuts_texts: ClassVar[bool] = False
     """True if --eval-fraction may hold out the end of a text, when it can't spare a whole row."""
+    needs_reference: ClassVar[bool] = False
+    """True if `loss` compares with the starting model. On examples that lack the key "reference",
+    it must return that model's values as `outputs["reference"]`. Later examples have them."""
+    reads_text: ClassVar[bool] = True
+    """If False, `tokenizer` is whatever `load_processor` returns."""
     tokenizer_settings: ClassVar[dict[str, Any]] = {}
     trained_elsewhere = False
     """True if isotrain did not train this model. Labels may then be its class ids."""
@@ -78,6 +90,8 @@ class Task(ABC):
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
         self.settings, self.config, self.tokenizer = settings, config, tokenizer
+        if not self.reads_text:
+            return
         tokenizer.padding_side = tokenizer.truncation_side = "right"
         if tokenizer.pad_token is None:
             # Masks are made from lengths, so the end token is still learnt if it is the padding.
@@ -107,7 +121,22 @@ class Task(ABC):
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
         """Map each role to a column. Without `labelled`, give only those that prediction needs."""
 
+    @classmethod
+    def load_processor(cls, source: Source, options: Encoding) -> Any:
+        return load_tokenizer(source, **cls.tokenizer_settings)
+
+    @classmethod
+    def usual_max_length(cls, model: Source) -> int:
+        return cls.default_max_length
+
+    def configure(self, model: Source, recipe: Recipe | None) -> None:  # noqa: B027
+        """Fill in `settings.details`. There is no recipe for a model that is already trained."""
+
     # Training and evaluation.
+
+    def usual_learning_rate(self) -> float:
+        """The default for fine-tuning every weight with AdamW."""
+        return min(max(5e-5 * narrowness(self.config) ** 2, 1e-5), 1e-3)
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
         """Collect what encoding needs from the training rows, such as labels. Returns notices."""
@@ -116,6 +145,10 @@ class Task(ABC):
     def strata(self, rows: Rows) -> list[str]:
         """Each row's group. --eval-fraction holds out the same share of every group."""
         return [""] * len(rows)
+
+    def calibration_fraction(self, table: Table, recipe: Recipe) -> float:
+        """The share of the training rows to hold out for `calibrate`."""
+        return 0.0
 
     @property
     @abstractmethod
@@ -130,16 +163,33 @@ class Task(ABC):
         """Run encoding steps that need the batches in order, such as joining text into blocks."""
         return batches
 
+    def lengths(self, cache: TokenCache, rows: Indices) -> Indices:
+        """Each row's cost in a forward pass, in tokens."""
+        return cache.lengths(rows)
+
     @abstractmethod
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
-        """Make a batch. It may draw from the global generators, which are seeded for it."""
+        """Make a batch. For random draws, give each example's "seed" to `default_rng`.
+
+        That seed differs by row and epoch, and is fixed in evaluation, where "training" is False.
+        Drawing from the global generators works too, but makes the cut part of the recipe.
+        """
 
     @abstractmethod
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         """Sum the loss over the batch. In evaluation mode, add the outputs that `measure` needs.
 
         Each row's loss must depend on that row alone, and only the model may draw random numbers.
+        For a loss that couples rows, return `summaries` and define `coupling`.
         """
+
+    @property
+    def coupling(self) -> Coupling | None:
+        return None
+
+    def calibrate(self, evaluation: Evaluation) -> dict[str, Any]:
+        """Fit some of `settings.details` to the rows that `calibration_fraction` held out."""
+        return {}
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         """Compute the task's metrics, besides the loss."""
@@ -164,7 +214,7 @@ class Task(ABC):
 
     def encoding_key(self, *, training: bool) -> list[Any]:
         """The token cache's key, apart from the rows: everything else that affects encoding."""
-        settings = self.settings.model_dump(exclude={"columns"})
+        settings = self.settings.model_dump(exclude={"columns", "details"})
         return [settings, self.tokenizer_fingerprint]
 
     @cached_property
@@ -183,8 +233,8 @@ class Task(ABC):
         self.tokenizer.save_pretrained(folder)
         (folder / SETTINGS_FILE).write_text(self.settings.model_dump_json(indent=2) + "\n", "utf-8")
 
-    def mean_target(self, examples: TokenCache) -> float | None:
-        """The initial bias for a new head with one output, or None to leave the bias as it is."""
+    def initial_bias(self, examples: TokenCache) -> list[float] | None:
+        """The bias that a new head starts with, or None to leave it as it is."""
         return None
 
     def adjust_for_export(self, model: Any) -> None:  # noqa: B027
@@ -212,6 +262,25 @@ class Task(ABC):
     def enclosing_tokens(self) -> tuple[list[int], list[int]]:
         return enclosing_tokens(self.tokenizer)
 
+    def encode_texts(self, texts: list[str], places: list[str]) -> Iterator[tuple[list[int], int]]:
+        """Each text's tokens, special ones included and cut to fit, and their number before that."""
+        before, after = self.enclosing_tokens
+        special = len(before) + len(after)
+        for ids in token_ids(self.tokenizer, texts, places, self.counted + 1):
+            kept = [*before, *ids[: self.settings.max_length - special], *after]
+            yield kept or [self.tokenizer.pad_token_id], len(ids) + special
+
+    def trial_batch(self, rows: Sequence[int]) -> Batch:
+        """Some of three made-up rows that differ in length. They are the same in every run."""
+        tokenizer, (before, after) = self.tokenizer, self.enclosing_tokens
+        ordinary = np.setdiff1d(np.arange(min(len(tokenizer), 2000)), tokenizer.all_special_ids)
+        room = min(_LONGEST_TRIAL_ROW, self.settings.max_length) - len(before) - len(after)
+        examples = []
+        for row in rows:
+            picks = scrambled(row, np.arange(max(1, room * (4 - row) // 4))) % len(ordinary)
+            examples.append({"input_ids": [*before, *ordinary[picks], *after]})
+        return self.pad_inputs(examples)
+
     def pad_inputs(self, examples: Sequence[dict[str, Any]]) -> Batch:
         """The model's inputs, padded on the right."""
         ids = [example["input_ids"] for example in examples]
@@ -233,14 +302,15 @@ def pad(rows: Sequence[Any], filler: int) -> Tensor:
 
 
 def logits_of(model: Any, batch: Batch, device: torch.device | None = None) -> Tensor:
-    """Run the model, and return its logits in fp32."""
-    names = ("input_ids", "attention_mask", "token_type_ids")
+    """Run the model, and return its logits in fp32. One without a head gives its last states."""
+    names = ("input_ids", "attention_mask", "token_type_ids", "decoder_input_ids", "pixel_values")
     inputs = {name: batch[name].to(device) for name in names if name in batch}
     if packer := packer_of(model):
         return packer.logits(batch | inputs).float()
     if getattr(model.config, "use_cache", False):
         inputs["use_cache"] = False
-    logits: Tensor = model(**inputs).logits
+    output = model(**inputs)
+    logits: Tensor = output.logits if "logits" in output else output.last_hidden_state
     return logits.float()
 
 
@@ -249,6 +319,16 @@ def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     scores, wanted = logits.flatten(0, 1).log_softmax(-1), targets.flatten()
     each = nll_loss(scores.detach(), wanted, reduction="none")
     return nll_loss(scores, wanted, reduction="sum"), each.view(len(logits), -1).sum(1)
+
+
+def perplexity(evaluation: Evaluation) -> dict[str, float]:
+    value = math.exp(evaluation.loss) if evaluation.loss < 700 else math.inf
+    return {"perplexity": value, "tokens": round(evaluation.target_count)}
+
+
+def narrowness(config: Any) -> float:
+    """Learning rates are scaled from those for a hidden size of 768, up for narrower models."""
+    return float(768 / getattr(config.get_text_config(), "hidden_size", 768))
 
 
 def is_language_model(config: Any) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from isotrain.config.options import flag
 from isotrain.config.recipe import Encoding, Recipe
 from isotrain.config.registry import TASKS
 from isotrain.data.columns import list_names
 from isotrain.errors import InputError
-from isotrain.models.source import Source, load_config, load_tokenizer
+from isotrain.models.source import Source, load_config
 from isotrain.workloads.text.chat import builtin
 from isotrain.workloads.text.tasks.base import SETTINGS_FILE, Task, TaskSettings, position_limit
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
@@ -32,6 +33,9 @@ def task_for_training(
     columns = kind.choose_columns(guesser, labelled=True)
     guesser.refuse_unused(kind.name, columns)
     recipe.check_task(kind.name)
+    for name in () if kind.reads_text else ("max_length", "overlong", "add_tokens", "tokenizer"):
+        if getattr(recipe, name):
+            raise InputError(f"{flag(name)} is for text, and the task is {kind.name}. Drop it.")
 
     tokenizer = _tokenizer(kind, tokenizer_source, recipe)
     _add_tokens(tokenizer, recipe.add_tokens or [])
@@ -43,7 +47,8 @@ def task_for_training(
     )
     task = _checked(kind(settings, config, tokenizer))
     task.trained_elsewhere = not (model.folder / SETTINGS_FILE).is_file()
-    if recipe.from_scratch and recipe.tokenizer:
+    task.configure(model, recipe)
+    if recipe.from_scratch and recipe.tokenizer and kind.reads_text:
         fit_to_tokenizer(config.get_text_config(), tokenizer)
     return task
 
@@ -68,6 +73,7 @@ def task_of_model(model: Source, options: Encoding, guesser: ColumnGuesser | Non
     )
     task = _checked(kind(settings, config, _tokenizer(kind, model, options)))
     task.trained_elsewhere = elsewhere
+    task.configure(model, None)
     return task
 
 
@@ -113,10 +119,12 @@ def max_length_of(kind: type[Task], config: Any, asked: int | None, model: Sourc
     limit = position_limit(config)
     if asked and limit and asked > limit:
         raise InputError(f"--max-length is {asked}, and {model.name} takes {limit}. Lower it.")
-    return asked or min(kind.default_max_length, limit or kind.default_max_length)
+    return asked or min(filter(None, [kind.usual_max_length(model), limit]))
 
 
 def _checked(task: Task) -> Task:
+    if not task.reads_text:
+        return task
     special = task.tokenizer.num_special_tokens_to_add(pair="text_pair" in task.settings.columns)
     if task.settings.max_length <= special:
         raise InputError(
@@ -127,7 +135,7 @@ def _checked(task: Task) -> Task:
 
 
 def _tokenizer(kind: type[Task], source: Source, options: Encoding) -> Any:
-    tokenizer = load_tokenizer(source, **kind.tokenizer_settings)
+    tokenizer = kind.load_processor(source, options)
     if (template := options.chat_template) is None:
         return tokenizer
     if template in builtin.NAMES and not Path(template).is_file():

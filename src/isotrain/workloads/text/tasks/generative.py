@@ -1,9 +1,9 @@
 """The base of causal-lm and sft: the next-token loss, and text generation."""
 
 import json
-import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
@@ -18,14 +19,21 @@ from isotrain.data.cache import Example, Tally
 from isotrain.data.table import Rows, Table
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
+from isotrain.models.experts import (
+    asks_for_balance,
+    balance_coefficient,
+    balance_loss,
+    balance_summaries,
+)
 from isotrain.models.fast import next_token_loss_of, packer_of
-from isotrain.strategies.objective import LossOutput
+from isotrain.strategies.objective import Coupling, LossOutput
 from isotrain.workloads.text.tasks.base import (
     IGNORED,
     Batch,
     TaskSettings,
     logits_of,
     pad,
+    perplexity,
     position_limit,
     token_losses,
 )
@@ -62,7 +70,30 @@ class GenerativeTask(PredictingTask):
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
         self._require_causal()
-        return []
+        if not (weight := balance_coefficient(self.config)):
+            return []
+        if self.coupling:
+            return [f"The loss includes the experts' balance loss, with a weight of {weight:g}."]
+        return [
+            "The experts' balance loss is off, as it is in transformers. To add it with the "
+            f"config's weight of {weight:g}, set output_router_logits to true in config.json."
+        ]
+
+    @property
+    def coupling(self) -> Coupling | None:
+        if not asks_for_balance(self.config):
+            return None
+        return Coupling(partial(balance_loss, balance_coefficient(self.config)), "balance_loss")
+
+    def logits_and_summaries(self, model: Any, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The plain path's logits, and what `coupling` needs of each sequence."""
+        # No mask is needed: padding is on the right, and tokens attend only to earlier ones.
+        inputs = {"input_ids": batch["input_ids"]}
+        if not (self.coupling and model.training):
+            return logits_of(model, inputs), {}
+        output = model(**inputs, use_cache=False, output_router_logits=True)
+        summaries = balance_summaries(self.config, output.router_logits, batch["attention_mask"])
+        return output.logits.float(), summaries
 
     def _require_causal(self) -> None:
         config = self.config.get_text_config()
@@ -90,17 +121,18 @@ class GenerativeTask(PredictingTask):
         }
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
-        # No mask is needed: padding is on the right, and tokens attend only to earlier ones.
         ids = batch["input_ids"]
-        inputs = {"input_ids": ids}
         next_token_loss, packer = next_token_loss_of(model), packer_of(model)
         if next_token_loss is None:
             targets = batch["targets"].new_full((ids.numel(),), IGNORED)
             targets.index_copy_(0, batch["supervised"], batch["targets"])
-            loss, row_losses = token_losses(logits_of(model, inputs), targets)
-            return LossOutput(loss, row_losses=row_losses if model.training else None)
+            logits, summaries = self.logits_and_summaries(model, batch)
+            loss, each = token_losses(logits, targets)
+            return LossOutput(
+                loss, row_losses=each if model.training else None, summaries=summaries
+            )
         if packer is None:
-            states = next_token_loss.body(**inputs, use_cache=False).last_hidden_state
+            states = next_token_loss.body(input_ids=ids, use_cache=False).last_hidden_state
             states = states.flatten(0, 1).index_select(0, batch["supervised"])
         else:
             states = packer.hidden_states(batch).index_select(0, batch["supervised_when_packed"])
@@ -111,8 +143,7 @@ class GenerativeTask(PredictingTask):
         return LossOutput(loss, row_losses=padded.view_as(ids).sum(1))
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
-        perplexity = math.exp(evaluation.loss) if evaluation.loss < 700 else math.inf
-        return {"perplexity": perplexity, "tokens": round(evaluation.target_count)}
+        return perplexity(evaluation)
 
     def describe_example(self, example: dict[str, Any]) -> str:
         supervised = [False, *(self._labels(example)[1:] != IGNORED).tolist()]

@@ -21,7 +21,7 @@ from isotrain.workloads.text.tasks.base import Task
 
 @dataclass(frozen=True)
 class Inputs:
-    """Rows encoded for prediction. A long row may become several examples."""
+    """Rows encoded for prediction. A long row may become several examples, and a row none."""
 
     examples: list[Example]
     rows: list[int]
@@ -49,6 +49,19 @@ class PredictingTask(Task):
 
     @abstractmethod
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs: ...
+
+    def inputs_from_texts(self, texts: list[str], places: list[str]) -> Inputs:
+        """One example for each text."""
+        inputs = Inputs([], list(range(len(texts))), Tally())
+        for (ids, length), place in zip(self.encode_texts(texts, places), places, strict=True):
+            if length > self.settings.max_length:
+                self.keep_long_row(length, place, inputs.tally)
+            inputs.examples.append({"input_ids": ids})
+        return inputs
+
+    def length_of(self, example: Example) -> int:
+        """The cost of one of `encode_inputs`' examples, in tokens."""
+        return len(example["input_ids"])
 
     @abstractmethod
     def infer(
@@ -102,7 +115,7 @@ class Predictor:
         chunks this worker had before.
         """
         room_to_answer = self.generation.max_new_tokens or 0
-        lengths = np.array([len(example["input_ids"]) + room_to_answer for example in examples])
+        lengths = np.array([self.task.length_of(each) + room_to_answer for each in examples])
         results: dict[int, Any] = {}
         budget = self.budget
         while len(results) < len(examples):

@@ -20,6 +20,7 @@ from isotrain.errors import InputError
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.label_sets import advice_on_sets
 from isotrain.workloads.text.tasks.labels import value_key
 from isotrain.workloads.text.tasks.relabelling import set_one_output
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
@@ -67,7 +68,8 @@ class Regression(SequenceTask):
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
         self.head_change = set_one_output(self.config, self.auto_class)
         self.config.problem_type = "regression"
-        return []
+        first = next(table.batches(BATCH_ROWS)).columns["label"]
+        return [] if recipe.task else advice_on_sets(first, "number")
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
         numbers = NumberReader(decimal)
@@ -88,10 +90,10 @@ class Regression(SequenceTask):
 
         return self.encode_labelled(rows, read_label)
 
-    def mean_target(self, examples: TokenCache) -> float:
+    def initial_bias(self, examples: TokenCache) -> list[float]:
         rows = np.linspace(0, len(examples) - 1, min(len(examples), _ROWS_FOR_MEAN)).round()
         sample = examples.read(rows.astype(np.int64))
-        return statistics.fmean(float(example["label"][0]) for example in sample)
+        return [statistics.fmean(float(example["label"][0]) for example in sample)]
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         predicted, targets = logits_of(model, batch).squeeze(-1), batch["labels"]

@@ -1,0 +1,284 @@
+"""Embed queries and passages, so that each query is nearest to its own passage."""
+
+import ast
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from isotrain.config.commands import Generation
+from isotrain.config.recipe import Recipe
+from isotrain.data.cache import Encoded, Example
+from isotrain.data.table import Rows, Table, by_row
+from isotrain.data.values import as_text, is_blank
+from isotrain.data.views import BATCH_ROWS
+from isotrain.engine.evaluation import Evaluation
+from isotrain.errors import InputError
+from isotrain.models.dropout import masks_of_sequences
+from isotrain.models.sentence_encoder import MODULES, SentenceEncoder, stored_max_length
+from isotrain.models.source import Source
+from isotrain.strategies.objective import Coupling, LossOutput
+from isotrain.workloads.recipe import Defaults
+from isotrain.workloads.text.chat.tools import from_cell
+from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
+from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
+from isotrain.workloads.text.tasks.retrieval import in_batch_loss, retrieval_scores
+
+_QUERY_NAMES = ("query", "anchor", "question")
+_POSITIVE_NAMES = ("positive", "pos", "positive_passage")
+_PASSAGE_NAMES = (*_POSITIVE_NAMES, "passage", "document", "context", "answer")
+_NEGATIVE_NAMES = ("negative", "negatives", "neg", "hard_negative", "negative_passage")
+
+
+class Embedding(PredictingTask):
+    name = "embedding"
+    auto_class = "AutoModel"
+    defaults = Defaults(global_batch_size=64, epochs=1, min_steps=30)
+    higher_is_better: ClassVar = {
+        "loss": False,
+        "recall_at_1": True,
+        "mrr": True,
+        "ndcg_at_10": True,
+    }
+    _negatives = 0
+    """The most that a training row has."""
+
+    @classmethod
+    def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
+        if guesser.named:
+            return bool(guesser.named.keys() & {"query", "positive", "negative"})
+        positive = guesser.by_name("positive", _POSITIVE_NAMES)
+        # Texts beside a label are a pair to classify.
+        if (
+            not positive
+            or guesser.kinds[positive] == "category"
+            or guesser.by_name("label", ["label"])
+        ):
+            return False
+        return guesser.by_name("query", _QUERY_NAMES) is not None
+
+    @classmethod
+    def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
+        is_bare = all(n.endswith("Model") and "Head" not in n for n in config.architectures or [])
+        if is_bare and (Path(config.name_or_path) / MODULES).is_file():
+            return True
+        return guesser is not None and is_bare and cls.matches_data(guesser, config)
+
+    @classmethod
+    def supports(cls, config: Any) -> bool:
+        return hasattr(config, "vocab_size") and not config.is_encoder_decoder
+
+    @classmethod
+    def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
+        if not labelled:
+            return _column_to_embed(guesser)
+        negative = guesser.by_name("negative", _NEGATIVE_NAMES)
+        positive = guesser.by_name("positive", _PASSAGE_NAMES)
+        taken = [name for name in (negative, positive) if name]
+        query = guesser.require("query", _QUERY_NAMES, "text", taken)
+        positive = positive or guesser.require("positive", (), "text", [*taken, query])
+        return {"query": query, "positive": positive} | ({"negative": negative} if negative else {})
+
+    @classmethod
+    def usual_max_length(cls, model: Source) -> int:
+        return min(stored_max_length(model) or cls.default_max_length, 8192)
+
+    def configure(self, model: Source, recipe: Recipe | None) -> None:
+        default = self.settings.details.get(
+            "scale", Recipe.model_fields["similarity_scale"].default
+        )
+        scale = recipe.similarity_scale if recipe else default
+        self.settings.details = {"scale": scale, "encoder": SentenceEncoder.of(model).model_dump()}
+
+    @cached_property
+    def _sentence(self) -> SentenceEncoder:
+        return SentenceEncoder(**self.settings.details["encoder"])
+
+    def usual_learning_rate(self) -> float:
+        """A model that embeds well already soon forgets at the rate that suits a new head."""
+        return min(super().usual_learning_rate() * 0.4, 2e-5)
+
+    def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
+        if recipe.global_batch_size == 1 and "negative" not in table.columns:
+            raise InputError(
+                "A query learns from the other passages of its step, and with one row there are "
+                "none. Raise --global-batch-size."
+            )
+        for rows in (
+            table.batches_of(["negative"], BATCH_ROWS) if "negative" in table.columns else ()
+        ):
+            counts = (len(_listed(cell)) for cell in rows.columns["negative"])
+            self._negatives = max(self._negatives, *counts)
+        return [f"Pooling: {self._sentence.pooling}."]
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        # A row's passages are stored end to end, with the positive first.
+        return {"input_ids": "<i4", "passage_input_ids": "<i4", "ends": "<i4"}
+
+    def encoding_key(self, *, training: bool) -> list[Any]:
+        return [*super().encoding_key(training=training), self._sentence.model_dump()]
+
+    def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
+        return self._encode
+
+    def _encode(self, rows: Rows) -> Encoded:
+        encoded, texts = Encoded(), _texts_by_row(rows)
+        places = [place for place, own in zip(rows.places, texts, strict=True) for _ in own]
+        prepared = [
+            self._sentence.prepared(text, "passage" if number else "query")
+            for own in texts
+            for number, text in enumerate(own)
+        ]
+        tokens = self.encode_texts(prepared, places)
+        for own, place in zip(texts, rows.places, strict=True):
+            (query, *passages), lengths = zip(*(next(tokens) for _ in own), strict=True)
+            if not (own[0].strip() and own[1].strip()):
+                encoded.tally.add("skipped for having no query or no positive passage", place)
+            elif max(lengths) <= self.settings.max_length or self.keep_long_row(
+                max(lengths), place, encoded.tally
+            ):
+                joined = [token for passage in passages for token in passage]
+                ends = np.cumsum([*map(len, passages)]).tolist()
+                encoded.add({"input_ids": query, "passage_input_ids": joined, "ends": ends}, 1)
+                encoded.rows_used += 1
+        return encoded
+
+    def collate(self, examples: list[dict[str, Any]]) -> Batch:
+        passages = [_passages(example) for example in examples]
+        keys = np.zeros((len(examples), max(1 + self._negatives, *map(len, passages))), np.int64)
+        for row_keys, own in zip(keys, passages, strict=True):
+            row_keys[: len(own)] = [*map(_key, own)]
+        queries = [[example["input_ids"]] for example in examples]
+        return {
+            "queries": self._side(queries, slots=1, first_part=0),
+            "passages": self._side(passages, slots=keys.shape[1], first_part=1),
+            "keys": torch.from_numpy(keys),
+            "query_keys": torch.tensor([_key(query) for (query,) in queries]),
+        }
+
+    def _side(self, by_row: list[list[Any]], slots: int, first_part: int) -> Batch:
+        """The texts of one forward pass, longest first. Short queries aren't padded to passages."""
+        texts = [(ids, row, slot) for row, own in enumerate(by_row) for slot, ids in enumerate(own)]
+        texts.sort(key=lambda text: -len(text[0]))
+        rows, parts = np.array([text[1:] for text in texts]).T
+        return self.pad_inputs([{"input_ids": text[0]} for text in texts]) | {
+            "sequences": np.stack([rows, parts + first_part]),
+            "slots": torch.from_numpy(rows * slots + parts),
+        }
+
+    def _embed(self, model: Any, batch: Batch, device: torch.device | None = None) -> Tensor:
+        states = logits_of(model, batch, device)
+        return self._sentence.pooled(states, batch["attention_mask"].to(device))
+
+    def loss(self, model: Any, batch: Batch) -> LossOutput:
+        def embed(side: Batch, count: int) -> Tensor:
+            with masks_of_sequences(*side["sequences"]):
+                vectors = self._embed(model, side)
+            return vectors.new_zeros(count, vectors.shape[1]).index_copy(0, side["slots"], vectors)
+
+        keys = batch["keys"]
+        passages = embed(batch["passages"], keys.numel())
+        queries, zero = embed(batch["queries"], len(keys)), passages.new_zeros(())
+        if model.training:
+            passages = passages.unflatten(0, keys.shape)
+            return LossOutput(
+                zero, summaries={"queries": queries, "passages": passages, "keys": keys}
+            )
+        filled = batch["passages"]["slots"]
+        outputs = {"passages": passages[filled], "passage_keys": keys.flatten()[filled]}
+        outputs |= {"queries": queries, "query_keys": batch["query_keys"], "positives": keys[:, 0]}
+        return LossOutput(zero, outputs=outputs)
+
+    @property
+    def coupling(self) -> Coupling:
+        return Coupling(partial(in_batch_loss, self.settings.details["scale"]))
+
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        return retrieval_scores(evaluation.outputs, self.settings.details["scale"])
+
+    def describe_example(self, example: dict[str, Any]) -> str:
+        query, positive, *negatives = (
+            self.tokenizer.decode(ids.tolist())
+            for ids in (example["input_ids"], *_passages(example))
+        )
+        return "".join([f"{query} -> ⟦{positive}⟧", *(f", and not {each}" for each in negatives)])
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        self._sentence.save(folder, self.config.hidden_size, self.settings.max_length)
+
+    @property
+    def output_types(self) -> dict[str, pa.DataType]:
+        return {"embedding": pa.list_(pa.float32())}
+
+    def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
+        ((role, values),) = rows.columns.items()
+        kind = role if role in ("query", "text") else "passage"
+        pairs = zip(values, rows.places, strict=True)
+        texts = [self._sentence.prepared(as_text(v, place, role), kind) for v, place in pairs]
+        return self.inputs_from_texts(texts, rows.places)
+
+    def infer(
+        self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
+    ) -> list[Any]:
+        vectors = self._embed(model, self.pad_inputs(examples), model.device)
+        return [{"embedding": row} for row in vectors.cpu().double().numpy().round(8).tolist()]
+
+
+def _column_to_embed(guesser: ColumnGuesser) -> dict[str, str]:
+    if len(guesser.named) == 1:
+        return guesser.named
+    usual = {"text": TEXT_NAMES, "query": _QUERY_NAMES, "positive": _PASSAGE_NAMES}
+    found = {name: role for role in usual if (name := guesser.by_name(role, usual[role]))}
+    if len(found) > 1:
+        raise InputError(
+            f"Can't tell whether to embed {' or '.join(map(repr, found))}. Name one column: with "
+            "--query-column for queries, or with --positive-column for passages."
+        )
+    return {role: name for name, role in found.items()} or {
+        "text": guesser.require("text", (), "text")
+    }
+
+
+def _texts_by_row(rows: Rows) -> list[list[str]]:
+    """Each row's query, its positive passage, and any negative ones."""
+    texts = []
+    for row, place in zip(by_row(rows.columns), rows.places, strict=True):
+        positives = _listed(row["positive"])
+        if len(positives) > 1:
+            raise InputError(
+                f"{place}: the row has {len(positives)} positive passages. Give each its own row, "
+                "with the same query."
+            )
+        cells = {"query": [row["query"]], "positive": positives or [""]}
+        cells["negative"] = _listed(row.get("negative"))
+        texts.append([as_text(value, place, role) for role in cells for value in cells[role]])
+    return texts
+
+
+def _listed(cell: Any) -> list[Any]:
+    """A cell holds one passage or a list of them, which in a CSV file is written out."""
+    parsed = from_cell(cell)
+    if isinstance(cell, str) and cell.startswith("['") and cell.endswith(("']", '"]')):
+        with suppress(ValueError, SyntaxError):  # As pandas writes it.
+            parsed = ast.literal_eval(cell)
+    texts = isinstance(parsed, list) and all(isinstance(each, str | None) for each in parsed)
+    return [each for each in (parsed if texts else [cell]) if not is_blank(each)]
+
+
+def _passages(example: Mapping[str, Any]) -> list[Any]:
+    return np.split(example["passage_input_ids"], example["ends"][:-1])
+
+
+def _key(ids: Any) -> int:
+    """Equal for copies of a text. It is never 0, which marks an empty slot."""
+    return int.from_bytes(hashlib.blake2b(ids.tobytes(), digest_size=7).digest()) + 1

@@ -1,0 +1,74 @@
+"""Rank passages for queries: the loss of a step, and the scores of an evaluation.
+
+A passage's key is equal for all its copies, and is 0 for a slot that holds none.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+from isotrain.strategies.objective import CoupledLoss
+
+_SCORES_AT_ONCE = 2**24
+_CUTOFF = 10
+
+
+def in_batch_loss(scale: float, rows: Mapping[str, Tensor]) -> CoupledLoss:
+    """The scores are computed in blocks, and again for the gradient, so few exist at once."""
+    passages, keys = rows["passages"].flatten(0, 1), rows["keys"]
+    every_key = keys.flatten()
+
+    def block(queries: Tensor, own: Tensor) -> Tensor:
+        hidden = (every_key == every_key[own, None]) | (every_key == 0)
+        scores = (scale * queries @ passages.T).masked_fill(
+            hidden.scatter(1, own[:, None], False), -torch.inf
+        )
+        return cross_entropy(scores, own, reduction="none")
+
+    own = torch.arange(len(keys), device=keys.device) * keys.shape[1]
+    size = max(1, _SCORES_AT_ONCE // len(passages))
+    blocks = zip(rows["queries"].split(size), own.split(size), strict=True)
+    losses = torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks])
+    return CoupledLoss(losses.mean(), losses.detach())
+
+
+def retrieval_scores(outputs: Mapping[str, Tensor], scale: float) -> dict[str, float]:
+    """Rank every distinct passage for every distinct query, which may have several positives."""
+    passage_keys, passages = _distinct(outputs["passage_keys"], outputs["passages"])
+    query_keys, queries = _distinct(outputs["query_keys"], outputs["queries"])
+    asked = torch.searchsorted(query_keys, outputs["query_keys"])
+    wanted = torch.searchsorted(passage_keys, outputs["positives"].contiguous())
+    top, size = min(_CUTOFF, len(passages)), max(1, _SCORES_AT_ONCE // len(passages))
+    discounts = 1 / torch.arange(2, top + 2).log2()
+    loss, first_ranks, gains = 0.0, [], []
+    for start in range(0, len(queries), size):
+        scores = scale * queries[start : start + size] @ passages.T
+        inside = (start <= asked) & (asked < start + size)
+        pairs = asked[inside] - start, wanted[inside]
+        loss -= float(scores.log_softmax(1)[pairs].sum())
+        relevant = torch.zeros_like(scores, dtype=torch.bool).index_put_(pairs, torch.tensor(True))
+        # A tie counts against the model, or one that maps every text to one vector would be perfect.
+        best = scores.masked_fill(~relevant, -torch.inf).amax(1, keepdim=True)
+        first_ranks.append(1 + (~(scores < best) & ~relevant).sum(1))
+        lowered = torch.where(relevant, scores.nextafter(torch.tensor(-torch.inf)), scores)
+        found = relevant.gather(1, lowered.topk(top).indices)
+        ideal = discounts.cumsum(0)[relevant.sum(1).clamp(max=top) - 1]
+        gains.append((found * discounts).sum(1) / ideal)
+    ranks = torch.cat(first_ranks).double()
+    return {
+        "loss": loss / len(asked),
+        "recall_at_1": float((ranks == 1).double().mean()),
+        "mrr": float((1 / ranks).mean()),
+        "ndcg_at_10": float(torch.cat(gains).mean()),
+        "passages": len(passages),
+    }
+
+
+def _distinct(keys: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """The sorted keys, and the vector of each one's first copy."""
+    distinct, first = np.unique(keys.numpy(), return_index=True)
+    return torch.from_numpy(distinct), vectors[first]
