@@ -1,7 +1,9 @@
 """`isotrain evaluate`: score a trained model on labelled rows."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from isotrain.commands.trained import TrainedModel, open_inference
 from isotrain.config.commands import EvaluateOptions
@@ -9,11 +11,13 @@ from isotrain.data.cache import TokenCache
 from isotrain.engine import evaluation
 from isotrain.engine.feed import Feed, in_windows
 from isotrain.events import Activity, Listener
+from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
 from isotrain.workers.agreement import require_agreement
 from isotrain.workers.base import SharedFolder, Supervision, Worker
-from isotrain.workers.process import kernels_for
+from isotrain.workers.process import free_memory, kernels_for
+from isotrain.workloads.reference import WithReference, compute_reference
 from isotrain.workloads.text.facts import describe_tokens
 from isotrain.workloads.text.inputs import tokenize
 from isotrain.workloads.text.workload import TextExamples, scores, task_loss
@@ -30,7 +34,9 @@ def evaluate(options: EvaluateOptions, emit: Listener) -> dict[str, float]:
             inference.task, inference.roles, launcher, emit, training=False, decimal=options.decimal
         )
         emit(Activity("Evaluating"))
-        job = _EvaluationJob(model, launcher.share(cache.folder))
+        job = _EvaluationJob(
+            model, launcher.share(cache.folder), inference.start_for_workers(model)
+        )
         metrics = launcher.run(job, Supervision(inference.logs, emit))
     return {"rows": cache.summary.rows_used} | metrics
 
@@ -39,6 +45,8 @@ def evaluate(options: EvaluateOptions, emit: Listener) -> dict[str, float]:
 class _EvaluationJob:
     model: TrainedModel
     cache: SharedFolder
+    start: TrainedModel | None
+    """The model that training started from, if the scores need it. It runs first, and is freed."""
 
     def __call__(self, worker: Worker) -> dict[str, float]:
         def show_progress(done: int) -> None:
@@ -50,8 +58,16 @@ class _EvaluationJob:
         examples = TextExamples(task, TokenCache(self.cache.local_path()), "eval_data")
         feed = Feed(examples, in_windows(examples), 0, self.model.budget, device)
         with out_of_memory_explained(INFERENCE_ADVICE), kernels_for(self.model.precision):
-            model = self.model.load(device, fast=True)
-            forward = partial(task_loss, task, model)
+            if self.start is not None:
+                emit = worker.emit if worker.rank == 0 else lambda event: None
+                values = compute_reference(_loaded(self.start, worker), feed, emit)
+                feed = replace(feed, examples=WithReference(examples, values))
+                free_memory(device)
+            forward = _loaded(self.model, worker)
             result = evaluation.evaluate(forward, feed, on_progress=show_progress, splits=True)
         assert result is not None
         return scores(task, result)
+
+
+def _loaded(model: TrainedModel, worker: Worker) -> Callable[[Any, PassInfo], LossOutput]:
+    return partial(task_loss, model.task, model.load(worker.device, fast=True))

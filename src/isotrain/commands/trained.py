@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from isotrain.workloads.text.finding import ModelFinder
 from isotrain.workloads.text.inputs import with_roles
 from isotrain.workloads.text.plain_text import inference_purpose
 from isotrain.workloads.text.rows import open_inference_rows
+from isotrain.workloads.text.starting_model import StartingModel, starting_model_of
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import read_settings, task_of_model
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
@@ -46,11 +47,16 @@ class TrainedModel:
     weights: SharedFolder
     precision: str
     budget: Budget
+    start: StartingModel | None = None
+    """If given, `weights` are the files of the model that training started from."""
 
     def load(self, device: torch.device, *, fast: bool) -> Any:
         """With `fast`, the model takes its fast path, if that agrees with its own code."""
         folder, dtype = self.weights.local_path(), _dtype(self.precision)
-        model = ready_for_inference(self.task.architecture, folder, device, dtype)
+        if self.start is None:
+            model = ready_for_inference(self.task.architecture, folder, device, dtype)
+        else:
+            model = self.start.load(self.task, folder, device, dtype)
         if fast:
             speed_up(model)
             Examiner(self.task, model, device, self.precision).check_fast_path()
@@ -67,6 +73,8 @@ class Inference:
     launcher: Launcher
     """The caller must enter it before use."""
     logs: Path
+    start: tuple[StartingModel, Source] | None
+    """What training started from, if the task's scores need it."""
 
     def model_for_workers(self, *, generates: bool = False) -> TrainedModel:
         hardware = self.launcher.hardware()
@@ -80,6 +88,13 @@ class Inference:
         weights = self.launcher.share(self.source.folder, needed_files)
         return TrainedModel(self.task, weights, precision, Budget(tokens))
 
+    def start_for_workers(self, trained: TrainedModel) -> TrainedModel | None:
+        if self.start is None:
+            return None
+        start, source = self.start
+        weights = self.launcher.share(source.folder, needed_files)
+        return replace(trained, weights=weights, start=start)
+
 
 @contextmanager
 def open_inference(
@@ -91,7 +106,8 @@ def open_inference(
         cleanup.enter_context(library_logs.captured()).write_to(logs)
         with launcher.preparing():
             emit(Activity(f"Fetching {options.model}"))
-            source = ModelFinder(cleanup, emit)(options.model, weights=True, option="The model")
+            find = ModelFinder(cleanup, emit)
+            source = find(options.model, weights=True, option="The model")
             saved, named = read_settings(source.folder), options.named_columns()
             trained_on = saved.columns if saved and options.task in (None, saved.task) else {}
 
@@ -106,7 +122,11 @@ def open_inference(
             task.settings.columns = roles.sources
             if labelled:
                 name_unused(selection, roles.sources, emit)
-        yield Inference(options, source, task, selection.rows, roles, launcher, logs)
+            start = None
+            if labelled and task.needs_reference:
+                first = starting_model_of(task, source)
+                start = first, first.find(find)
+        yield Inference(options, source, task, selection.rows, roles, launcher, logs, start)
 
 
 def _dtype(precision: str) -> torch.dtype:

@@ -25,9 +25,9 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("form", PAIRS)
-def test_pairs_are_refused_and_the_advice_learns_the_better_answer(prepare, form):
-    with pytest.raises(InputError, match="is preference data") as error:
-        prepare([PAIRS[form]])
+def test_other_tasks_refuse_pairs_and_their_advice_learns_the_better_answer(prepare, form):
+    with pytest.raises(InputError, match=r"is preference data.* give --task dpo") as error:
+        prepare([PAIRS[form]], None, task="causal-lm")
     assert prepare([PAIRS[form]], **advice(error)).shown == GOOD
 
 
@@ -43,8 +43,8 @@ def test_pairs_of_whole_texts_can_be_learnt_as_text(prepare):
     data = [data[0] | {"source": "tests"}]
     with pytest.raises(InputError, match=r"which column .* is the prompt"):
         prepare(data, None, completion_column="chosen")
-    with pytest.raises(InputError, match="is preference data") as error:
-        prepare(data, None)
+    with pytest.raises(InputError, match=r"is the prompt.* better answers alone") as error:
+        prepare(data, None, ignore_columns=["source"])
     assert prepare(data, None, **advice(error)).shown == ["H⟦uman: 2+2? Assistant: 4<end>⟧"]
 
 

@@ -48,7 +48,7 @@ def read_chat(
     left_out = []
     if _is_request(row["prompt"]):
         row = row | {"prompt": row["prompt"]["messages"], "tools": row["prompt"].get("tools")}
-    cells = [_listed(row.get(role)) for role in ("prompt", "completion")]
+    cells = [listed(row.get(role)) for role in ("prompt", "completion")]
     # A user's turn with a place for calls shows that the row once went through such a format.
     padded |= any(
         isinstance(item, dict) and item.get("role") == "user" and "tool_calls" in item
@@ -101,12 +101,12 @@ def read_chat(
 
 def is_whole_chat(cell: Any) -> bool:
     """Whether a cell holds both a request and, as its last turn, the answer."""
-    items = _listed(cell) or []
+    items = listed(cell) or []
     return len(items) > 1 and role_of(items[0]) is not None and role_of(items[-1]) == "assistant"
 
 
 def is_chat(cell: Any) -> bool:
-    return any(map(is_turn, _listed(cell) or []))
+    return any(map(is_turn, listed(cell) or []))
 
 
 def _is_request(cell: Any) -> bool:
@@ -118,7 +118,7 @@ def _turn(role: str, content: str) -> Turn:
     return Turn({"role": role, "content": content})
 
 
-def _listed(cell: Any) -> list[Any] | None:
+def listed(cell: Any) -> list[Any] | None:
     """Return a cell's turns, or None if it holds text."""
     if isinstance(cell, str):
         # In a CSV file, a list of messages is JSON in a cell. Any other JSON is the user's text.
@@ -152,7 +152,7 @@ def _history(value: Any, place: str) -> list[Turn]:
     if is_blank(value):
         return []
     if is_chat(value):
-        return _turns(_listed(value), place, padded=False)
+        return _turns(listed(value), place, padded=False)
     value = from_cell(value)
     if not isinstance(value, list) or not all(isinstance(t, list) and len(t) == 2 for t in value):
         raise InputError(f"{place}: history must be a list of [request, answer] pairs.")

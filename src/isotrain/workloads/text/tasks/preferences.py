@@ -1,4 +1,4 @@
-"""Recognise preference data, which has bad answers beside good ones, and no task of its own."""
+"""Recognise preference data, which has bad answers beside good ones."""
 
 import re
 import shlex
@@ -24,26 +24,43 @@ _VERDICTS = {
     **dict.fromkeys(("bad", "undesirable", "rejected", "incorrect", "thumbsdown", "-1"), False),
 }
 _PROMPT = re.compile("^(prompt|instruction|question|query|problem|input|messages|conversations?)$")
-_ROLES = ("text", "label", "completion")
+_ROLES = ("text", "label", "completion", "positive", "target")
+
+
+def offers_pairs(guesser: ColumnGuesser, task: str | None = None) -> bool:
+    """Whether a table has worse answers, and the user hasn't said to take something else."""
+    good, bad = find_pair(guesser)
+    if bad is None:
+        return False
+    if guesser.named.keys() & {"chosen", "rejected"}:
+        return True
+    asked = guesser.remembered | guesser.named
+    if any(asked.get(role) in guesser.table.columns for role in _ROLES):
+        return False
+    others = [name for name in guesser.table.columns if name not in (good, bad)]
+    whole = [name for name in others if holds_whole_chats(guesser, name)]
+    if asked.get("prompt", "") in (good, bad, *whole):
+        return False
+    # Without a column of chosen answers, the better answer has one of sft's usual names.
+    return not (task == "sft" and (whole or good is None))
 
 
 def refuse_pairs(guesser: ColumnGuesser, task: str | None) -> None:
-    """Refuse a table of better and worse answers, unless the user said what to take from it."""
+    """Refuse pairs for a task that would ignore the worse answers without being told to."""
+    if task not in (None, "dpo") and offers_pairs(guesser, task):
+        raise InputError(
+            f"{guesser.table.name} is preference data: the column {find_pair(guesser)[1]!r} holds "
+            f"answers to avoid, and {task} doesn't learn from those. To learn from both answers, "
+            f"give --task dpo. {better_answers_advice(guesser)}"
+        )
+
+
+def better_answers_advice(guesser: ColumnGuesser) -> str:
     good, bad = find_pair(guesser)
-    if bad is None:
-        return
-    asked = guesser.remembered | guesser.named
-    if any(asked.get(role) in guesser.table.columns for role in _ROLES):
-        return
     others = [name for name in guesser.table.columns if name not in (good, bad)]
-    whole = [name for name in others if _holds_whole_chats(guesser, name)]
-    if asked.get("prompt", "") in (good, bad, *whole) or (task == "sft" and whole):
-        return
-    if good is None and task == "sft":  # The better answer has one of the usual names.
-        return
     if good is None:
         advice = "--task sft"
-    elif _holds_whole_chats(guesser, good):
+    elif holds_whole_chats(guesser, good):
         advice = f"--task sft --prompt-column {shlex.quote(good)}"
     elif any(
         _PROMPT.search(name_key(name)) or guesser.kinds[name] == "messages" for name in others
@@ -51,11 +68,7 @@ def refuse_pairs(guesser: ColumnGuesser, task: str | None) -> None:
         advice = f"--task sft --completion-column {shlex.quote(good)}"
     else:
         advice = f"--task causal-lm --text-column {shlex.quote(good)}"
-    raise InputError(
-        f"{guesser.table.name} is preference data: the column {bad!r} holds answers to avoid, and "
-        f"isotrain has no task that learns from those. To train a language model on the better "
-        f"answers alone, give {advice}."
-    )
+    return f"To train a language model on the better answers alone, give {advice}."
 
 
 def verdict_column(guesser: ColumnGuesser) -> str | None:
@@ -86,9 +99,9 @@ def refuse_bad_answers(table: Table, column: str, reading: Reading) -> None:
             if not read_verdict(value, place):
                 raise InputError(
                     f"{place}: {column!r} marks this answer as bad, so this is preference data. "
-                    "isotrain has no task that learns from bad answers. To train on the good ones "
-                    f"alone, give --task sft. If {column!r} means something else, give "
-                    f"{ignoring(reading, [column])}."
+                    "To learn from bad answers, dpo needs each beside a good one, in the columns "
+                    "'chosen' and 'rejected'. To train on the good ones alone, give --task sft. "
+                    f"If {column!r} means something else, give {ignoring(reading, [column])}."
                 )
 
 
@@ -100,6 +113,12 @@ def find_pair(guesser: ColumnGuesser) -> tuple[str | None, str | None]:
         named = (name for name in guesser.table.columns if re.fullmatch(pattern, name_key(name)))
         return next((name for name in named if _holds_answers(guesser, name)), None)
 
+    good, bad = (guesser.by_name(role, ()) for role in ("chosen", "rejected"))
+    if good or bad:  # The user named them, or training read them.
+        return (
+            good or find(f"{_CHOSEN}|{_BETTER}", f"{_ANSWER}?"),
+            bad or find(f"{_REJECTED}|{_WORSE}", f"{_ANSWER}?"),
+        )
     if (good := find(_CHOSEN, f"{_ANSWER}?")) and (bad := find(_REJECTED, f"{_ANSWER}?")):
         return good, bad
     # "good" and "bad" alone may be anything, so they need a word such as "response" too.
@@ -114,5 +133,5 @@ def _holds_answers(guesser: ColumnGuesser, column: str) -> bool:
     return not all(read_switch(v) is not None or str(v).lower() in ("yes", "no") for v in values)
 
 
-def _holds_whole_chats(guesser: ColumnGuesser, column: str) -> bool:
+def holds_whole_chats(guesser: ColumnGuesser, column: str) -> bool:
     return bool(values := guesser.samples[column]) and all(map(is_whole_chat, values))

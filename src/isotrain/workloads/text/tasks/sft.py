@@ -111,7 +111,7 @@ class SupervisedFineTuning(GenerativeTask):
                 targets = sum(example.learnt[1:limit])
                 encoded.add({"input_ids": example.ids[:limit].tolist(), "labels": labels}, targets)
             encoded.rows_used += 1
-            _count(tally, [*chat.left_out, *left_out], chat.place)
+            count_phrases(tally, [*chat.left_out, *left_out], chat.place)
 
     def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
         for row, place in zip(by_row(rows.columns), rows.places, strict=True):
@@ -123,10 +123,12 @@ class SupervisedFineTuning(GenerativeTask):
                 raise InputError(f"{place}: there is no message to answer. Add one.")
             ids = self._template.prompt_ids(chat)
             if tally is not None:
-                _count(tally, [*chat.left_out, *left_out_of_prompt(self._template, chat)], place)
+                count_phrases(
+                    tally, [*chat.left_out, *left_out_of_prompt(self._template, chat)], place
+                )
             yield ids
 
 
-def _count(tally: Tally, phrases: Iterable[str], place: str) -> None:
+def count_phrases(tally: Tally, phrases: Iterable[str], place: str) -> None:
     for phrase in dict.fromkeys(phrases):
         tally.add(phrase, place)
