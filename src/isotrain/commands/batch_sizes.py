@@ -8,6 +8,7 @@ from typing import Any
 
 from isotrain.models.building import Architecture
 from isotrain.workers.machine import Hardware
+from isotrain.workloads.text.images import costs
 
 # By device type, and then for one forward pass or for generating text.
 CHUNK_ROWS = {"cpu": {False: 512, True: 32}, "cuda": {False: 8192, True: 512}}
@@ -17,6 +18,8 @@ _FEWEST_TOKENS = 640
 _CPU_BATCH_BYTES = 2**30
 # The values that one token holds at once inside a layer, as a multiple of the model's width.
 _LAYER_VALUES = 24
+# The same for an image model, whose first layers may have 256 channels for every 4 x 4 pixels.
+_PIXEL_BLOCK_VALUES = 2**17
 # A logit in the model's type, its copy in fp32, and its log-probability.
 _LOGIT_BYTES = 12
 
@@ -31,7 +34,9 @@ def batch_tokens(
         room = (hardware.memory_bytes - weights * value_bytes) // 2
     config = architecture.config.get_text_config()
     token_bytes = _LAYER_VALUES * getattr(config, "hidden_size", 1024) * value_bytes
-    if generates:
+    if architecture.auto_class == costs.AUTO_CLASS:
+        token_bytes = _PIXEL_BLOCK_VALUES * value_bytes
+    elif generates:
         layers = config.per_layer_config if hasattr(config, "num_hidden_layers") else []
         token_bytes += sum(map(_cached_values, layers)) * value_bytes
     elif architecture.auto_class.endswith("LM"):

@@ -14,6 +14,7 @@ from isotrain.system import library_logs
 from isotrain.workers.in_process import InProcessLauncher
 from isotrain.workloads.recipe import describe_plan
 from isotrain.workloads.text.preparation import TextPreparation
+from isotrain.workloads.text.tasks.base import Task
 
 _MOST_LABELS = 20
 _LONGEST_EXAMPLE = 3000
@@ -36,9 +37,9 @@ def dry_run(options: TrainOptions, emit: Listener) -> str:
         train, held_out = preparation.train_cache, preparation.eval_cache
         example = inputs.task.describe_example(train.read(np.arange(1))[0])
 
-    lines = [*notices, "", *_describe_cache("Training", train)]
+    lines = [*notices, "", *_describe_cache("Training", inputs.task, train)]
     if held_out:
-        lines += _describe_cache("Evaluation", held_out)
+        lines += _describe_cache("Evaluation", inputs.task, held_out)
         shared = copied(held_out.input_hashes, train.input_hashes).sum()
         lines.append(f"Overlap: {shared:,} evaluation rows have the same input as a training row.")
     lines.append(f"Plan: {describe_plan(preparation.describe_data(), record)}")
@@ -49,8 +50,8 @@ def dry_run(options: TrainOptions, emit: Listener) -> str:
     return "\n".join([*lines, "", "The first example, with what is learnt in ⟦ ⟧:", example])
 
 
-def _describe_cache(title: str, cache: TokenCache) -> list[str]:
-    lengths = cache.lengths(np.arange(len(cache)))
+def _describe_cache(title: str, task: Task, cache: TokenCache) -> list[str]:
+    lengths = task.lengths(cache, np.arange(len(cache)))
     shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
     untouched = "" if cache.summary.tally.counts else " Nothing is truncated or skipped."
     return [

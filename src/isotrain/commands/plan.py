@@ -34,6 +34,7 @@ from isotrain.workloads.text.forecast import (
     Machine,
     Steps,
 )
+from isotrain.workloads.text.images.costs import classifies_images
 from isotrain.workloads.text.inputs import open_inputs, tokenize
 from isotrain.workloads.text.plain_text import training_purpose
 from isotrain.workloads.text.rows import open_training_rows
@@ -55,7 +56,7 @@ def plan(options: PlanOptions, emit: Listener) -> PlanResult:
     with library_logs.captured(), generators_restored(), ExitStack() as cleanup:
         find = partial(_without_weights, ModelFinder(cleanup, without_notices, downloads=False))
         model = find(options.model, options.revision, option="--model")
-        if options.train_data is not None and (options.tokenizer or _has_tokenizer(model)):
+        if options.train_data is not None and (options.tokenizer or _can_encode(model)):
             architecture, steps = _from_data(options, find, without_notices)
         else:
             architecture, steps, assumed = _assumed(options, model, find, without_notices)
@@ -121,7 +122,9 @@ def _without_weights(
     return find(name, revision, weights=False, option=option)
 
 
-def _has_tokenizer(model: Source) -> bool:
+def _can_encode(model: Source) -> bool:
+    if classifies_images(load_config(model)):
+        return True
     try:
         load_tokenizer(model)
     except InputError:
@@ -141,10 +144,11 @@ def _from_data(
     batch_size, _, total = count_steps(options, len(cache), task.defaults)
     order = RowOrder(len(cache), batch_size, options.seed)
     numbers = range(1, min(total, order.steps_per_epoch, _STEPS_SAMPLED) + 1)
-    samples = [cache.lengths(order.rows_of(step)) for step in numbers]
+    samples = [task.lengths(cache, order.rows_of(step)) for step in numbers]
     samples = nlargest(_STEPS_KEPT, samples, key=np.sum) + nlargest(1, samples, key=np.max)
     if total >= order.steps_per_epoch > _STEPS_SAMPLED:  # The longest row is in some later step.
-        samples.append(np.append(samples[0][1:], cache.lengths(np.arange(len(cache))).max()))
+        longest = task.lengths(cache, np.arange(len(cache))).max()
+        samples.append(np.append(samples[0][1:], longest))
     return Architecture(task.auto_class, task.config), Steps(samples, total, order.steps_per_epoch)
 
 
@@ -161,9 +165,11 @@ def _assumed(
     options.check_task(kind.name)
     steps = full_steps(kind, options, config, model)
     rows = steps.samples[0]
-    assumed = (
-        f"{lack}, so this is for {kind.name} with {len(rows):,} rows of {rows[0]:,} tokens in a "
-        "step. --task, --global-batch-size and --max-length change that."
+    assumed = f"{lack}, so this is for {kind.name} with {len(rows):,} " + (
+        f"rows of {rows[0]:,} tokens in a step. --task, --global-batch-size and --max-length "
+        "change that."
+        if kind.reads_text
+        else "images in a step. --global-batch-size changes that."
     )
     return architecture_for(kind, options, config), steps, assumed
 

@@ -21,7 +21,7 @@ from isotrain.errors import RunError
 from isotrain.system.scratch import cache_root
 
 Indices = NDArray[np.int64]
-Example = dict[str, Sequence[int] | Sequence[float]]
+Example = dict[str, Sequence[int] | Sequence[float] | NDArray[Any]]
 """One tokenised example. Columns named "*input_ids" hold tokens, and count towards its length.
 
 A column whose name starts with "_" has no effect on training, and is not part of the content hash.
@@ -184,6 +184,12 @@ def _token_columns(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.endswith("input_ids")]
 
 
+def _joined(rows: list[Any], dtype: str) -> NDArray[Any]:
+    if rows and isinstance(rows[0], np.ndarray):  # Pixels are too many to visit one at a time.
+        return np.concatenate(rows).astype(dtype, copy=False)
+    return np.fromiter(chain.from_iterable(rows), dtype)
+
+
 def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded], source: str) -> None:
     names = ["weights", *(f"{name}.{kind}" for name in dtypes for kind in ("values", "offsets"))]
     names.append(_INPUTS)
@@ -203,7 +209,7 @@ def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded], sou
         for batch in batches:
             for name, dtype in dtypes.items():
                 rows = [example[name] for example in batch.examples]
-                values = np.fromiter(chain.from_iterable(rows), dtype)
+                values = _joined(rows, dtype)
                 append(f"{name}.values", values)
                 append(f"{name}.offsets", totals[name] + np.cumsum([*map(len, rows)], dtype="<i8"))
                 totals[name] += len(values)

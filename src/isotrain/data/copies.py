@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from isotrain.data.pictures import Picture
 from isotrain.data.table import Rows, by_row
 from isotrain.data.values import is_blank
 
@@ -13,7 +14,7 @@ Hashes = NDArray[np.uint64]
 
 BLANK = 0
 """The hash of a row without input, which is a copy of no other row."""
-_TARGET_ROLES = ("label", "completion", "verdict")
+_TARGET_ROLES = ("label", "completion", "verdict", "chosen", "rejected")
 _ANSWERING_ROLES = ("assistant", "gpt", "model", "bot")
 
 
@@ -50,6 +51,8 @@ def _hash(row: dict[str, Any]) -> int:
 def _plain(value: Any) -> str:
     if isinstance(value, str):
         return value.strip().casefold()
+    if isinstance(value, Picture):
+        return value.digest
     if isinstance(value, dict):
         # Blank fields are left out, because one file may lack a field that another leaves empty.
         fields = ((key, _plain(value[key])) for key in sorted(value, key=str))

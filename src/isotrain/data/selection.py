@@ -12,7 +12,7 @@ from isotrain.data.readers.splits import HELD_OUT, MissingSplitError
 from isotrain.data.sources import open_table
 from isotrain.data.split_column import SplitColumn, find_split_column, kind_of
 from isotrain.data.table import Table
-from isotrain.data.views import Roles, Subset
+from isotrain.data.views import Renamed, Subset
 from isotrain.errors import InputError, counted, did_you_mean
 
 
@@ -35,7 +35,7 @@ class Selection:
         """The selected rows, with the columns that a task may choose from."""
         hidden = {*self.ignored, *self.marking}
         kept = {name: name for name in self.rows.columns if name not in hidden}
-        return Roles(self.rows, kept) if hidden else self.rows
+        return Renamed(self.rows, kept) if hidden else self.rows
 
 
 def select(

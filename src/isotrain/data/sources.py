@@ -18,7 +18,8 @@ from isotrain.data.readers import hub, objects, splits
 from isotrain.data.readers.base import DataFile
 from isotrain.data.readers.files import open_files
 from isotrain.data.readers.folders import FileChoice
-from isotrain.data.readers.formats import format_of
+from isotrain.data.readers.formats import format_of, is_image_name
+from isotrain.data.readers.image_files import ImageChoice, ImageFiles, images_are_the_data
 from isotrain.data.readers.purpose import Purpose
 from isotrain.data.storage import kind_of, list_files
 from isotrain.data.table import Table
@@ -111,19 +112,27 @@ def _open_all(
     files: list[DataFile] = []
     labels: dict[str, str] = {}
     notes: list[str] = []
+    chosen: FileChoice | ImageChoice
     for location in locations:
         with _storage_errors(location):
             found, kind = _find_files(location)
         if kind == "file":
             splits.refuse_split(split, location, purpose)
             files += found.values()
+            continue
+        if reading.data_format in (None, "class-folders") and images_are_the_data(found, purpose):
+            chosen = ImageChoice(found, location, split, purpose, pattern=kind is None)
         else:
             chosen = FileChoice(found, location, reading, split, purpose, pattern=kind is None)
-            files += chosen.files
-            labels |= chosen.labels
-            notes += chosen.notes
+        files += chosen.files
+        labels |= chosen.labels
+        notes += chosen.notes
     name = name or (locations[0] if len(locations) == 1 else f"{locations[0]} and the other files")
-    table = open_files(files, labels, name, reading, expected, purpose)
+    table: Table
+    if all(is_image_name(file.path) for file in files):
+        table = ImageFiles(files, labels, name)
+    else:
+        table = open_files(files, labels, name, reading, expected, purpose)
     table.notes = notes + table.notes
     return table
 

@@ -41,6 +41,8 @@ class Table(ABC):
     """Sentences that tell the user what the reader guessed or skipped."""
     arrow_types: Mapping[str, Any] = MappingProxyType({})
     """The `pyarrow.DataType` of each column whose type the source declares."""
+    most_rows: int | None = None
+    """For rows as large as images, how many to send to another process at once."""
 
     @abstractmethod
     def batches(self, size: int) -> Iterator[Rows]:

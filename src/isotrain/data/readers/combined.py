@@ -63,6 +63,11 @@ class CombinedTable(Table):
     def fingerprint(self) -> str:
         return hashlib.sha256("".join(p.fingerprint() for p in self._parts).encode()).hexdigest()
 
+    def part_at(self, place: str) -> FileTable:
+        """The file that a row came from, which its place starts with."""
+        named = (part for part in self._parts if place.startswith(part.name))
+        return max(named, key=lambda part: len(part.name))
+
     def _aligned(self, wanted: Collection[str], size: int) -> Iterator[Rows]:
         for part, names in zip(self._parts, self._names, strict=True):
             for rows in part.batches_of([names[c] for c in wanted if c in names], size):

@@ -56,7 +56,8 @@ def open_files(
             _open_file(file, guesses.get(file.name), reading, expected, purpose) for file in files
         ]
         texts = [part for part in parts if isinstance(part, TextTable)]
-        if len(texts) == len(parts) and purpose.needs_labels():
+        unlabelled = len(texts) == len(parts) and purpose.needs_labels()
+        if unlabelled and (reading.delimiter or not purpose.text_will_do()):
             raise _no_labels(name, reading, len(files))
         if purpose.has_options and not reading.text_unit and purpose.split_option != "--eval-split":
             notes += describe_unit(texts, name, purpose)

@@ -61,6 +61,17 @@ def name_files(paths: Iterable[str], others: Iterable[str]) -> str:
     )
 
 
+def note_on_split(
+    name: str, split: str | None, read: Collection[str], others: Collection[str], purpose: Purpose
+) -> str:
+    advice = f"; to read every split, give {purpose.split_option} all"
+    advises = purpose.has_options and purpose.split_option != "--eval-split"
+    return (
+        f"{name}: read the {split} split ({name_files(read, others)}), and not "
+        f"{name_files(others, read)}{advice * advises}."
+    )
+
+
 class FileChoice:
     """The files to read, among those in a folder or those that a pattern matches."""
 
@@ -99,12 +110,7 @@ class FileChoice:
             names = name_files(skipped, candidates)
             self.notes.append(f"{name}: skipped {counted(len(skipped), 'file')}: {names}.")
         if others := set(candidates) - set(paths):
-            advice = f"; to read every split, give {purpose.split_option} all"
-            advises = purpose.has_options and purpose.split_option != "--eval-split"
-            self.notes.append(
-                f"{name}: read the {split} split ({name_files(paths, others)}), and not "
-                f"{name_files(others, paths)}{advice * advises}."
-            )
+            self.notes.append(note_on_split(name, split, paths, others, purpose))
         self._note_doubts(paths)
 
     def _candidates(self, paths: list[str]) -> list[str]:
@@ -131,7 +137,7 @@ class FileChoice:
                 "Remove --data-format, or give the folder that holds one folder for each class."
             )
         tables = [path for path in paths if is_table_name(path)]
-        if self._reading.data_format or len(texts) <= 4 * len(tables) or _has_train(tables):
+        if self._reading.data_format or len(texts) <= 4 * len(tables) or has_train(tables):
             return {}
         classes = find_classes(texts)
         known = not set(classes.values()).isdisjoint(self._purpose.classes)
@@ -151,13 +157,13 @@ class FileChoice:
         if self._purpose.needs_labels():
             plain = [path for path in texts if not self._is_structured(path, needs_labels=True)]
             kept = in_natural_order(set(paths) - set(plain))
-            if kept and not _has_train(kept):
-                divided = _has_train(plain) and len(marks.intersection(plain)) > 1
+            if kept and not has_train(kept):
+                divided = has_train(plain) and len(marks.intersection(plain)) > 1
                 if divided or (not tables and self._outweigh(plain, kept)):
                     raise self._which_is_data(plain, kept)
             return kept or paths
-        texts_split = _has_train(texts) and not marked_by_chance(find_marks(paths), paths)
-        if texts_split and not _has_train(tables):
+        texts_split = has_train(texts) and not marked_by_chance(find_marks(paths), paths)
+        if texts_split and not has_train(tables):
             return [path for path in paths if path in marks or not is_table_name(path)]
         outnumber = not self._pattern and len(tables) * 2 >= len(paths)
         if outnumber or marks.intersection(tables):
@@ -214,7 +220,7 @@ def _with_vague(paths: list[str], purpose: Purpose) -> list[str]:
     vague = [path for path in paths if not format_of(path) and _is_vague(path)]
     if vague and (
         not known
-        or (_has_train(vague) and not _has_train(known))
+        or (has_train(vague) and not has_train(known))
         or (not any(map(is_table_name, known)) and purpose.needs_labels())
         or (len(vague) > 4 * len(known) and not purpose.running_text())
     ):
@@ -249,7 +255,7 @@ def _clear_marks(paths: list[str]) -> set[str]:
     return set() if marked_by_chance(marks, paths) else {p for p in marks if marks[p].clear}
 
 
-def _has_train(paths: Collection[str]) -> bool:
+def has_train(paths: Collection[str]) -> bool:
     return any(
         mark.split == "train" and (mark.clear or (mark.at_edge and not format_of(path)))
         for path, mark in find_marks(paths).items()

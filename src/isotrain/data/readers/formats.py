@@ -18,6 +18,15 @@ FORMATS = {
     "fasttext": ("fasttext.FastTextTable", []),
 }
 _FORMAT_OF = {suffix: name for name, (_, suffixes) in FORMATS.items() for suffix in suffixes}
+# HEIC cannot be decoded. It is listed so that a phone's photographs are reported, not overlooked.
+_IMAGE_EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".heic", ".heif"),
+)
+
+
+def is_image_name(path: str) -> bool:
+    return path.lower().endswith(_IMAGE_EXTENSIONS)
 
 
 def format_of(path: str) -> str | None:

@@ -5,6 +5,8 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from PIL.Image import Image
+
 from isotrain.data.readers.base import check_column_count, check_nesting
 from isotrain.data.readers.combined import resized
 from isotrain.data.table import Rows, Table
@@ -46,9 +48,11 @@ class ObjectTable(Table):
 
 
 class ListTable(ObjectTable):
-    """A list of strings, or a list of dicts with one dict per row."""
+    """A list of strings or of PIL images, or a list of dicts with one dict per row."""
 
     def __init__(self, items: Sequence[Any]) -> None:
+        if items and isinstance(items[0], Image):
+            items = [{"image": item} for item in items]
         self.name, self.notes, self._items = "the list", [], items
         self._texts = not (items and isinstance(items[0], Mapping))
         keys: dict[Any, Any] = {"text": None} if self._texts else {}

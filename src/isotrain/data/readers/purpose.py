@@ -10,6 +10,10 @@ class Purpose:
 
     running_text: Callable[[], bool] = lambda: True
     """Whether the task learns from plain text. It is a function because it may fetch the model."""
+    text_will_do: Callable[[], bool] = lambda: False
+    """Whether a run that looks for labels first can learn from plain text if it finds none."""
+    images: Callable[[], bool] = lambda: False
+    """Whether the model reads images, so that they are the data in a folder with other files."""
     predicting: bool = False
     classes: Collection[str] = ()
     """The labels of the model that predicts."""

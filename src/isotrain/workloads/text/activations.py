@@ -12,11 +12,22 @@ from torch import nn
 
 from isotrain.models.fast.families import FAMILIES
 from isotrain.models.fast.norms import PLAIN_NORMS
+from isotrain.workloads.text.images.costs import (
+    classifies_images,
+    is_plain_transformer,
+    traced_token_bytes,
+    vision_config,
+)
 
 _LAYER = re.compile(r".*?\.\d+\.")
 _GATED = re.compile(r"\.(gate_proj|gate_up_proj|w3|wi_1|Wi)\b")
 _INNER_SIZES = ("intermediate_size", "n_inner", "hidden_dim", "ffn_dim", "d_ff", "encoder_ffn_dim")
-_ATTENTION_RATES = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
+_ATTENTION_RATES = (
+    "attention_dropout",
+    "attention_probs_dropout_prob",
+    "attn_pdrop",
+    "dropout_rate",
+)
 _SPELT_OUT = ("NewGELUActivation", "FastGELUActivation")
 """transformers computes these in several operations, and each keeps its input."""
 _FP32 = 4
@@ -48,8 +59,12 @@ def activation_bytes_per_token(
     `packed` says that the model runs on the fast path, where the full logits never exist.
     """
     stock: Any = model
+    if classifies_images(stock.config) and not is_plain_transformer(stock.config):
+        return traced_token_bytes(stock.config)
     config = _layer_config(stock.config)
     layers = _first(config, "num_hidden_layers", "num_layers") or 1
+    if config.is_encoder_decoder:  # A token passes through only one of the two stacks.
+        layers = max(layers, _first(config, "num_decoder_layers", "decoder_layers"))
     layer, width = _describe(model, config, layers), 2 if precision == "bf16" else _FP32
     fused = packed and any(type(each).__name__ in PLAIN_NORMS for each in model.modules())
     kept = _kept_bytes(layer, width, _trains_layers(model), fused)
@@ -87,7 +102,7 @@ def rough_weight_count(config: Any) -> int:
 
 def _layer_config(config: Any) -> Any:
     """Where layers differ, as Gemma 4's do, the first stands for all. Only it can be asked."""
-    config = config.get_text_config()
+    config = vision_config(config) if classifies_images(config) else config.get_text_config()
     return config.per_layer_config[0] if config.is_heterogeneous else config
 
 
@@ -144,6 +159,8 @@ def _describe(model: nn.Module, config: Any, layers: int) -> _Layer:
         if type(module).__name__.endswith("RMSNorm") and _LAYER.match(name):
             by_head = {"q_norm": heads * head_size, "k_norm": key_heads * head_size}
             rms_norms += by_head.get(name.rpartition(".")[2], hidden)
+    if config.model_type.endswith("t5"):  # Its "layer norms" are RMS norms.
+        rms_norms = 3 * hidden * layers
     return _Layer(
         hidden=hidden,
         heads=heads,

@@ -11,6 +11,8 @@ from isotrain.errors import InputError
 from isotrain.models.building import Architecture
 from isotrain.models.source import Source, fetch, load_tokenizer
 from isotrain.workloads.text.forecast import Steps
+from isotrain.workloads.text.images.costs import image_tokens
+from isotrain.workloads.text.images.framing import load_framer
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import fit_to_tokenizer, max_length_of, task_class
 
@@ -41,7 +43,10 @@ def architecture_for(kind: type[Task], options: TrainOptions, config: Any) -> Ar
 
 def full_steps(kind: type[Task], options: TrainOptions, config: Any, model: Source) -> Steps:
     """Steps in which every row is as long as a row may be."""
-    length = max_length_of(kind, config, options.max_length, model)
+    if kind.reads_text:
+        length = max_length_of(kind, config, options.max_length, model)
+    else:
+        length = image_tokens(config, load_framer(model).size)
     rows = options.global_batch_size or kind.defaults.global_batch_size
     total = options.max_steps or _MANY_STEPS
     return Steps([np.full(rows, length)], total, total)

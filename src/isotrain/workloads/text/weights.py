@@ -39,6 +39,9 @@ class WeightPlanner:
         self._added = find_added_tokens(task.tokenizer, model, options)
         self._config = task.config.get_text_config()
         self._stored_size: int = getattr(self._config, "vocab_size", None) or 0
+        if not task.reads_text:
+            self._stored_size, self._named = 0, set[int]()
+            return
         self._named = set(task.tokenizer.convert_tokens_to_ids(options.add_tokens or []))
         beyond = range(self._stored_size, len(task.tokenizer))
         if self._stored_size and beyond and (self._added.fits or self._named.issuperset(beyond)):
