@@ -71,6 +71,15 @@ def build(family, dropout, **changes):
             **size,
         )
         return transformers.BertModel(config), tokenizer
+    if family == "bert-mlm":
+        model, tokenizer = build("bert", dropout, **changes)
+        return transformers.BertForMaskedLM(model.config), tokenizer
+    if family == "t5":
+        tokenizer = word_tokenizer()
+        size = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+        tokens = {"vocab_size": len(tokenizer), "eos_token_id": 3, "decoder_start_token_id": 0}
+        config = transformers.T5Config(dropout_rate=dropout, **size, **tokens, **changes)
+        return transformers.T5ForConditionalGeneration(config), tokenizer
     tokenizer = text_tokenizer(start_token=family != "gpt2")
     size |= {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 0}
     if family == "gpt2":
@@ -79,6 +88,9 @@ def build(family, dropout, **changes):
     size |= {"intermediate_size": 24, "num_key_value_heads": 1, "attention_dropout": dropout}
     if family == "gemma":
         size |= {"hidden_size": 24, "head_dim": 8, "pad_token_id": 2}
+    if family == "mixtral":
+        size = {"output_router_logits": True, "router_aux_loss_coef": 0.5} | size
+        size |= {"num_local_experts": 4}
     config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, **size)
     return transformers.AutoModelForCausalLM.from_config(config), tokenizer
 
@@ -104,6 +116,9 @@ def make_rows(task, count, seed=0):
                 "token-classification": {"tokens": words, "tags": tags},
                 "causal-lm": {"text": text},
                 "sft": {"prompt": text, "completion": answer},
+                "seq2seq": {"source": text, "target": answer},
+                "masked-lm": {"text": text},
+                "embedding": {"query": answer, "positive": text if number % 5 else "w1 w2"},
             }[task]
         )
     return rows
@@ -133,16 +148,17 @@ class Tiny:
 
     def recipe(self, task, dropout=0.0):
         """SGD without clipping, since Adam and clipping both hide a gradient's scale."""
-        family = {"causal-lm": "gpt2", "sft": "llama"}.get(task, "bert")
+        families = {"causal-lm": "gpt2", "sft": "llama", "seq2seq": "t5", "masked-lm": "bert-mlm"}
+        family = families.get(task, "bert")
         return {
             "model": self.model(family, dropout),
             "train_data": self.data(task),
             "global_batch_size": 7,
             "micro_batch_tokens": 64,
             "optimizer": "sgd",
-            "learning_rate": 0.01 if task == "regression" else 0.05,
+            "learning_rate": 0.01 if task in ("regression", "embedding") else 0.05,
             "max_grad_norm": 0,
             "warmup_steps": 0,
             "threads_per_worker": 1,
             "device": "cpu",
-        } | ({"max_length": 11} if task == "causal-lm" else {})
+        } | {"causal-lm": {"max_length": 11}, "seq2seq": {"max_length": 30}}.get(task, {})

@@ -75,7 +75,7 @@ class Packer:
                 inputs[name] = self._pack.packed(batch[name])
         # Only pooling reads it. Without it, GPT-2 waits for the device to look for padding.
         inputs["attention_mask"] = batch["attention_mask"]
-        # Attention is handed its layout, because a loss may run the model again before its backward.
+        # Attention is handed its layout, as a loss may run the model again before its backward.
         inputs["position_ids"] = self._pack.packed(positions)
         return forward(packer=self, pack=self._pack, **inputs)
 

@@ -263,7 +263,7 @@ class Task(ABC):
         return enclosing_tokens(self.tokenizer)
 
     def encode_texts(self, texts: list[str], places: list[str]) -> Iterator[tuple[list[int], int]]:
-        """Each text's tokens, special ones included and cut to fit, and their number before that."""
+        """Each text's tokens, with special ones and cut to fit, and their number before the cut."""
         before, after = self.enclosing_tokens
         special = len(before) + len(after)
         for ids in token_ids(self.tokenizer, texts, places, self.counted + 1):

@@ -51,7 +51,7 @@ def retrieval_scores(outputs: Mapping[str, Tensor], scale: float) -> dict[str, f
         pairs = asked[inside] - start, wanted[inside]
         loss -= float(scores.log_softmax(1)[pairs].sum())
         relevant = torch.zeros_like(scores, dtype=torch.bool).index_put_(pairs, torch.tensor(True))
-        # A tie counts against the model, or one that maps every text to one vector would be perfect.
+        # A tie counts against the model. Otherwise one vector for every text would be perfect.
         best = scores.masked_fill(~relevant, -torch.inf).amax(1, keepdim=True)
         first_ranks.append(1 + (~(scores < best) & ~relevant).sum(1))
         lowered = torch.where(relevant, scores.nextafter(torch.tensor(-torch.inf)), scores)
