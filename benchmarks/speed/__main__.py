@@ -4,7 +4,8 @@
     python -m benchmarks.speed --device cuda [ROW ...]    random weights and rows, with no download
     python -m benchmarks.speed [ROW ...]                  the same at tiny sizes, on the CPU
 
-FOLDER holds banking77/train.csv, wikitext2/wiki.test.raw and gsm8k/train.jsonl.
+FOLDER holds banking77/train.csv, wikitext2/wiki.test.raw and gsm8k/train.jsonl. The row
+`dpo` needs chats/preferences.json too, and TRL.
 Each ROW names one benchmark. docs/performance.md describes them, and how to read the results.
 """
 
@@ -24,6 +25,7 @@ from isotrain.workers.machine import describe_device, local_hardware, usable_cor
 _WORKS = ["banking", "mixed", "sft", "blocks"]
 ROWS = dict.fromkeys(_WORKS, "against_peers:training") | {
     "predict": "against_peers:prediction",
+    "dpo": "preferences:against_trl",
     "compile": "against_peers:compiled",
     "all-workers": "against_peers:on_all_workers",
     "scaling": "on_its_own:scaling",

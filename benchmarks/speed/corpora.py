@@ -55,6 +55,15 @@ def _gsm8k(path: Path) -> Rows:
     return [{"prompt": row["question"], "completion": row["answer"]} for row in rows]
 
 
+def _preferences(path: Path) -> Rows:
+    """The turns before the answers are joined into one prompt."""
+    return [
+        {"prompt": "\n".join(turn["value"] for turn in row["conversations"])}
+        | {side: row[side]["value"] for side in ("chosen", "rejected")}
+        for row in json.loads(path.read_text("utf-8"))
+    ]
+
+
 BANKING = Corpus(
     "Banking77",
     "banking77/train.csv",
@@ -68,6 +77,16 @@ WIKITEXT = Corpus(
     _wikitext,
     {"text": (1, 5, 6, 8, 12, 40, 78, 106, 134, 170, 224, 267, 365, 523)},
     classes=4,
+)
+PREFERENCES = Corpus(
+    "LLaMA-Factory's preference pairs",
+    "chats/preferences.json",
+    _preferences,
+    {
+        "prompt": (6, 15, 24, 41, 72, 103, 172, 416, 538, 767, 1113, 1321, 1679, 4016),
+        "chosen": (1, 13, 31, 89, 182, 257, 316, 369, 422, 471, 543, 645, 929, 1182),
+        "rejected": (1, 31, 63, 116, 211, 274, 340, 392, 454, 502, 594, 672, 974, 1028),
+    },
 )
 GSM8K = Corpus(
     "GSM8K",

@@ -28,7 +28,8 @@ class _Timed(isotrain.RunError):
 def train(request: dict[str, Any], trial: dict[str, Any], folder: Path) -> Steps:
     options = request["options"] | {"output_dir": folder / "run"} | trial.get("options", {})
     shutil.rmtree(options["output_dir"], ignore_errors=True)
-    steps, last = [], options["max_steps"]
+    has_reference = options["task"] == "dpo"
+    steps, last = [], options["max_steps"] + has_reference
     # A GPU reports a step once the next is queued. With a spare step, the last report is as late
     # as the first.
     options["max_steps"] += options["device"] == "cuda"
@@ -47,10 +48,24 @@ def train(request: dict[str, Any], trial: dict[str, Any], folder: Path) -> Steps
     with ExitStack() as stack:
         stack.enter_context(suppress(_Timed))
         stack.enter_context(replaced(Lines, "show", note))
+        if has_reference:
+            stack.enter_context(_timing_the_reference(steps, folder))
         if trial.get("blocking_saves"):
             stack.enter_context(_blocking_saves())
         isotrain.train(**options)
     return steps
+
+
+def _timing_the_reference(steps: Steps, folder: Path) -> AbstractContextManager[object]:
+    """An empty step takes the place of the warm-up, and ends as the reference pass starts."""
+    from isotrain.workloads import reference
+
+    def compute(*arguments: Any, real: Any = reference.compute_reference) -> Any:
+        steps.append({"tokens": 0, "ended": time.time()})
+        (folder / "timed").touch()
+        return real(*arguments)
+
+    return replaced(reference, "compute_reference", compute)
 
 
 def _blocking_saves() -> AbstractContextManager[object]:

@@ -1,4 +1,4 @@
-"""Run transformers.Trainer, TRL's SFTTrainer or pipeline, without importing isotrain.
+"""Run transformers.Trainer, TRL's trainers or pipeline, without importing isotrain.
 
     python peers.py FOLDER
 
@@ -20,6 +20,11 @@ import transformers
 Steps = list[dict[str, float]]
 
 
+def plain_prompt(row: dict[str, str]) -> str:
+    """The prompt as isotrain writes it for a model that has no chat template."""
+    return f"User:\n{row['prompt']}\nAssistant:\n"
+
+
 def encode(options: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]], int]:
     """Return the rows tokenised as isotrain tokenises them, and the number of classes."""
     rows = [json.loads(line) for line in Path(options["train_data"]).read_text().splitlines()]
@@ -34,9 +39,11 @@ def encode(options: dict[str, Any], tokenizer: Any) -> tuple[list[dict[str, Any]
         stream = [token for ids in documents for token in [*ids, tokenizer.eos_token_id]]
         blocks = [stream[end - limit : end] for end in range(limit, len(stream) + 1, limit)]
         return [{"input_ids": block, "labels": block} for block in blocks], 0
+    if options["task"] == "dpo":  # DPOTrainer tokenises, and adds the end token.
+        return [row | {"prompt": plain_prompt(row)} for row in rows], 0
     examples = []
     for row in rows:
-        prompt = f"User:\n{row['prompt']}\nAssistant:\n"
+        prompt = plain_prompt(row)
         ids = tokenizer(f"{prompt}{row['completion']}{tokenizer.eos_token}")["input_ids"]
         hidden = len(tokenizer(prompt)["input_ids"])
         examples.append({"input_ids": ids, "labels": [-100] * hidden + ids[hidden:]})
@@ -71,6 +78,43 @@ def timed(trainer_class: type, steps: Steps, window: tuple[int, int], marker: Pa
     return functools.partial(Timed, callbacks=[Clock()])
 
 
+def dpo_trainer(
+    model: Any,
+    settings: dict[str, Any],
+    rows: list[Any],
+    tokenizer: Any,
+    steps: Steps,
+    marker: Path,
+) -> Any:
+    """An empty step takes the place of the warm-up, and ends before any work on the reference."""
+    import datasets
+    import trl
+
+    def start_clock() -> None:
+        if not steps:
+            steps.append({"tokens": 0, "ended": time.time()})
+            marker.touch()
+
+    class Trainer(trl.DPOTrainer):
+        # The name is private. It runs inside the constructor, which also loads and tokenises.
+        def _precompute_ref_logps(self, *arguments: Any) -> Any:
+            start_clock()
+            return super()._precompute_ref_logps(*arguments)
+
+        def train(self) -> Any:
+            start_clock()
+            return super().train()
+
+    # TRL stores the references beside the dataset, where every process must find them.
+    dataset = datasets.Dataset.from_generator(lambda: rows, cache_dir=marker.with_name("rows"))
+    return timed(Trainer, steps, (1, settings["max_steps"] + 1), marker)(
+        model,
+        args=trl.DPOConfig(**settings),
+        train_dataset=dataset,
+        processing_class=tokenizer,
+    )
+
+
 def train(request: dict[str, Any], trial: dict[str, Any], folder: Path) -> Steps:
     options = request["options"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(options["model"])
@@ -102,7 +146,10 @@ def train(request: dict[str, Any], trial: dict[str, Any], folder: Path) -> Steps
         settings["save_strategy"] = "no"
     steps: Steps = []
     window = request["warm_up"], options["max_steps"]
-    if "trl" in trial:
+    if options["task"] == "dpo":
+        settings |= {"max_length": options["max_length"]} | trial["trl"]
+        trainer = dpo_trainer(model, settings, examples, tokenizer, steps, folder / "timed")
+    elif "trl" in trial:
         import datasets
         import trl
 

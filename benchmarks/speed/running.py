@@ -29,7 +29,7 @@ Started = tuple[int, Callable[[], int | None]]
 """A process's id, and a function that gives its exit code once it has ended."""
 
 TURN_SECONDS = 1.0
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_HUB_KERNELS": "NO"}
 _LIBRARIES = [
     "transformers.trainer",
     "transformers.pipelines",

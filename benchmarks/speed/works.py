@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.speed.corpora import BANKING, GSM8K, WIKITEXT, Corpus
+from benchmarks.speed.corpora import BANKING, GSM8K, PREFERENCES, WIKITEXT, Corpus
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ ON_A_CPU = {
     "mixed": Work(MINILM, "classification", WIKITEXT, 32, 256, 5, 5, (2, 4, 8), rounds=2),
     "sft": Work(SMOLLM_135M, "sft", GSM8K, 16, 1024, 5, 1, (4, 8, 16), rounds=1),
     "blocks": Work(DISTILGPT2, "causal-lm", WIKITEXT, 16, 128, 5, 1, (1, 2, 4, 8), rounds=1),
+    "dpo": Work(SMOLLM_135M, "dpo", PREFERENCES, 2, 512, 3, 0, (2, 1), rounds=1),
 }
 
 
@@ -80,6 +81,7 @@ def on_a_gpu(memory_bytes: int) -> dict[str, Work]:
             SMOLLM_1_7B if large else SMOLLM_360M, "sft", GSM8K, 16, 1024, 12, 5, (1, 2), 2, 2
         ),
         "blocks": Work(GPT2, "causal-lm", WIKITEXT, 32 if large else 8, 1024, 15, 5, (1, 2), 2, 2),
+        "dpo": Work(SMOLLM_360M, "dpo", PREFERENCES, 16, 1024, 12, 0, (4, 2, 8), rounds=2),
     }
 
 

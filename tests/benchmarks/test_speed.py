@@ -122,6 +122,13 @@ def test_the_benchmark_runs_without_data(request):
 
 
 @pytest.mark.full
+def test_dpo_is_compared_with_trl(request):
+    pytest.importorskip("trl")
+    table = bench(request, "dpo")["dpo"]
+    assert len(re.findall(rf"\| TRL, [^|]+ \| [1-9][\d,]* \| {RATIO} \|", table)) == 3
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("row", "result"),
     [
