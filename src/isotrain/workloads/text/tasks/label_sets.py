@@ -13,7 +13,7 @@ from isotrain.data.views import BATCH_ROWS, Subset
 from isotrain.errors import InputError
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser, split_names
 from isotrain.workloads.text.tasks.labels import label_name, value_key
-from isotrain.workloads.text.tasks.words import tags_of
+from isotrain.workloads.text.tasks.words import QUOTED, parse_list
 
 DELIMITERS = "|;,"
 """A column uses the first of these that it has, so that names can hold the later ones."""
@@ -82,9 +82,9 @@ def flag_of(value: object) -> bool | None:
 def looks_like_sets(values: Iterable[object]) -> bool:
     """Whether different values are combinations of the same few labels."""
     cells = {value.strip() for value in values if isinstance(value, str)}
-    if any(cell.startswith(("['", '["')) for cell in cells):
+    if any(cell.startswith(("['", '["', "('")) for cell in cells):
         return True
-    sets = [{part.strip("[]{} ") for part in re.split(r"[|;,]", cell)} for cell in cells]
+    sets = [{part.strip("[]{}() ") for part in re.split(r"[|;,]", cell)} for cell in cells]
     uses = Counter(part for parts in sets for part in parts)
     several = [parts for parts in sets if len(parts) > 1]
     if all(map(looks_like_number, cells)):
@@ -123,21 +123,21 @@ class LabelSets:
         while isinstance(table, Subset):  # Held-out rows must be read as the rest of their file is.
             table = table.source
         names, marks = frozenset(known), set[str]()
-        cells: Counter[bool | None] = Counter()
+        cells: Counter[str] = Counter()
         columns: set[str] = set()
         has_lists = False
         for value, _ in _cells(table):
             if isinstance(value, dict):
                 columns.update(value)
-                cells.update(flag_of(each) for each in value.values() if not is_blank(each))
+                cells.update(str(each) for each in value.values() if not is_blank(each))
             elif _is_list(value):
                 has_lists = True
             elif isinstance(value, str) and value.strip() not in names:
                 marks.update(mark for mark in DELIMITERS if mark in value)
         if columns:
-            stems = {re.sub(r"second(ary)?|[\W\d_]", "", name.lower()) for name in columns}
-            holds_flags = len(stems) > 1 or cells[None] <= cells.total() / 2
-            return cls(holds_flags=holds_flags, spells_absence=holds_flags and cells[False] > 0)
+            if _hold_names(columns, cells):
+                return cls(holds_flags=False)
+            return cls(spells_absence=False in map(flag_of, cells))
         # Beside real lists, a plain cell is one label. fastText's files are read like that.
         delimiter = None if has_lists else next((m for m in DELIMITERS if m in marks), None)
         width = cls(delimiter, names)._multi_hot_width(table)
@@ -178,7 +178,12 @@ class LabelSets:
         if isinstance(value, str) and _is_list(value):
             text = value.strip()
             if "'" in text or '"' in text:
-                value = tags_of(text if text[0] == "[" else f"[{text[1:-1]}]", place)
+                value = parse_list(text if text[0] == "[" else f"[{text[1:-1]}]", place, QUOTED)
+                if value is None:
+                    raise InputError(
+                        f"{place}: the labels look like a list, but can't be read as one. Write "
+                        "them as JSON, or with only commas between them."
+                    )
             else:
                 # NumPy prints numbers without commas, and some with a bare point: [0. 1.]
                 numbers = re.fullmatch(r"([-+.\de\s]|True|False)*", text[1:-1])
@@ -187,7 +192,12 @@ class LabelSets:
                 )
         elif isinstance(value, str) and value.strip() not in self.known and self.delimiter:
             value = value.split(self.delimiter)
-        return [label_name(item, place) for item in (value if isinstance(value, list) else [value])]
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, list | dict) for item in items):
+            raise InputError(
+                f"{place}: the labels are {excerpt(value)}. Give a flat list of names or numbers."
+            )
+        return [label_name(item, place) for item in items]
 
     def _multi_hot_width(self, table: Table) -> int | None:
         """Ids don't repeat within a row, and a column of ids has more than [0, 1] and [1, 0]."""
@@ -196,7 +206,7 @@ class LabelSets:
         for value, place in _cells(table):
             items = self._items(value, place)
             lengths[len(items)] += 1
-            flags = [flag for flag in map(flag_of, items) if flag is not None]
+            flags = [key for key in map(value_key, items) if key in ("0", "1", "false", "true")]
             repeating += len(set(flags)) < len(flags)
             soft = sum(bool(_FRACTION.fullmatch(item)) for item in items)
             fractions += len(flags) + soft == len(items) > 1
@@ -210,6 +220,13 @@ def joined_labels(names: Iterable[str], marks: str) -> list[str]:
     names = dict.fromkeys(names)
     parts = {name: re.split(rf"\s*[{re.escape(marks)}]\s*", name) for name in names}
     return [name for name in names if parts[name][1:] and names.keys() >= set(parts[name])]
+
+
+def _hold_names(columns: set[str], cells: Counter[str]) -> bool:
+    """Whether joined columns are like label_1 and label_2, with a label's name in each cell."""
+    stems = {re.sub(r"second(ary)?|[\W\d_]", "", name.lower()) for name in columns}
+    names = [cell for cell in cells if flag_of(cell) is None and not _FRACTION.fullmatch(cell)]
+    return len(stems) == 1 and sum(cells[name] for name in names) > cells.total() / 2
 
 
 def _is_list(value: object) -> bool:

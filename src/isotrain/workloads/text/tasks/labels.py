@@ -32,7 +32,7 @@ def int_if_whole(value: object) -> object:
 
 def label_name(value: object, place: str) -> str:
     """Return the label as text, without surrounding spaces and in Unicode's NFC form."""
-    if isinstance(value, list) and len(value) > 1:
+    if isinstance(value, list | dict) and len(value) > 1:
         raise InputError(
             f"{place}: the row has several labels, {excerpt(value)}, and classification learns "
             "one for each row. Give --task multi-label, or --task token-classification if they "

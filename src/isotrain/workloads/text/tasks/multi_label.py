@@ -41,11 +41,9 @@ from isotrain.workloads.text.tasks.texts import text_columns
 
 _PROBLEM_TYPE = "multi_label_classification"
 _IDS = re.compile(r"\s*\d+(\s*,\s*\d+)*\s*")
-_HELD_SHARE, _FEWEST_HELD, _MOST_HELD = 0.1, 20, 4000
+_FEWEST_ROWS = 50
 _SHARED_ROWS = 3
 """The curve that all labels share counts as this many rows of each label."""
-_SOFTNESS = 0.25
-"""In logits. A row this near to a threshold counts partly on each side of it."""
 
 
 class MultiLabel(LabelledTask, SequenceTask):
@@ -54,7 +52,7 @@ class MultiLabel(LabelledTask, SequenceTask):
     scans_before_split = True
     label_dtype = "<i4"
     _sets: LabelSets
-    _labelled_rows = 0
+    _labelled_rows = _rows_before_holdout = 0
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
@@ -114,6 +112,10 @@ class MultiLabel(LabelledTask, SequenceTask):
         return [*self._notices(most), *notices]
 
     def _notices(self, most_in_a_row: int) -> Iterator[str]:
+        if (held := self._rows_before_holdout - self._labelled_rows) > 0:
+            yield f"{held:,} rows are held out of training, to choose each label's threshold."
+        else:
+            yield "No rows are held out (--threshold-fraction), so every threshold is 0.5."
         if self._sets.width:
             yield f"Each row has a 0 or a 1 for each of the labels 0 to {self._sets.width - 1}."
         if joined := joined_labels(self._counts, " ./+"):
@@ -139,11 +141,13 @@ class MultiLabel(LabelledTask, SequenceTask):
         return strata
 
     def calibration_fraction(self, table: Table, recipe: Recipe) -> float:
-        if recipe.threshold_fraction is not None:
-            return recipe.threshold_fraction
+        """By default a tenth, but from 40 to 4,000 rows, and never more than a fifth."""
         sets = LabelSets.of(table)
         rows = sum(f is not None for part in table.batches(BATCH_ROWS) for f in _read(sets, part))
-        return min(_HELD_SHARE, _MOST_HELD / rows) if rows * _HELD_SHARE >= _FEWEST_HELD else 0.0
+        self._rows_before_holdout = rows
+        if recipe.threshold_fraction is not None:
+            return recipe.threshold_fraction
+        return min(max(0.1, 40 / rows), 4000 / rows, 0.2) if rows >= _FEWEST_ROWS else 0.0
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
         sets = LabelSets.of(table, self.config.id2label.values())
@@ -158,6 +162,8 @@ class MultiLabel(LabelledTask, SequenceTask):
         def read_label(flags: dict[str, bool], place: str, tally: Tally) -> tuple[list[int], float]:
             if not (own := _applying(flags)):
                 tally.add("with no label, read as a text to which no label applies", place)
+            if len(own) < len(flags) < self.config.num_labels:
+                tally.add("with a 0 or a 1 for only some labels, so that the rest are 0", place)
             return sorted(set(numbers.of(own, place, tally))), 1.0
 
         parsed = Rows(rows.columns | {"label": _read(sets, rows)}, rows.places)
@@ -230,15 +236,19 @@ def choose_thresholds(logits: Tensor, truth: Tensor) -> list[float]:
     logits, positives = logits.double(), truth.sum(0)
     if not positives.any() or not logits.isfinite().all():
         return [0.5] * len(positives)
-    grid = torch.arange(-90, 61, dtype=torch.float64) / 10
+    grid = torch.arange(-180, 121, dtype=torch.float64) / 20
+    # A row this near to a threshold counts partly on each side of it.
+    softness = (logits.std(0, correction=0) / 8).clamp(min=0.025)
 
     def f1_at(cut: Tensor) -> Tensor:
-        found = torch.sigmoid((logits - cut) / _SOFTNESS)
+        found = torch.sigmoid((logits - cut) / softness)
         return 2 * (found * truth).sum(0) / (found.sum(0) + positives).clamp(min=1)
 
     curves = torch.stack([f1_at(cut) for cut in grid])
     shared = curves[:, positives > 0].mean(1, keepdim=True)
-    best = grid[(positives * curves + _SHARED_ROWS * shared).argmax(0)]
+    blended = (positives * curves + _SHARED_ROWS * shared) / (positives + _SHARED_ROWS)
+    # Where a curve is flat, take the end that is nearest to a probability of one half.
+    best = grid[(blended - 0.001 * grid.abs()[:, None]).argmax(0)]
     return [float(f"{value:.4g}") for value in best.sigmoid().tolist()]
 
 

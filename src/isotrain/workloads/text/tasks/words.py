@@ -12,17 +12,17 @@ from isotrain.errors import InputError
 
 MAX_WORDS = 1_000_000
 _OPENING, _CLOSING = "([\"'\u201c\u2018", ".,;:!?)]\"'\u201d\u2019"
-_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
+QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
 
 
 def words_of(value: Any, place: str) -> list[str]:
-    words = _parse_list(value, place, _QUOTED)
+    words = parse_list(value, place, QUOTED)
     return _split(as_text(value, place, "text"), place) if words is None else words
 
 
 def running_words_of(value: Any, place: str) -> list[str]:
     """Like `words_of`, but split punctuation from the words of plain text, as tagged corpora do."""
-    if (words := _parse_list(value, place, _QUOTED)) is not None:
+    if (words := parse_list(value, place, QUOTED)) is not None:
         return words
     words = []
     for word in _split(as_text(value, place, "text"), place):
@@ -33,7 +33,7 @@ def running_words_of(value: Any, place: str) -> list[str]:
 
 
 def tags_of(value: Any, place: str) -> list[str]:
-    if (tags := _parse_list(value, place, rf"{_QUOTED}|-?[0-9]++(?:\.0*+(?![0-9]))?")) is not None:
+    if (tags := parse_list(value, place, rf"{QUOTED}|-?[0-9]++(?:\.0*+(?![0-9]))?")) is not None:
         return [tag.strip() for tag in tags]
     text = as_text(value, place, "text").strip()
     if re.match(r"""\[\s*['"0-9]""", text) or re.fullmatch(r"\[[^\]]*[,\s][^\]]*\]", text):
@@ -57,13 +57,13 @@ def _checked(items: list[Any], place: str) -> list[Any]:
     return items
 
 
-def _parse_list(value: Any, place: str, item: str) -> list[str] | None:
+def parse_list(value: Any, place: str, item: str) -> list[str] | None:
     """Read a list, or its text in JSON's, Python's or NumPy's form. Otherwise return None."""
     if isinstance(value, str) and (text := value.strip()).startswith("["):
         with suppress(ValueError, SyntaxError):
             if text.startswith('["'):
                 with suppress(ValueError):
-                    return _parse_list(json.loads(text), place, item)
+                    return parse_list(json.loads(text), place, item)
             if re.fullmatch(rf"\[\s*+(?:(?:{item})[,\s]*+)*+\]", text):
                 items = [found[0] for found in islice(re.finditer(item, text), MAX_WORDS + 1)]
                 value = [ast.literal_eval(found) for found in _checked(items, place)]
