@@ -37,6 +37,7 @@ def dry_run(tiny, tmp_path):
         ("bert", {"a.txt": "a fine film\t1\na dull film\t0\n"}, [], "label from 'column_2'"),
         ("bert", {"a.txt": "__label__a a fine film\n__label__b so dull\n"}, [], "classification"),
         ("bert", {"a.txt": "Ann B-PER\nleft O\n\nGo O\nhome O\n"}, [], "token-classification"),
+        ("bert", {"a.txt": "w1 w2 w3 w4\nw5 w6\n"}, [], "masked-lm"),
         ("bert", {"a.conllu": CONLL_U}, [], "label from 'upos'"),
         ("bert", {"a.conllu": CONLL_U}, ["--label-column", "xpos"], "label from 'xpos'"),
     ],
@@ -49,13 +50,14 @@ def test_the_task_follows_from_the_files_and_the_model(dry_run, family, files, o
 
 def test_a_fasttext_line_with_several_labels_is_refused(dry_run):
     content = "__label__a a fine film\n__label__a __label__b so dull\n"
-    status, output = dry_run("bert", {"a.txt": content})
+    status, output = dry_run("bert", {"a.txt": content}, "--task", "classification")
     assert status == 2
     assert "line 2: the row has several labels" in output
 
 
 def test_plain_text_for_a_classifier_is_refused_without_advice_on_columns(dry_run):
-    status, output = dry_run("bert", {"a.txt": "a fine film\nso dull\n"})
+    files = {"a.txt": "a fine film\nso dull\n"}
+    status, output = dry_run("bert", files, "--task", "classification")
     assert status == 2
     assert "is plain text" in output
     assert "--label-column" not in output

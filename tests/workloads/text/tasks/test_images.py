@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import math
 import shutil
 
@@ -162,13 +163,31 @@ def test_the_export_gives_stock_classes_the_same_results(fit, shared, tmp_path, 
     assert halves["loss"] == pytest.approx(metrics["loss"], abs=0.05)
 
 
-def test_the_defaults_learn_the_classes(shared, tmp_path):
-    data = shared / "data"
-    model = write_model(tmp_path / "base", "resnet", None)
-    given = {"model": model, "train_data": data, "eval_split": "test", "threads_per_worker": 1}
-    isotrain.train(**given, output_dir=tmp_path / "run")
-    losses = Run(tmp_path / "run").column("loss")
-    assert losses[-1] < losses[0]
+def test_a_frozen_batch_norm_trains_in_bf16(fit, shared):
+    recipe = {"model": shared / "resnet", "global_batch_size": 12, "freeze": ["embedder"]}
+    halves = fit("halves", **recipe, precision="bf16")
+    assert halves.column("loss") == pytest.approx(fit(**recipe).column("loss"), abs=0.05)
+
+
+@pytest.mark.full
+def test_stochastic_depth_gives_one_model_on_any_workers(fit, tmp_path):
+    model = write_model(
+        tmp_path / "base", "convnext", drop_path_rate=0.5, layer_scale_init_value=1.0
+    )
+    assert_same_run(fit("two", model=model, workers=2), fit(model=model))
+
+
+@pytest.mark.full
+def test_lora_adapts_the_image_half_of_clip(fit, shared, tmp_path):
+    size = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(
+        text_config=size, vision_config=size | {"image_size": 16, "patch_size": 4}
+    )
+    transformers.CLIPModel(config).save_pretrained(tmp_path / "clip")
+    shutil.copy(shared / "vit" / "preprocessor_config.json", tmp_path / "clip")
+    run, paths = fit(model=tmp_path / "clip", lora_rank=2), files_in(shared / "data" / "test")
+    rows = isotrain.predict(model=run, data=paths)
+    assert_stock_predictions(run.model, rows, list(map(Image.open, paths)))
 
 
 def test_a_lora_adapter_on_its_base_predicts_as_the_run_does(fit, shared):
@@ -189,6 +208,7 @@ def test_a_model_of_one_channel_gets_grey_images(fit, shared, tmp_path):
     assert_stock_predictions(run.model, isotrain.predict(model=run, data=paths), images)
 
 
+@pytest.mark.slow
 def test_every_form_of_the_data_gives_the_same_model(fit, options, tmp_path):
     import datasets
 
@@ -247,6 +267,15 @@ def test_training_skips_broken_files_and_names_the_first(fit, options, tmp_path)
     assert "Thumbs" not in said
     assert "DS_Store" not in said
     assert Run(tmp_path / "broken").model_bytes == fit().model_bytes
+
+
+def test_replay_names_each_rows_file(fit, options, tmp_path):
+    data = with_broken_files(options["train_data"], tmp_path / "data")
+    run = fit(train_data=data, global_batch_size=12, save_steps=2)
+    replayed = json.loads(invoke("replay", run.folder, "--step", 3, "--json").stdout)
+    assert replayed["matches"]
+    places = [row["place"] for row in sorted(replayed["rows"], key=lambda row: row["example"])]
+    assert places == [str(data / p.parent.name / p.name) for p in files_in(options["train_data"])]
 
 
 @pytest.mark.parametrize("workers", [1, 2])

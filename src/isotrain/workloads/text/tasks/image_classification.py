@@ -91,7 +91,7 @@ class ImageClassification(SingleLabelTask):
 
     @property
     def dtypes(self) -> dict[str, str]:
-        return {"pixels": "u1", "shape": "<i4", "label": "<i4"}
+        return {"pixels": "u1", "shape": "<i4", "label": "<i4", "input_ids": "u1"}
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
@@ -119,7 +119,8 @@ class ImageClassification(SingleLabelTask):
                 encoded.tally.add(f"skipped for having {problem}", picture.locate(place))
                 continue
             target, weight = read_label(label, place, encoded.tally)
-            encoded.add(example | {"label": [target]}, weight)
+            # `origins` traces an example to its row by counting tokens, so an image has one.
+            encoded.add(example | {"label": [target], "input_ids": [0]}, weight)
             encoded.rows_used += 1
         return encoded
 
