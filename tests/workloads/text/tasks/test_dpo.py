@@ -4,15 +4,19 @@ import random
 import shutil
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
 import isotrain
 from isotrain import InputError
 from isotrain.commands.trained import TrainedModel
-from isotrain.models.fast import output_layer, packer_of
+from isotrain.engine.feed import to_device
+from isotrain.models.dropout import RowMasks
+from isotrain.models.fast import output_layer, packer_of, speed_up
 from isotrain.workers.machine import torch_threads
 from isotrain.workloads import reference
+from isotrain.workloads.text.tasks.base import TaskSettings
 from isotrain.workloads.text.tasks.dpo import PreferenceTuning
 from tests.support.promise import assert_one_model_through_a_kill
 from tests.support.runs import assert_same_run, flags, invoke, largest_difference, rewind
@@ -114,8 +118,49 @@ def test_weights_equal_a_plain_loops(tune, tmp_path, monkeypatch, family, config
     assert largest_difference(run.weights, {name: expected[name] for name in run.weights}) < 1e-5
 
 
+def one_pass(device="cpu", *, fast, bf16=False):
+    """Return the model, and its loss with dropout on three pairs, after the backward pass."""
+    torch.manual_seed(0)
+    model, tokenizer = build("gpt2", dropout=0.2)
+    settings = TaskSettings(task="dpo", max_length=64, details={"beta": 0.1})
+    task, device = PreferenceTuning(settings, model.config, tokenizer), torch.device(device)
+    model.to(device)
+    if fast:
+        speed_up(model)
+    examples = [
+        {
+            "chosen_input_ids": np.r_[10 : 10 + prompt, 30 : 30 + good],
+            "rejected_input_ids": np.r_[10 : 10 + prompt, 50 : 50 + bad],
+            "prompt_length": [prompt],
+            "reference": np.float32([-4 * good, -4 * bad]),
+        }
+        for prompt, good, bad in [(30, 2, 25), (1, 9, 1), (4, 3, 3)]
+    ]
+    with (
+        RowMasks(np.uint64([1, 2, 3]), device).applied(),
+        torch.autocast("cpu", torch.bfloat16, enabled=bf16),
+    ):
+        loss = task.loss(model, to_device(task.collate(examples), device)).loss_sum
+    loss.backward()
+    return model, loss
+
+
+@pytest.mark.parametrize(("bf16", "within"), [(False, 1e-5), (True, 0.05)])
+def test_a_shared_prompt_gives_the_plain_paths_gradients_with_dropout_on(bf16, within):
+    (fast, loss), (plain, expected) = (one_pass(fast=fast, bf16=bf16) for fast in (True, False))
+    assert loss.item() == pytest.approx(expected.item(), rel=within)
+    for found, wanted in zip(fast.parameters(), plain.parameters(), strict=True):
+        assert (found.grad - wanted.grad).norm() < within * wanted.grad.norm()
+
+
+def test_a_pass_never_waits_for_the_device():
+    model, loss = one_pass("meta", fast=True)  # Reading a value of a meta tensor would raise.
+    assert loss.is_meta
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt2", "olmo2"])
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("olmo2", marks=pytest.mark.full)])
 def test_one_model_through_a_kill(recipe, tiny, tmp_path, monkeypatch, pooled_workers, family):
     options = recipe | {"model": tiny.model(family, dropout=0.2)}
     alone, _ = assert_one_model_through_a_kill(options, tmp_path, monkeypatch)
@@ -142,10 +187,9 @@ def test_a_resumed_run_does_not_compute_the_reference_again(tune, monkeypatch):
     [
         {"gradient_checkpointing": True},
         {"workers": 2, "strategy": "fsdp"},
-        {"workers": 2, "strategy": "zero3"},
         *(
             pytest.param({"workers": 2, "strategy": f"zero{n}"}, marks=pytest.mark.full)
-            for n in "12"
+            for n in "123"
         ),
     ],
     ids=str,
@@ -239,6 +283,15 @@ def test_predict_answers_the_prompt_inside_a_whole_chat(tune, recipe, tmp_path):
 )
 def test_evaluate_rebuilds_a_starting_model_that_differs_from_its_files(tune, recipe, options):
     assert_evaluate_repeats_training(tune(**options), recipe)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "quantize": "nf4"}], ids=str)
+def test_in_bf16_evaluate_is_near_training(tune, recipe, options):
+    run = tune(precision="bf16", **options)
+    assert run.column("loss")[0] == pytest.approx(math.log(2), abs=0.01)
+    found = isotrain.evaluate(model=run, data=recipe["eval_data"], precision="bf16")
+    assert found["loss"] == pytest.approx(run.column("eval_loss")[-1], abs=0.01)
 
 
 def test_evaluate_holds_one_model_at_a_time(tune, recipe, monkeypatch):
