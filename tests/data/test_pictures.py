@@ -124,7 +124,8 @@ def test_a_path_is_relative_to_the_file_that_has_its_row(tmp_path):
 
 
 def test_a_picture_takes_its_bytes_to_a_host_that_lacks_the_file(tmp_path):
-    table = Roles(open_table(write(tmp_path, "0.png", "1.png")), {"image": "image"})
+    files = open_table(write(tmp_path, "0.png", "1.png"), purpose=PREDICTING)
+    table = Roles(files, {"image": "image"})
     sent = pickle.dumps(rows_of(table)["image"][1])
     (tmp_path / "1.png").unlink()
     assert pickle.loads(sent).decode("here").getpixel((0, 0)) == (1, 1, 1)

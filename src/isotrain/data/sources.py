@@ -28,6 +28,8 @@ from isotrain.errors import InputError, did_you_mean
 _HUB_NAME = re.compile(r"([A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*", re.ASCII)
 # A hub name may contain dots, as in "set-v1.1", but a file extension starts with a letter.
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{0,7}$")
+_FOR_IMAGES = (None, "class-folders")
+"""The values of --data-format under which files may be images."""
 
 
 def open_table(
@@ -120,7 +122,7 @@ def _open_all(
             splits.refuse_split(split, location, purpose)
             files += found.values()
             continue
-        if reading.data_format in (None, "class-folders") and images_are_the_data(found, purpose):
+        if reading.data_format in _FOR_IMAGES and images_are_the_data(found, purpose):
             chosen = ImageChoice(found, location, split, purpose, pattern=kind is None)
         else:
             chosen = FileChoice(found, location, reading, split, purpose, pattern=kind is None)
@@ -129,7 +131,12 @@ def _open_all(
         notes += chosen.notes
     name = name or (locations[0] if len(locations) == 1 else f"{locations[0]} and the other files")
     table: Table
-    if all(is_image_name(file.path) for file in files):
+    if reading.data_format in _FOR_IMAGES and all(is_image_name(file.path) for file in files):
+        if not purpose.images():  # Or a text model would read the files' names.
+            raise InputError(
+                f"{name} holds images, and the model doesn't read them. Give text data, or an "
+                "image model such as microsoft/resnet-50."
+            )
         table = ImageFiles(files, labels, name)
     else:
         table = open_files(files, labels, name, reading, expected, purpose)

@@ -31,6 +31,8 @@ _ATTENTION_RATES = (
 _SPELT_OUT = ("NewGELUActivation", "FastGELUActivation")
 """transformers computes these in several operations, and each keeps its input."""
 _FP32 = 4
+_MASKED_SHARE = 0.15
+"""On the fast path, a masked language model has logits only for this share of its tokens."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,10 @@ def activation_bytes_per_token(
     else:
         body = depth * (kept + scores)
     ends = 4 * layer.hidden * _FP32
-    if not packed and stock.get_output_embeddings() is not None:
+    if stock.get_output_embeddings() is not None:
+        share = 1 if not packed else _MASKED_SHARE * _has_head(stock, "ForMaskedLM")
         # The log-probabilities, their gradient and the logits' gradient.
-        working = max(working, 3 * _FP32 * config.vocab_size)
+        working = max(working, int(share * 3 * _FP32 * config.vocab_size))
     return int(body + ends + working)
 
 
@@ -183,9 +186,13 @@ def _first(config: Any, *names: str) -> int:
 
 def _classifies_by_first_token(model: Any) -> bool:
     family = FAMILIES.get(model.config.model_type)
-    names = (type(module).__name__ for module in model.modules())
-    classifies = any(name.endswith("ForSequenceClassification") for name in names)
+    classifies = _has_head(model, "ForSequenceClassification")
     return bool(classifies and family and family.first_token_from)
+
+
+def _has_head(model: nn.Module, kind: str) -> bool:
+    """peft's wrapper may be around the model."""
+    return any(type(module).__name__.endswith(kind) for module in model.modules())
 
 
 def _trains_layers(model: nn.Module) -> bool:

@@ -339,7 +339,7 @@ def test_mistakes_are_refused_with_their_remedy(fit, options, shared, tiny, tmp_
     arrays = [{"image": np.zeros((2, 2)), "label": name} for name in "ab"]
     for changes, message in [
         ({"model": shared / "resnet", "lora_rank": 2}, "BatchNorm statistics.*--freeze"),
-        ({"model": tiny.model("bert")}, "bert model, which can't do image-classification"),
+        ({"model": tiny.model("bert")}, "holds images, and the model doesn't read them"),
         ({"model": bare}, "Can't load an image processor.*preprocessor_config.json"),
         ({"max_length": 9}, "--max-length is for text"),
         ({"train_data": options["train_data"] / "red"}, "no labels.*one folder for each class"),

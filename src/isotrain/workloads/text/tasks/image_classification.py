@@ -46,8 +46,7 @@ class ImageClassification(SingleLabelTask):
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
-        # To a text model, a column of file names is text, and one of images is only unused.
-        return cls.supports(config) or isinstance(guesser.table, ImageFiles)
+        return cls.supports(config)  # An image model has no other task.
 
     @classmethod
     def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
