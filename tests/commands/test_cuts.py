@@ -203,13 +203,14 @@ def with_memory_for(tokens, when, from_pass=1):
         def forward(self, batch, info, real=Objective.forward):
             passes.append(batch)
             strained = worker.rank == worker.world_size - 1 and len(passes) >= from_pass
-            if not (strained and batch and batch["lengths"].sum() > tokens):
+            if not (strained and batch and batch.get("passages", batch)["lengths"].sum() > tokens):
                 return real(self, batch, info)
             if when == "forward":
                 exhaust()
 
             def exhaust_in_backward(_module, _inputs, output):
-                output.register_hook(exhaust)
+                if output.requires_grad:
+                    output.register_hook(exhaust)
 
             # By the time that this is reached, the later layers have their gradients.
             with self.model.get_input_embeddings().register_forward_hook(exhaust_in_backward):
@@ -229,6 +230,15 @@ def test_a_pass_that_runs_out_of_memory_is_split(train, monkeypatch, capsys, wor
     before_the_job(monkeypatch, with_memory_for(30, when))
     assert_same_run(train("classification", **options, workers=workers), expected)
     assert f"Worker {workers - 1} ran out of memory in a pass of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_a_coupled_step_is_split_before_or_after_its_exchange(train, monkeypatch, capsys, when):
+    options = {"dropout": 0.3, "max_steps": 4, "global_batch_size": 14}
+    expected = train("embedding", **options)
+    before_the_job(monkeypatch, with_memory_for(30, when))
+    assert_same_run(train("embedding", **options, workers=2), expected)
+    assert "Worker 1 ran out of memory in a pass of" in capsys.readouterr().err
 
 
 @pytest.mark.slow

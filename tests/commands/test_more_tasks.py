@@ -59,12 +59,12 @@ def alone(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", PLAIN)
-@pytest.mark.parametrize("layout", [{"micro_batch_tokens": 4000}, {"workers": 2}])
+@pytest.mark.parametrize("layout", [{"micro_batch_tokens": 4000}, {"workers": 2}, {"exact": True}])
 def test_the_weights_are_those_of_a_plain_loop(tiny, tmp_path, pooled_workers, kind, layout):
     options = recipe(tiny, kind) | layout | {"output_dir": tmp_path / "run"}
     run = assert_matches_a_plain_loop(options, *PLAIN[kind])
     assert run.record["recipe"]["task"] == kind.replace("experts", "sft")
-    assert run.record["fixed_cut"] is None
+    assert bool(run.record["fixed_cut"]) == ("exact" in layout)
 
 
 @pytest.mark.slow

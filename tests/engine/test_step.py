@@ -22,6 +22,7 @@ from isotrain.strategies.objective import Objective
 from isotrain.strategies.optimizer import UpdateRule
 from isotrain.workloads.text.tasks.base import TaskSettings
 from isotrain.workloads.text.tasks.classification import Classification
+from isotrain.workloads.text.tasks.embedding import Embedding
 from isotrain.workloads.text.tasks.sft import SupervisedFineTuning
 from isotrain.workloads.text.workload import TextExamples, task_loss
 from tests.support.families import build
@@ -36,6 +37,7 @@ class Cache:
 
     def read(self, rows):
         example = {"label": np.array([1]), "weight": 1.0}
+        example |= {"passage_input_ids": np.arange(5), "ends": np.array([5])}
         return [example | {"input_ids": np.arange(length)} for length in LENGTHS[rows]]
 
 
@@ -60,13 +62,37 @@ def test_a_step_never_waits_for_the_device(monkeypatch, request, family, lora, e
         choice = ModelChoice(model="m", lora_rank=2, lora_dropout=0.3)
         model = add_adapters(Loaded(model), choice, WeightPlan(learnt_tokens=[2, 4]))
     speed_up(model)
+    assert_never_waits(monkeypatch, request, task, model, exact)
+
+
+def test_nor_does_one_with_a_coupled_loss_and_running_statistics(monkeypatch, request):
+    model = build("bert", "", 0.3)
+    model.norm = torch.nn.BatchNorm1d(2)
+    details = {"scale": 20, "encoder": {}}
+    settings = TaskSettings(task="embedding", max_length=32, details=details)
+    speed_up(model)
+    assert_never_waits(
+        monkeypatch, request, Embedding(settings, model.config, text_tokenizer()), model
+    )
+
+
+def assert_never_waits(monkeypatch, request, task, model, exact=False):
     objective = Objective(model.to(META), partial(task_loss, task), None, packed=True)
     setup = Setup(lambda: objective, Unfused(Optimization()), META)
     strategy = strategy_class("ddp", exact=exact)(setup)
     request.addfinalizer(strategy.close)
     examples = TextExamples(task, Cache(), "train_data")
-    feed = Feed(examples, RowOrder(6, 6, 0), 0, Budget(30), META, Sharing(True, True))
-    stepper = step.Stepper(strategy, feed, SimpleNamespace(rate=lambda _: 0.1), keys_dropout=True)
+    feed = Feed(
+        examples,
+        RowOrder(6, 6, 0),
+        0,
+        Budget(30),
+        META,
+        Sharing(True, True, coupled=bool(task.coupling)),
+    )
+    schedule = SimpleNamespace(rate=lambda _: 0.1)
+    stepper = step.Stepper(strategy, feed, schedule, keys_dropout=True, coupling=task.coupling)
+    stepper.statistics.watch([model])
 
     # The step ends by starting a copy of its loss and norm to the host.
     monkeypatch.setattr(step, "PendingResult", lambda _s, _r, _t, scalars, *_: scalars)

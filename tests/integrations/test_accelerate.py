@@ -260,13 +260,13 @@ def test_an_accelerator_that_is_silently_alone_is_refused():
     assert "one of 2 workers" in launch(forget_cpu, workers=2).value
 
 
-def test_idle_workers_and_batch_norm_are_named_before_the_first_step(capsys):
+def test_idle_workers_and_sync_batch_norm_are_named_before_the_first_step(capsys):
     def start():
         accelerator = Accelerator()
-        accelerator.prepare(torch.nn.ModuleDict({"norm": torch.nn.BatchNorm1d(1)}))
+        accelerator.prepare(torch.nn.ModuleDict({"norm": torch.nn.SyncBatchNorm(1)}))
         next(iter(Steps(accelerator, PLAIN, global_batch_size=2)))
 
     launch(start, workers=2)
     printed = capsys.readouterr().out
     assert "Only 1 of 2 workers have work" in printed
-    assert "norm is a BatchNorm layer" in printed
+    assert "norm is a SyncBatchNorm layer" in printed

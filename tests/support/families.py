@@ -47,4 +47,8 @@ def build(family, head, dropout=0.0, **changes):
         if name.endswith(("dropout", "dropout_prob", "pdrop", "dropout_rate")):
             setattr(config.get_text_config(), name, dropout)
     torch.manual_seed(0)
-    return getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
+    return (
+        getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+        .from_config(config)
+        .train()
+    )

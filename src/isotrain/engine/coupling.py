@@ -34,14 +34,15 @@ class CoupledStep:
     def __init__(self, coupling: Coupling, feed: Feed, step: int, divisor: float) -> None:
         self._coupling, self._divisor, self._device = coupling, divisor, feed.device
         self._rows, self._seed = len(feed.stream.draw(step).rows), (feed.seed, "step", step)
-        self.own: list[tuple[Indices, LossOutput]] = []
+        self.own: dict[int, tuple[Indices, LossOutput]] = {}
         self._summaries: dict[str, Tensor] = {}
         self._gradients: dict[str, Tensor] = {}
         self.solved = False
 
     def add(self, planned: PlannedPass, output: LossOutput) -> None:
+        """Keep a pass's summaries, unless it has run already."""
         if planned.index is not None and not self.solved:
-            self.own.append((planned.places, output))
+            self.own.setdefault(planned.index, (planned.places, output))
 
     def solve(self) -> None:
         """Every worker must get here once in a step, before its first backward pass."""
@@ -49,7 +50,8 @@ class CoupledStep:
             return
         # Not the error that the step would answer with smaller passes: workers are communicating.
         with out_of_memory_explained(_ADVICE):
-            self._summaries, count = gather_summaries(self.own, self._rows, self._device)
+            own = [*self.own.values()]
+            self._summaries, count = gather_summaries(own, self._rows, self._device)
             inputs = {
                 name: summary.requires_grad_()
                 for name, summary in self._summaries.items()

@@ -4,98 +4,105 @@ Every pass starts from the statistics that the step began with, and notes how it
 end of the step the workers exchange these moves, and each applies them in the micro-batches' order.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from isotrain.engine.feed import to_device
 from isotrain.workers import group
 
-_Calls = list[int]
-"""For each layer, how often a pass ran it in training mode."""
+_State = tuple[Tensor, Tensor]
+"""All layers' means and variances end to end, and each layer's count of batches."""
 
 
 def tracking_layers(model: nn.Module) -> list[Any]:
-    """BatchNorm, and InstanceNorm with `track_running_stats`."""
+    """BatchNorm, and InstanceNorm that tracks statistics. SyncBatchNorm has its own exchange."""
     return [
         layer
         for layer in model.modules()
         if getattr(layer, "track_running_stats", False)
         and getattr(layer, "running_mean", None) is not None
+        and not isinstance(layer, nn.SyncBatchNorm)
     ]
 
 
+def gains_beside_statistics(model: nn.Module) -> set[nn.Parameter]:
+    """These must be held in fp32, because BatchNorm wants them in the type of its statistics."""
+    return {parameter for layer in tracking_layers(model) for parameter in layer.parameters()}
+
+
 class RunningStatistics:
-    def __init__(self, layers: list[Any]) -> None:
-        self._layers = layers
-        self._calls: _Calls = [0] * len(layers)
-        self._moves: dict[int, tuple[_Calls, Tensor, Tensor]] = {}
-        self._start: tuple[Tensor, Tensor] | None = None
+    """It does nothing until `watch` has found layers that keep some."""
 
-    def count_call(self, number: int, layer: nn.Module, *_hook_arguments: object) -> None:
-        self._calls[number] += layer.training
+    def __init__(self) -> None:
+        self._layers: list[Any] = []
+        self._start: _State | None = None
+        self._running: int | None = None
+        self._moves: dict[int, _State] = {}
 
-    def before_pass(self) -> None:
-        if self._start is None:
-            self._start = self._read()
-        self._write(*self._start)
-        self._calls = [0] * len(self._layers)
+    def watch(self, models: Iterable[nn.Module]) -> None:
+        self._layers = tracking_layers(nn.ModuleList(models))
 
-    def after_forward(self, index: int) -> None:
-        """Not after the backward pass, in which gradient checkpointing runs layers again."""
-        assert self._start is not None
-        values, batches = self._read()
-        self._moves[index] = [*self._calls], values - self._start[0], batches - self._start[1]
+    def begin_pass(self, index: int | None) -> None:
+        """What a filler does, whose `index` is None, is forgotten."""
+        if self._layers:
+            self.end_pass()
+            self._start = self._start or self._read()
+            self._write(*self._start)
+            self._running = index
+
+    def end_pass(self) -> None:
+        """Call it before the backward pass, to leave out the layers that are recomputed there."""
+        if self._start and self._running is not None:
+            values, batches = self._read()
+            self._moves[self._running] = values - self._start[0], batches - self._start[1]
+        self._running = None
 
     def end_step(self) -> None:
         """All workers call this together."""
+        if not self._layers:
+            return
+        self.end_pass()
         start, batches = self._start or self._read()
-        own = {index: calls for index, (calls, _, _) in self._moves.items()}
-        calls = {index: each for share in group.gather(own) for index, each in share.items()}
-        moves, added = (each.new_zeros(len(calls), len(each)) for each in (start, batches))
-        for index, (_, move, more) in self._moves.items():
+        count = 1 + max(group.gather(max(self._moves, default=-1)))
+        moves, added = (each.new_zeros(count, len(each)) for each in (start, batches))
+        for index, (move, more) in self._moves.items():
             moves[index], added[index] = move, more
         group.sum_in_place(moves)  # Only one worker has each row, so nothing is rounded.
         group.sum_in_place(added)
-
-        total, seen = torch.zeros_like(start), batches
-        sizes = [2 * layer.running_mean.numel() for layer in self._layers]
-        for index, (move, more) in enumerate(zip(moves, added, strict=True)):
-            parts = zip(self._layers, total.split(sizes), move.split(sizes), strict=True)
-            for number, (layer, so_far, step) in enumerate(parts):
-                if layer.momentum is not None:
-                    so_far.mul_((1 - layer.momentum) ** calls[index][number]).add_(step)
-                else:  # The plain mean of all batches.
-                    weighted = so_far * seen[number] + step * (batches[number] + more[number])
-                    so_far.copy_(weighted / (seen[number] + more[number]).clamp(min=1))
-            seen = seen + more
-        self._write(start + total, seen)
+        self._write(start + self._in_order(moves, added, batches), batches + added.sum(0))
         self._moves, self._start = {}, None
 
-    def _buffers(self) -> list[Tensor]:
-        return [each for n in self._layers for each in (n.running_mean.data, n.running_var.data)]
+    def _in_order(self, moves: Tensor, added: Tensor, batches: Tensor) -> Tensor:
+        """The whole step's move. A later pass makes earlier ones fade, as the momentum says."""
+        sizes = torch.tensor([2 * len(layer.running_mean) for layer in self._layers])
+        momenta = torch.tensor(
+            [torch.nan if n.momentum is None else n.momentum for n in self._layers]
+        )
+        layer_of = torch.repeat_interleave(sizes)
+        layer_of, momenta = to_device((layer_of, momenta[layer_of]), moves.device)
+        total, before = moves.new_zeros(len(layer_of)), batches[layer_of]
+        seen = before
+        for move, more in zip(moves, added[:, layer_of], strict=True):
+            calls = torch.maximum(more, move != 0)  # InstanceNorm doesn't count its batches.
+            faded = total * (1 - momenta) ** calls + move
+            # Without a momentum, the statistics are the plain mean of all batches.
+            averaged = (total * seen + move * (before + more)) / (seen + more).clamp(min=1)
+            total, seen = torch.where(momenta.isnan(), averaged, faded), seen + more
+        return total
 
-    def _read(self) -> tuple[Tensor, Tensor]:
+    def _buffers(self) -> list[Tensor]:
+        return [each.data for n in self._layers for each in (n.running_mean, n.running_var)]
+
+    def _read(self) -> _State:
         batches = torch.stack([layer.num_batches_tracked for layer in self._layers])
         return torch.cat(self._buffers()).float(), batches
 
     def _write(self, values: Tensor, batches: Tensor) -> None:
         buffers = self._buffers()
-        torch.split_with_sizes_copy(values.to(buffers[0].dtype), [*map(len, buffers)], out=buffers)
+        for buffer, part in zip(buffers, values.split([*map(len, buffers)]), strict=True):
+            buffer.copy_(part)
         for layer, count in zip(self._layers, batches, strict=True):
             layer.num_batches_tracked.copy_(count)
-
-
-@contextmanager
-def running_statistics(model: nn.Module) -> Iterator[RunningStatistics | None]:
-    """None if the model keeps none."""
-    layers = tracking_layers(model)
-    statistics = RunningStatistics(layers)
-    with ExitStack() as undo:
-        for number, layer in enumerate(layers):
-            hook = torch.compiler.disable(partial(statistics.count_call, number))
-            undo.enter_context(layer.register_forward_hook(hook))
-        yield statistics if layers else None

@@ -1,7 +1,7 @@
 """One training step. Its rows, seeds and learning rate follow from the recipe and its number."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -91,7 +91,7 @@ class Stepper:
     on_pass: Callable[[PlannedPass, LossOutput], None] = lambda planned, output: None
     """Sees each finished pass but the fillers. After running out of memory, rows come again."""
     coupling: Coupling | None = None
-    statistics: RunningStatistics | None = None
+    statistics: RunningStatistics = field(default_factory=RunningStatistics)
 
     def take(self, step: int, request: StopSaveRequest) -> PendingResult:
         feed = self.feed
@@ -109,8 +109,7 @@ class Stepper:
         if coupled:
             coupled.solve()  # An idle worker has not joined in yet.
         self.strategy.finish_passes()
-        if self.statistics:
-            self.statistics.end_step()
+        self.statistics.end_step()
         correction, terms = 1.0, None
         if known_counts is None:
             count, terms = add_up(in_order(group.gather(counted)))
@@ -158,12 +157,10 @@ class Stepper:
         return totals, counted
 
     def _forward(self, step: int, planned: PlannedPass, batch: Any) -> LossOutput:
-        if self.statistics:
-            self.statistics.before_pass()
+        self.statistics.begin_pass(planned.index)
         with torch.set_grad_enabled(not planned.summarizing):
             output = self.strategy.forward(batch, self._seed(step, planned))
-        if self.statistics and planned.index is not None:
-            self.statistics.after_forward(planned.index)
+        self.statistics.end_pass()
         return output
 
     def _seed(self, step: int, planned: PlannedPass) -> PassInfo:

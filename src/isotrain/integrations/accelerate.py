@@ -75,6 +75,7 @@ class Steps:
             self._plan.announce_limits(models, "the DataLoader's batch_size")
         if self._models != models:
             self._models, self._wrappers = models, _ddp_wrappers(models)
+        self._plan.statistics.watch(models)
         count = counter_for(models, self._count_targets)
         for planned in self._plan.rest_of_epoch(self._done + 1, count, self._accelerator.device):
             # Closed here too, in case the user's code still holds an unfinished `iter(step)`.
@@ -128,7 +129,7 @@ class Step:
                     for wrapper in self._wrappers:
                         stack.enter_context(wrapper.no_sync())
                 before, self._share = len(self._parts), planned.share(work)
-                planned.seed_for(work)
+                planned.begin(work)
                 device = accelerator.device
                 yield send_to_device(work.batch, device, non_blocking=device.type == "cuda")
                 self._share = None
@@ -138,7 +139,7 @@ class Step:
                     "it weights the batch by its share of the step's targets."
                 )
         self.loss = total(float(sum(self._parts)), accelerator.device)
-        planned.seed_for_update()
+        planned.end_passes()
         self._on_finish(self.number)
 
     def backward(self, loss: Tensor) -> None:

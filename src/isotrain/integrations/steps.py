@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm  # The only base that all of them share.
 
 from isotrain.engine.order import RowOrder
 from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step
+from isotrain.engine.running_stats import RunningStatistics
 from isotrain.engine.seeds import NUMERICS_VERSION, seed_everything, seed_pass
 from isotrain.errors import InputError
 from isotrain.integrations.rows import RowReader
@@ -39,6 +39,7 @@ class PlannedStep:
     """Every worker has the same number of passes."""
     targets: float
     """The step's number of targets, over all workers."""
+    statistics: RunningStatistics
 
     def share(self, work: Pass) -> float:
         """The weight of this pass's mean loss in the step's mean loss."""
@@ -47,8 +48,13 @@ class PlannedStep:
     def seed_for(self, work: Pass, *purpose: str) -> None:
         seed_pass(self.seed, self.number, work.micro_batch, *purpose)
 
-    def seed_for_update(self) -> None:
-        """Seed all workers alike, for random draws between steps such as a noisy optimiser's."""
+    def begin(self, work: Pass) -> None:
+        self.statistics.begin_pass(work.micro_batch)
+        self.seed_for(work)
+
+    def end_passes(self) -> None:
+        self.statistics.end_step()
+        # All workers are seeded alike, for random draws between steps such as a noisy optimiser's.
         seed_everything(self.seed, "update", self.number)
 
 
@@ -66,6 +72,7 @@ class StepPlan:
             self._reader.rows, global_batch_size, data_seed, self._reader.shuffles
         )
         self._first_with_targets: dict[int, int] = {}
+        self.statistics = RunningStatistics()
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -101,11 +108,11 @@ class StepPlan:
                 f"micro-batches. Lower {batch_size_name} or raise global_batch_size."
             )
         modules = (named for model in models for named in model.named_modules())
-        coupled = (n for n, m in modules if isinstance(m, _BatchNorm) and m.track_running_stats)
+        coupled = (n for n, m in modules if isinstance(m, nn.SyncBatchNorm))
         if (name := next(coupled, None)) is not None:
             print(
-                f"{name} is a BatchNorm layer. Its running statistics, and so evaluation, depend "
-                "on the number of workers unless it is kept in eval mode. GroupNorm's don't."
+                f"{name} is a SyncBatchNorm layer, so the model depends on the number of workers. "
+                "With plain BatchNorm it doesn't."
             )
 
     def rest_of_epoch(
@@ -130,7 +137,7 @@ class StepPlan:
             targets = total(sum(work.targets for work in passes), device)
             for _ in range(max(map(len, shares)) - len(passes)):
                 passes.append(self._filler(epoch, count))
-            yield PlannedStep(self._seed, number, passes, targets)
+            yield PlannedStep(self._seed, number, passes, targets, self.statistics)
 
     def _shares(self, number: int) -> list[list[PlannedPass]]:
         draw, budget = self.order.draw(number), Budget(self._reader.batch_size)

@@ -13,6 +13,7 @@ import transformers
 from safetensors import safe_open
 from torch import nn
 
+from isotrain.engine.running_stats import gains_beside_statistics
 from isotrain.errors import InputError, did_you_mean
 from isotrain.models import heads
 from isotrain.models.lazy_weights import defer_draws, deferring_copies
@@ -192,6 +193,8 @@ def ready_for_inference(
             f"The model in {folder} was not trained for this task: it has no "
             f"{', '.join(loaded.new_in_use[:3])}. Train it first, or check --task."
         )
+    in_fp32 = gains_beside_statistics(loaded.model)
     for name, parameter in loaded.model.named_parameters():
-        parameter.data = parameter.data.to(device, dtype_of(name, loaded.model, dtype))
+        own = torch.float32 if parameter in in_fp32 else dtype_of(name, loaded.model, dtype)
+        parameter.data = parameter.data.to(device, own)
     return loaded.model.to(device).eval()

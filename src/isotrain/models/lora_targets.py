@@ -140,7 +140,12 @@ def describe_targets(model: Any, targets: Targets, choice: ModelChoice) -> list[
 def unsuitable_modules(model: Any) -> dict[str, str]:
     """The modules that get no adapter by default, each with the reason."""
     found: dict[str, str] = {}
-    if model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder:
+    has_towers = model.config.get_text_config() is not model.config
+    if (
+        has_towers
+        and not model.config.is_encoder_decoder
+        and model.main_input_name != "pixel_values"
+    ):
         towers = [c for c in model.base_model.children() if any(True for _ in c.parameters())]
         reads_text = [c for c in towers if model.get_input_embeddings() in c.modules()]
         # Some classes hold the text model's layers directly, with no tower beside them.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -24,6 +24,8 @@ class Setup:
     rule: UpdateRule
     device: torch.device
     frozen_dtype: torch.dtype = torch.float32
+    held_in_fp32: set[nn.Parameter] = field(default_factory=set)
+    """`build` may add parameters that are rounded like any frozen one, but can't have its type."""
 
     def materialize(self, parameter: nn.Parameter) -> None:
         """Copy a newly built parameter to the device, in the dtype that it is trained in."""
@@ -31,6 +33,9 @@ class Setup:
         if not parameter.is_floating_point():
             dtype = parameter.dtype
         parameter.data = parameter.data.to(self.device, dtype, copy=True).contiguous()
+        if parameter in self.held_in_fp32:
+            self.held_in_fp32.remove(parameter)  # A strategy may replace it, and must free it.
+            parameter.data = parameter.data.float()
 
     def materialize_buffers(self, module: nn.Module) -> None:
         """Copy the buffers too. A single memory-mapped buffer would keep its whole file mapped."""

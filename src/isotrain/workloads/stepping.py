@@ -10,7 +10,7 @@ from isotrain.config.resolved import ResolvedRecipe
 from isotrain.engine.feed import Examples, Feed
 from isotrain.engine.order import RowOrder
 from isotrain.engine.plan import Budget, Sharing, cut_step
-from isotrain.engine.running_stats import running_statistics
+from isotrain.engine.running_stats import RunningStatistics, gains_beside_statistics
 from isotrain.engine.schedule import Schedule
 from isotrain.engine.seeds import draws_random_numbers, generators_restored, seed_everything
 from isotrain.engine.step import Stepper
@@ -56,6 +56,7 @@ def open_stepper(
     def build() -> Objective:
         seed_everything(recipe.seed, "weights")
         model, loss, packed = workload.build(announce)
+        setup.held_in_fp32.update(gains_beside_statistics(model))
         return Objective(model, loss, autocast, packed).train()
 
     announce(Activity("Loading the model"))
@@ -75,7 +76,8 @@ def open_stepper(
         group.sum_in_place(torch.zeros(1, device=device))
         traits = workload.examine(strategy, execution.strategy, device, announce)
         strategy.objective.packed = traits.packed
-        statistics = cleanup.enter_context(running_statistics(strategy.objective.model))
+        statistics = RunningStatistics()
+        statistics.watch([strategy.objective.model])
         if execution.compile:
             cleanup.enter_context(compiled(strategy.objective.model))
         if fixed_cut := _why_the_cut_is_fixed(recipe, traits, examples, order):

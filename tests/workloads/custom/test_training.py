@@ -11,10 +11,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-import isotrain
 from isotrain.engine.feed import read_batch
 from isotrain.engine.order import Draw
 from isotrain.engine.prefetch import BatchReader
@@ -254,32 +252,7 @@ def test_a_resumed_run_draws_what_the_unbroken_one_did(train, loaders):
     assert not train(output_dir=run.folder, **recipe).result.trained
 
 
-def test_batch_norm_is_named_first_and_only_its_statistics_depend_on_the_workers(train, capsys):
-    recipe = {
-        "model": lambda: nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)),
-        "train_data": torch.randn(16, 3),
-        "collate": None,
-        "loss": lambda model, x: (F.mse_loss(model(x), x[:, :1], reduction="sum"), len(x)),
-        "global_batch_size": 8,
-        "min_micro_batches": 2,
-        "learning_rate": 0.05,
-    }
-    alone = train(save_steps=2, **recipe)
-    said = capsys.readouterr().err
-    assert said.index("1: running statistics") < said.index("Step 1/")
-    statistics = ("1.running_mean", "1.running_var", "1.num_batches_tracked")
-    for strategy in ("ddp", "fsdp"):
-        weights = train(workers=2, strategy=strategy, **recipe).weights
-        assert weights["1.num_batches_tracked"] == 4
-        own = {name: alone.weights[name] for name in statistics}
-        assert largest_difference(weights | own, alone.weights) <= 1e-5
-    unbroken = alone.model_bytes
-    assert train(output_dir=rewind(alone, 2).folder, **recipe).model_bytes == unbroken
-    with pytest.raises(isotrain.InputError, match=r"--exact can't train.*running statistics of"):
-        train(exact=True, **recipe)
-
-
-def test_any_other_buffer_that_changes_is_named(train, capsys):
+def test_a_buffer_that_changes_is_named(train, capsys):
     def loss(model, batch):
         model.offset.add_(0.1)
         return cases.tagging_loss(model, batch)

@@ -110,6 +110,7 @@ class Stepping(ParallelStrategy):
                     f"{plan.order.steps_per_epoch}, but isotrain picks rows by step number. Keep "
                     "the training data the same size, or continue with a new Trainer."
                 )
+            plan.statistics.watch([self.module])
             self._feed = TrainingFeed(plan, dataloader.dataset, count, trainer, self.root_device)
             return self._feed
         limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
@@ -149,7 +150,7 @@ class Stepping(ParallelStrategy):
             super().backward(loss * (step.share(work) * workers), optimizer, *args, **kwargs)
         with self._in_training_step():
             self._logs.publish()
-        step.seed_for_update()
+        step.end_passes()
         return closure_loss.detach()
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +176,7 @@ class Stepping(ParallelStrategy):
         assert self._feed is not None
         step = self._feed.step
         call = partial(super().training_step, batch, *self._step_arguments)
-        step.seed_for(work)
+        step.begin(work)
         with self._in_training_step(), self._logs.recording(work):
             if work is step.passes[-1]:
                 output = self.run_module(call)

@@ -93,6 +93,7 @@ class Trainer(transformers.Trainer):
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
         self._batches = self._own_batches(dataloader)
+        self._batches.plan.statistics.watch([self._module])
         return super().set_initial_training_values(args, dataloader)
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
@@ -125,10 +126,10 @@ class Trainer(transformers.Trainer):
             replaced(self, "current_gradient_accumulation_steps", divisor),
             replaced(self, "loss_is_scaled_for_ga", False),
         ):
-            step.seed_for(work)
+            step.begin(work)
             loss = super().training_step(model, inputs, self._as_items(inputs, work.targets))
         if not self._waiting:
-            step.seed_for_update()
+            step.end_passes()
         return loss
 
     def evaluation_loop(

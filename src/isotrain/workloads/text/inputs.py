@@ -119,6 +119,7 @@ def tokenize(
     *,
     training: bool,
     decimal: str | None,
+    title: str | None = None,
 ) -> TokenCache:
     hashes: list[Encoded] = []
 
@@ -143,8 +144,9 @@ def tokenize(
         raise InputError(f"Nothing in {table.name} is left to {purpose} on. {reasons}")
     if task.reads_text:
         check_vocabulary(task, summary.highest_token)
+    title = title or ("Training data" if training else "Evaluation data")
     for sentence in summary.tally.sentences():
-        emit(Notice(f"{'Training' if training else 'Evaluation'} data: {sentence}"))
+        emit(Notice(f"{title}: {sentence}"))
     return tokens
 
 

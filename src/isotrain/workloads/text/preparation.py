@@ -82,7 +82,13 @@ class TextPreparation:
         calibration = []
         if (table := self.inputs.calibration_table) is not None:
             self.calibration_cache = tokenize(
-                task, table, launcher, self._emit, training=False, decimal=options.decimal
+                task,
+                table,
+                launcher,
+                self._emit,
+                training=False,
+                decimal=options.decimal,
+                title="Rows held out for thresholds",
             )
             calibration = [self.calibration_cache.summary.content_hash]
         labels = list(task.label_counts() and task.config.id2label.values())
