@@ -46,6 +46,26 @@ def test_only_the_last_answer_counts_and_a_prompt_beside_it_is_not_repeated(prep
     assert done.shown[0].count("2+2?") == 1
 
 
+@pytest.mark.parametrize("prompt", [EARLIER, [*EARLIER, QUESTION]])
+def test_answers_with_the_last_request_keep_the_earlier_turns_of_the_prompt(prepare, prompt):
+    done = prepare([PAIRS["whole chats"] | {"prompt": prompt}])
+    assert done.shown == ["<user>Hi<turn><assistant>Yes?<turn>" + SHOWN[0]]
+    assert "Training data" not in done.said
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        (PAIRS["text"] | {"prompt": [QUESTION, assistant("6")]}, "an answer at the end of the"),
+        (PAIRS["whole chats"] | {"prompt": "3+3?"}, "a whole chat that lacks the prompt"),
+    ],
+)
+def test_what_is_left_out_of_a_prompt_is_counted(prepare, row, note):
+    done = prepare([row])
+    assert done.shown == SHOWN
+    assert f"1 row with {note}" in done.said
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [

@@ -19,24 +19,28 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 def read_pair(row: dict[str, Any], place: str, *, padded: bool = False) -> tuple[Chat, Chat]:
     """Return the chats with the chosen and the rejected answer. The row is keyed by role."""
     prompt, chosen, rejected = (as_turns(row[role]) for role in ("prompt", "chosen", "rejected"))
+    request = (listed(prompt) or [])[:-1] if is_whole_chat(prompt) else prompt
     implicit, notes = prompt == chosen, []
-    if is_whole_chat(prompt):
-        prompt = (listed(prompt) or [])[:-1]
-        if not implicit:
-            notes.append("with an answer at the end of the prompt, which is left out")
 
     def read(**cells: Any) -> Chat:
         return read_chat(row | cells, place, padded=padded)
 
     def side(answer: Any) -> Chat:
         if holds_its_prompt(answer):
-            whole, asked = read(prompt=answer), read(prompt=prompt).messages
-            if implicit or not asked or asked[-1] in whole.messages:
+            whole, asked = read(prompt=answer), read(prompt=request).messages
+            if implicit or all(turn in whole.messages for turn in asked):
                 return whole
-            if not is_chat(prompt):
+            if isinstance(prompt, str) and not is_chat(prompt):
                 notes.append("with a whole chat that lacks the prompt beside it, which is not used")
                 return whole
-        return read(prompt=prompt, completion=answer)
+            if asked[-1] not in whole.messages:  # The answer's turns continue the prompt's.
+                return read(prompt=prompt, completion=answer)
+            # The answer repeats only the end of the prompt.
+            turns, new = listed(answer) or [], whole.messages[::-1].index(asked[-1])
+            answer = turns[len(turns) - new :]
+        if request is not prompt and not implicit:
+            notes.append("with an answer at the end of the prompt, which is left out")
+        return read(prompt=request, completion=answer)
 
     good, bad = side(chosen), side(rejected)
     return replace(good, left_out=[*good.left_out, *notes]), bad
