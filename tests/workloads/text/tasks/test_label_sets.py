@@ -203,6 +203,8 @@ def test_doubtful_labels_get_a_notice(read, values, notice):
         ([[0, 1, 0], [1, 1, 0], [0, 0, -1]], "line 4: the value for the label '2' is '-1'"),
         ([[0.1, 0.7], [0.9, 0.2]], "line 2: the value for the label '0' is '0.1'"),
         (["['a', 'b']", "['a', 'b"], "line 3: the labels look like a list, but can't be read"),
+        (["", ""], "rows.csv has a label. Check --label-column"),
+        ([[], []], "rows.csv has a label. Check --label-column"),
         (["a", "a"], "only the label 'a'"),
     ],
 )

@@ -138,7 +138,7 @@ def test_the_stock_class_gives_the_same_predictions_and_scores(fit, tiny, family
     assert run.column("eval_macro_f1")[-1] == isotrain.evaluate(run, unseen)["macro_f1"]
 
 
-def test_a_model_from_elsewhere_is_scored_at_one_half(tiny, tmp_path):
+def test_a_model_from_elsewhere_is_scored_at_one_half(tiny, tmp_path, capsys):
     torch.manual_seed(0)
     names, folder = ["dog", "ant", "cat", "bee"], tmp_path / "theirs"
     shutil.copytree(tiny.model("bert"), folder)
@@ -154,6 +154,11 @@ def test_a_model_from_elsewhere_is_scored_at_one_half(tiny, tmp_path):
     assert isotrain.evaluate(folder, ids) == isotrain.evaluate(folder, hot) == expected
     with pytest.raises(isotrain.InputError, match="each of 3 labels, and the model has 4"):
         isotrain.evaluate(folder, [row | {"labels": row["labels"][:3]} for row in hot])
+    with pytest.raises(isotrain.InputError, match="30 rows skipped for having no label"):
+        isotrain.evaluate(folder, [row | {"labels": ""} for row in rows])
+    some = [{"text": "w1 w2", "labels": {"ant": 1, "bee": 0}}]
+    isotrain.evaluate(folder, some)
+    assert "a 0 or a 1 for only some labels" in capsys.readouterr().err
     with pytest.raises(isotrain.InputError, match="'eel' is not among the model's"):
         isotrain.evaluate(folder, [{"text": "w1", "labels": ["ant", "eel"]}])
 

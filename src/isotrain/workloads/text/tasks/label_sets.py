@@ -141,7 +141,8 @@ class LabelSets:
         # Beside real lists, a plain cell is one label. fastText's files are read like that.
         delimiter = None if has_lists else next((m for m in DELIMITERS if m in marks), None)
         width = cls(delimiter, names)._multi_hot_width(table)
-        return cls(delimiter, names, width, spells_absence=has_lists or width is not None)
+        is_empty = not any(_cells(table))  # A file that nobody has labelled yet.
+        return cls(delimiter, names, width, spells_absence=has_lists or bool(width) or is_empty)
 
     def read(self, value: Any, place: str) -> dict[str, bool] | None:
         """The labels that a cell mentions, and whether each applies. None for an unlabelled row."""

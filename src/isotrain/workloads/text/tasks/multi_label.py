@@ -100,6 +100,8 @@ class MultiLabel(LabelledTask, SequenceTask):
                     items = value if isinstance(value, list) else [value]
                     types.update(type(labels.int_if_whole(item)) for item in items)
             labels.check_class_count(counts, table.name)
+        if not most:
+            raise InputError(f"No row of {table.name} has a label. Check --label-column.")
         if self._sets.delimiter and (mixed := joined_labels(counts, DELIMITERS)):
             raise InputError(
                 f"{table.name} separates labels with {self._sets.delimiter!r}, but "
