@@ -76,7 +76,8 @@ def _not_splits(table: Table, options: TrainOptions, purpose: Purpose) -> list[s
     named = options.named_columns()
     taken = [*named.values(), *LABEL_NAMES]
     valid = find_column(table, "is_valid")
-    has_answers = options.task == "sft" or named.keys() & {"prompt", "completion"}
+    answer_roles = {"prompt", "completion", "chosen"}
+    has_answers = options.task in ("sft", "dpo") or named.keys() & answer_roles
     if valid and not has_answers and purpose.needs_labels():
         # With nothing else to learn, `is_valid` is a verdict on the text.
         guesser = ColumnGuesser(table, named)
