@@ -5,7 +5,7 @@
     python -m benchmarks.speed [ROW ...]                  the same at tiny sizes, on the CPU
 
 FOLDER holds banking77/train.csv, wikitext2/wiki.test.raw and gsm8k/train.jsonl. The row
-`dpo` needs chats/preferences.json too, and TRL.
+`dpo` needs chats/preferences.json too, and TRL. The `embedding` rows need xquad/train.jsonl.
 Each ROW names one benchmark. docs/performance.md describes them, and how to read the results.
 """
 
@@ -26,6 +26,8 @@ _WORKS = ["banking", "mixed", "sft", "blocks"]
 ROWS = dict.fromkeys(_WORKS, "against_peers:training") | {
     "predict": "against_peers:prediction",
     "dpo": "preferences:against_trl",
+    "embedding": "embeddings:against_sentence_transformers",
+    "embedding-memory": "embeddings:memory_by_batch",
     "compile": "against_peers:compiled",
     "all-workers": "against_peers:on_all_workers",
     "scaling": "on_its_own:scaling",

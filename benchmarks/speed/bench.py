@@ -14,7 +14,7 @@ import transformers
 
 from benchmarks.speed import figures, random_models, works
 from benchmarks.speed.corpora import Rows
-from benchmarks.speed.running import Measured, Program, take_turns
+from benchmarks.speed.running import FailedError, Measured, Program, take_turns
 from benchmarks.speed.works import Work
 from isotrain.workers.machine import Hardware
 
@@ -94,6 +94,10 @@ class Bench:
             "warm_up": work.warm_up,
             "steps_only": self.steps_only,
         }
+
+    def require_data(self, work: Work) -> None:
+        if self.data and not (self.data / work.corpus.file).is_file():
+            raise FailedError(f"{self.data} has no {work.corpus.file}; see docs/performance.md.")
 
     def rows(self, work: Work, count: int) -> Rows:
         if self.data is None:

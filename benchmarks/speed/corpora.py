@@ -50,8 +50,12 @@ def _wikitext(path: Path) -> Rows:
     return [{"text": line, "label": "abcd"[number % 4]} for number, line in enumerate(lines)]
 
 
+def _json_lines(path: Path) -> Rows:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
 def _gsm8k(path: Path) -> Rows:
-    rows = map(json.loads, path.read_text("utf-8").splitlines())
+    rows = _json_lines(path)
     return [{"prompt": row["question"], "completion": row["answer"]} for row in rows]
 
 
@@ -86,6 +90,15 @@ PREFERENCES = Corpus(
         "prompt": (6, 15, 24, 41, 72, 103, 172, 416, 538, 767, 1113, 1321, 1679, 4016),
         "chosen": (1, 13, 31, 89, 182, 257, 316, 369, 422, 471, 543, 645, 929, 1182),
         "rejected": (1, 31, 63, 116, 211, 274, 340, 392, 454, 502, 594, 672, 974, 1028),
+    },
+)
+XQUAD = Corpus(
+    "XQuAD",
+    "xquad/train.jsonl",
+    _json_lines,
+    {
+        "query": (4, 7, 8, 10, 11, 11, 12, 13, 14, 16, 18, 20, 24, 32),
+        "positive": (34, 75, 94, 109, 126, 138, 152, 163, 185, 222, 250, 281, 606, 617),
     },
 )
 GSM8K = Corpus(

@@ -1,4 +1,4 @@
-"""Run transformers.Trainer, TRL's trainers or pipeline, without importing isotrain.
+"""Run Trainer, TRL, sentence-transformers or pipeline, without importing isotrain.
 
     python peers.py FOLDER
 
@@ -71,8 +71,8 @@ def timed(trainer_class: type, steps: Steps, window: tuple[int, int], marker: Pa
 
     class Timed(trainer_class):
         def training_step(self, model: Any, inputs: Any, *rest: Any, **more: Any) -> Any:
-            mask = inputs.get("attention_mask")
-            steps[-1]["tokens"] += inputs["input_ids"].numel() if mask is None else mask.sum()
+            masks = [mask.sum() for name, mask in inputs.items() if name.endswith("attention_mask")]
+            steps[-1]["tokens"] += sum(masks) if masks else inputs["input_ids"].numel()
             return super().training_step(model, inputs, *rest, **more)
 
     return functools.partial(Timed, callbacks=[Clock()])
@@ -113,6 +113,34 @@ def dpo_trainer(
         train_dataset=dataset,
         processing_class=tokenizer,
     )
+
+
+def train_embeddings(request: dict[str, Any], trial: dict[str, Any], folder: Path) -> Steps:
+    import datasets
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
+
+    options, steps = request["options"], []
+    torch.backends.cuda.enable_cudnn_sdp(trial["cudnn_attention"])
+    model = st.SentenceTransformer(options["model"], device=options["device"])
+    model.max_seq_length = options["max_length"]
+    arguments = st.SentenceTransformerTrainingArguments(
+        str(folder / "run"),
+        per_device_train_batch_size=options["global_batch_size"],
+        max_steps=options["max_steps"],
+        use_cpu=options["device"] == "cpu",
+        bf16=options["precision"] == "bf16",
+        save_strategy="no",
+    )
+    rows = [json.loads(line) for line in Path(options["train_data"]).read_text().splitlines()]
+    window = request["warm_up"], options["max_steps"]
+    timed(st.SentenceTransformerTrainer, steps, window, folder / "timed")(
+        model,
+        arguments,
+        datasets.Dataset.from_list(rows),
+        loss=CachedMultipleNegativesRankingLoss(model, mini_batch_size=trial["mini_batch_size"]),
+    ).train()
+    return [step | {"tokens": int(step["tokens"])} for step in steps]
 
 
 def train(request: dict[str, Any], trial: dict[str, Any], folder: Path) -> Steps:
@@ -202,6 +230,7 @@ def main() -> None:
         samplers.get_length_grouped_indices, mega_batch_mult=50
     )
     run = train if "train_data" in request["options"] else predict
+    run = train_embeddings if request["options"].get("task") == "embedding" else run
     results = []
     for trial in request["trials"]:
         try:

@@ -17,8 +17,7 @@ def against_trl(bench: Bench) -> None:
     work = bench.works["dpo"]
     if not find_spec("trl"):
         raise FailedError("It needs TRL. Install it with `pip install -c constraints.txt trl`.")
-    if bench.data and not (bench.data / work.corpus.file).is_file():
-        raise FailedError(f"{bench.data} has no {work.corpus.file}; see docs/performance.md.")
+    bench.require_data(work)
     print(f"{work.title}. A round times the reference and {work.steps} steps, with no warm-up.")
     request, lines = _request(bench, work), []
     for rivals in _groups(bench, work, request):

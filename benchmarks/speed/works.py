@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.speed.corpora import BANKING, GSM8K, PREFERENCES, WIKITEXT, Corpus
+from benchmarks.speed.corpora import BANKING, GSM8K, PREFERENCES, WIKITEXT, XQUAD, Corpus
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ ON_A_CPU = {
     "sft": Work(SMOLLM_135M, "sft", GSM8K, 16, 1024, 5, 1, (4, 8, 16), rounds=1),
     "blocks": Work(DISTILGPT2, "causal-lm", WIKITEXT, 16, 128, 5, 1, (1, 2, 4, 8), rounds=1),
     "dpo": Work(SMOLLM_135M, "dpo", PREFERENCES, 2, 512, 3, 0, (2, 1), rounds=1),
+    "embedding": Work(MINILM, "embedding", XQUAD, 128, 256, 2, 0, (4, 16, 32), rounds=1),
 }
 
 
@@ -82,6 +83,7 @@ def on_a_gpu(memory_bytes: int) -> dict[str, Work]:
         ),
         "blocks": Work(GPT2, "causal-lm", WIKITEXT, 32 if large else 8, 1024, 15, 5, (1, 2), 2, 2),
         "dpo": Work(SMOLLM_360M, "dpo", PREFERENCES, 16, 1024, 12, 0, (4, 2, 8), rounds=2),
+        "embedding": Work(BERT, "embedding", XQUAD, 1024, 256, 5, 0, (4, 8, 32), rounds=2),
     }
 
 

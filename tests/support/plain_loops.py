@@ -45,7 +45,7 @@ def seq2seq_loss(model, tokenizer, rows):
 
 
 def masked_lm_loss(model, tokenizer, rows, seed_of_row):
-    """BERT's corruption, with each row's draws made in the order that the docs give."""
+    """BERT's corruption. `seed_of_row` gives the seed of each row's draws."""
     batch = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
     labels = torch.full_like(batch["input_ids"], -100)
     for row, ids in enumerate(batch["input_ids"]):

@@ -26,7 +26,7 @@ from isotrain.workloads.text.tasks.base import (
     position_limit,
     token_losses,
 )
-from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.overlap import exact_match, rouge_l
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tokenizing import WINDOW_CHARACTERS
@@ -51,8 +51,9 @@ class SequenceToSequence(PredictingTask):
         target = guesser.by_name("target", _TARGET_NAMES)
         if target is None or not cls.supports(config):
             return False
-        # A few short values, or any beside a column of labels, are for a classifier.
-        return guesser.kinds[target] != "category" and not guesser.of_kind("category")
+        # A target with a few short values, or one beside a label, is for a classifier.
+        label = guesser.by_name("label", LABEL_NAMES, [target])
+        return guesser.kinds[target] != "category" and label is None
 
     @classmethod
     def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
