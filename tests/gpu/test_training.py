@@ -10,6 +10,7 @@ import torch.distributed as dist
 import isotrain
 from isotrain import RunError
 from isotrain.workers import group, process
+from tests.commands.test_more_tasks import recipe
 from tests.gpu.devices import AMPERE, DEVICE, GPUS, ON_GPU
 from tests.support import reference
 from tests.support.network import beyond_loopback, listening_sockets
@@ -39,6 +40,15 @@ def test_fp32_matches_plain_pytorch_and_bf16_stays_close(train, task):
     assert bf16.column("loss") != pytest.approx(losses, abs=1e-5)
     assert {weight.dtype for weight in bf16.weights.values()} == {torch.float32}
     assert error(bf16) < 0.1 * error(initial)
+
+
+@pytest.mark.parametrize("kind", ["embedding", "seq2seq", "masked-lm", "experts"])
+def test_the_other_tasks_train_as_on_the_cpu_with_dropout(train, tiny, kind):
+    options = recipe(tiny, kind, 0.3) | {"max_steps": 4}
+    expected = train("sft", **options)
+    assert_same_run(train("sft", **options | {"device": DEVICE}), expected)
+    bf16 = train("sft", **options | {"device": DEVICE}, precision="bf16", strategy="fsdp")
+    assert bf16.column("loss") == pytest.approx(expected.column("loss"), rel=5e-2)
 
 
 def test_adamw_with_clipping_follows_a_plain_loop(train):

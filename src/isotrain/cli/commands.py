@@ -56,9 +56,9 @@ def predict(**options: Any) -> None:
     elif "text" not in given:
         api.predict(**options | {"output": "-"})
     elif answer := api.predict(**options):
-        prediction = answer["prediction"]
+        prediction = answer["prediction" if "prediction" in answer else "embedding"]
         _print(prediction if isinstance(prediction, str) else json.dumps(prediction))
-        if "score" in answer and not given.get("quiet"):
+        if answer.get("score") is not None and not given.get("quiet"):
             print(f"score {answer['score']:.4f}", file=sys.stderr)
 
 

@@ -14,7 +14,7 @@ from isotrain.models.sentence_encoder import SentenceEncoder
 from isotrain.workloads.text.tasks import retrieval
 from tests.support import plain_loops
 from tests.support.promise import assert_matches_a_plain_loop
-from tests.support.runs import rewind
+from tests.support.runs import invoke, rewind
 from tests.support.tiny import make_rows, write_rows
 
 TEXTS = ["w1 w2 w3 w4 w5 w6", "w7", "w8 w9 w10"]
@@ -59,6 +59,17 @@ def test_lists_in_a_csv_cell_are_the_same_passages(train, tmp_path):
     )
 
 
+def test_numbered_columns_are_the_same_negatives(train):
+    rows = with_negatives()
+    wide = [
+        {"query": row["query"], "positive": row["positive"]}
+        | dict(zip(["negative_1", "negative_2"], [*row["negative"], None, None], strict=False))
+        for row in rows
+    ]
+    one, other = (train("embedding", train_data=data, max_steps=2) for data in (rows, wide))
+    assert one.model_bytes == other.model_bytes
+
+
 def test_the_scores_are_scikit_learns_over_the_distinct_passages(train, tiny, monkeypatch):
     monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 100)
     rows = make_rows("embedding", 30, seed=1)
@@ -100,6 +111,8 @@ def test_the_export_gives_the_same_vectors_with_the_stock_class(train, tmp_path)
     )
     expected = plain_loops.embed(model, tokenizer, TEXTS).detach().numpy()
     np.testing.assert_allclose(vectors(run), expected, atol=1e-6)
+    printed = json.loads(invoke("predict", run.folder, "--text", TEXTS[0]).stdout)
+    np.testing.assert_allclose(printed, expected[0], atol=1e-6)
     for name, read in {"parquet": pd.read_parquet, "csv": pd.read_csv}.items():
         cells = read(isotrain.predict(run, TEXTS, output=tmp_path / f"out.{name}"))["embedding"]
         found = [json.loads(cell) if name == "csv" else cell for cell in cells]

@@ -1,9 +1,7 @@
 """Embed queries and passages, so that each query is nearest to its own passage."""
 
-import ast
 import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,7 +15,7 @@ from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Example
 from isotrain.data.table import Rows, Table, by_row
-from isotrain.data.values import as_text, is_blank
+from isotrain.data.values import as_text
 from isotrain.data.views import BATCH_ROWS
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
@@ -26,16 +24,17 @@ from isotrain.models.sentence_encoder import MODULES, SentenceEncoder, stored_ma
 from isotrain.models.source import Source
 from isotrain.strategies.objective import Coupling, LossOutput
 from isotrain.workloads.recipe import Defaults
-from isotrain.workloads.text.chat.tools import from_cell
 from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
-from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.passages import (
+    column_to_embed,
+    has_pairs,
+    negatives_of,
+    pair_columns,
+    texts_by_row,
+)
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.retrieval import in_batch_loss, retrieval_scores
-
-_QUERY_NAMES = ("query", "anchor", "question")
-_POSITIVE_NAMES = ("positive", "pos", "positive_passage")
-_PASSAGE_NAMES = (*_POSITIVE_NAMES, "passage", "document", "context", "answer")
-_NEGATIVE_NAMES = ("negative", "negatives", "neg", "hard_negative", "negative_passage")
 
 
 class Embedding(PredictingTask):
@@ -53,17 +52,7 @@ class Embedding(PredictingTask):
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
-        if guesser.named:
-            return bool(guesser.named.keys() & {"query", "positive", "negative"})
-        positive = guesser.by_name("positive", _POSITIVE_NAMES)
-        # Texts beside a label are a pair to classify.
-        if (
-            not positive
-            or guesser.kinds[positive] == "category"
-            or guesser.by_name("label", ["label"])
-        ):
-            return False
-        return guesser.by_name("query", _QUERY_NAMES) is not None
+        return has_pairs(guesser)
 
     @classmethod
     def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
@@ -74,18 +63,15 @@ class Embedding(PredictingTask):
 
     @classmethod
     def supports(cls, config: Any) -> bool:
-        return hasattr(config, "vocab_size") and not config.is_encoder_decoder
+        from transformers.models.auto import modeling_auto
+
+        # By its type, because the config of T5's encoder alone says that it has no decoder.
+        decodes = config.model_type in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        return hasattr(config, "vocab_size") and not (decodes or config.is_encoder_decoder)
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
-        if not labelled:
-            return _column_to_embed(guesser)
-        negative = guesser.by_name("negative", _NEGATIVE_NAMES)
-        positive = guesser.by_name("positive", _PASSAGE_NAMES)
-        taken = [name for name in (negative, positive) if name]
-        query = guesser.require("query", _QUERY_NAMES, "text", taken)
-        positive = positive or guesser.require("positive", (), "text", [*taken, query])
-        return {"query": query, "positive": positive} | ({"negative": negative} if negative else {})
+        return pair_columns(guesser) if labelled else column_to_embed(guesser)
 
     @classmethod
     def usual_max_length(cls, model: Source) -> int:
@@ -107,16 +93,16 @@ class Embedding(PredictingTask):
         return min(super().usual_learning_rate() * 0.4, 2e-5)
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
-        if recipe.global_batch_size == 1 and "negative" not in table.columns:
+        negatives = [role for role in table.columns if role.startswith("negative")]
+        if recipe.global_batch_size == 1 and not negatives:
             raise InputError(
                 "A query learns from the other passages of its step, and with one row there are "
                 "none. Raise --global-batch-size."
             )
-        for rows in (
-            table.batches_of(["negative"], BATCH_ROWS) if "negative" in table.columns else ()
-        ):
-            counts = (len(_listed(cell)) for cell in rows.columns["negative"])
-            self._negatives = max(self._negatives, *counts)
+        for rows in table.batches_of(negatives, BATCH_ROWS) if negatives else ():
+            self._negatives = max(
+                self._negatives, *map(len, map(negatives_of, by_row(rows.columns)))
+            )
         return [f"Pooling: {self._sentence.pooling}."]
 
     @property
@@ -131,7 +117,7 @@ class Embedding(PredictingTask):
         return self._encode
 
     def _encode(self, rows: Rows) -> Encoded:
-        encoded, texts = Encoded(), _texts_by_row(rows)
+        encoded, texts = Encoded(), texts_by_row(rows)
         places = [place for place, own in zip(rows.places, texts, strict=True) for _ in own]
         prepared = [
             self._sentence.prepared(text, "passage" if number else "query")
@@ -232,47 +218,6 @@ class Embedding(PredictingTask):
     ) -> list[Any]:
         vectors = self._embed(model, self.pad_inputs(examples), model.device)
         return [{"embedding": row} for row in vectors.cpu().double().numpy().round(8).tolist()]
-
-
-def _column_to_embed(guesser: ColumnGuesser) -> dict[str, str]:
-    if len(guesser.named) == 1:
-        return guesser.named
-    usual = {"text": TEXT_NAMES, "query": _QUERY_NAMES, "positive": _PASSAGE_NAMES}
-    found = {name: role for role in usual if (name := guesser.by_name(role, usual[role]))}
-    if len(found) > 1:
-        raise InputError(
-            f"Can't tell whether to embed {' or '.join(map(repr, found))}. Name one column: with "
-            "--query-column for queries, or with --positive-column for passages."
-        )
-    return {role: name for name, role in found.items()} or {
-        "text": guesser.require("text", (), "text")
-    }
-
-
-def _texts_by_row(rows: Rows) -> list[list[str]]:
-    """Each row's query, its positive passage, and any negative ones."""
-    texts = []
-    for row, place in zip(by_row(rows.columns), rows.places, strict=True):
-        positives = _listed(row["positive"])
-        if len(positives) > 1:
-            raise InputError(
-                f"{place}: the row has {len(positives)} positive passages. Give each its own row, "
-                "with the same query."
-            )
-        cells = {"query": [row["query"]], "positive": positives or [""]}
-        cells["negative"] = _listed(row.get("negative"))
-        texts.append([as_text(value, place, role) for role in cells for value in cells[role]])
-    return texts
-
-
-def _listed(cell: Any) -> list[Any]:
-    """A cell holds one passage or a list of them, which in a CSV file is written out."""
-    parsed = from_cell(cell)
-    if isinstance(cell, str) and cell.startswith("['") and cell.endswith(("']", '"]')):
-        with suppress(ValueError, SyntaxError):  # As pandas writes it.
-            parsed = ast.literal_eval(cell)
-    texts = isinstance(parsed, list) and all(isinstance(each, str | None) for each in parsed)
-    return [each for each in (parsed if texts else [cell]) if not is_blank(each)]
 
 
 def _passages(example: Mapping[str, Any]) -> list[Any]:

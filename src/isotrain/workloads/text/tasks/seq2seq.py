@@ -26,9 +26,10 @@ from isotrain.workloads.text.tasks.base import (
     position_limit,
     token_losses,
 )
-from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.overlap import exact_match, rouge_l
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
+from isotrain.workloads.text.tasks.sequence import label_column
 from isotrain.workloads.text.tokenizing import WINDOW_CHARACTERS
 
 _SOURCE_NAMES = ("source", "src", "input", "input_text", "prompt", "article", "question")
@@ -52,8 +53,8 @@ class SequenceToSequence(PredictingTask):
         if target is None or not cls.supports(config):
             return False
         # A target with a few short values, or one beside a label, is for a classifier.
-        label = guesser.by_name("label", LABEL_NAMES, [target])
-        return guesser.kinds[target] != "category" and label is None
+        label = label_column(guesser, config)
+        return guesser.kinds[target] != "category" and label in (None, target)
 
     @classmethod
     def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
