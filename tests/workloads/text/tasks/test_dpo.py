@@ -85,14 +85,14 @@ def assert_evaluate_repeats_training(run, recipe, **options):
     [
         ("llama", {}, None, True),
         ("llama", {}, "model.embed_tokens.weight", True),  # The output layer is tied to it.
-        ("gpt2", {}, None, True),
+        pytest.param("gpt2", {}, None, True, marks=pytest.mark.full),
         (
             "gemma2",
             {"head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 2.0},
             None,
             True,
         ),
-        ("llama", DYNAMIC, None, False),
+        pytest.param("llama", DYNAMIC, None, False, marks=pytest.mark.full),
         ("olmo2", {"pad_token_id": 2}, None, False),
     ],
 )
@@ -274,10 +274,12 @@ def test_predict_answers_the_prompt_inside_a_whole_chat(tune, recipe, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"add_tokens": ["1 w"]},
+        pytest.param({"add_tokens": ["1 w"]}, marks=pytest.mark.full),
         {"lora_rank": 2, "add_tokens": ["1 w"]},
-        {"lora_rank": 2, "quantize": "nf4"},
-        {"lora_rank": 2, "lora_targets": ["embed_tokens", "q_proj"]},
+        pytest.param({"lora_rank": 2, "quantize": "nf4"}, marks=pytest.mark.full),
+        pytest.param(
+            {"lora_rank": 2, "lora_targets": ["embed_tokens", "q_proj"]}, marks=pytest.mark.full
+        ),
     ],
     ids=str,
 )
@@ -307,10 +309,14 @@ def test_evaluate_holds_one_model_at_a_time(tune, recipe, monkeypatch):
     assert len(models) == 2
 
 
+@pytest.mark.full
+def test_evaluate_gives_the_same_scores_on_two_workers(tune, recipe):
+    assert_evaluate_repeats_training(tune(), recipe, workers=2)
+
+
 def test_evaluate_needs_the_unchanged_starting_model(tune, recipe, tmp_path):
     start, data = saved(tmp_path / "start", "llama"), recipe["eval_data"]
     run = tune(model=start)
-    assert_evaluate_repeats_training(run, recipe, workers=2)
     with pytest.raises(InputError, match=r"did not train .*start with dpo"):
         isotrain.evaluate(model=start, data=data, task="dpo")
     shutil.copy(run.model / "model.safetensors", start)
