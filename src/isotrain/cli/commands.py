@@ -83,11 +83,19 @@ def _last_message(result: TrainResult) -> str:
         [
             *lines,
             f"The model is in {public(result.model_dir)}. Next:",
-            f'  isotrain predict {run} --text "..."',
+            *[f'  isotrain predict {run} --text "..."'] * _reads_text(result),
             f"  isotrain predict {run} --data FILE --output predictions.csv",
             f"  isotrain evaluate {run} --data FILE",
         ]
     )
+
+
+def _reads_text(result: TrainResult) -> bool:
+    from isotrain.runs.record import require_record
+    from isotrain.runs.storage import Folder
+    from isotrain.workloads.text.tasks.choosing import task_class
+
+    return task_class(require_record(Folder.at(result.output_dir)).recipe.task).reads_text
 
 
 def _print(text: str) -> None:

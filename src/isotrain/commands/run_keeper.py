@@ -97,9 +97,14 @@ class RunKeeper:
         notices = check_resume(changes, self.folder, remedy)
         if previous.status == "finished":
             return previous
+        if wanted.coupled and not previous.coupled:
+            notices.append(
+                "The steps so far left out the experts' balance loss, which the model's config "
+                "asks for. It is added from here on, so the logged loss will jump."
+            )
         for notice in notices:
             self._emit(Notice(notice))
-        renewed = ("recipe", "defaulted", "reading_version")
+        renewed = ("recipe", "defaulted", "reading_version", "coupled")
         return previous.model_copy(update={name: getattr(wanted, name) for name in renewed})
 
     def _note_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal
 TASKS = {
     "image-classification": "image_classification:ImageClassification",
     "dpo": "dpo:PreferenceTuning",
-    "embedding": "embedding:Embedding",
     "seq2seq": "seq2seq:SequenceToSequence",
     "sft": "sft:SupervisedFineTuning",
+    "embedding": "embedding:Embedding",
     "multi-label": "multi_label:MultiLabel",
     "token-classification": "token_classification:TokenClassification",
     "regression": "regression:Regression",

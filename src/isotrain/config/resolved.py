@@ -57,6 +57,8 @@ class TextRecipe(ResolvedRecipe, Recipe):
 
     head_ids: list[int | None] | None = Field(None, exclude_if=lambda ids: ids is None)
     """Where the rows of the base model's head went. See `models.heads`."""
+    pooling: str | None = Field(None, exclude_if=lambda pooling: pooling is None)
+    """It comes from the model's files, but not from those in the model's fingerprint."""
 
 
 class CustomRecipe(ResolvedRecipe, CustomSettings):

@@ -21,9 +21,12 @@ def balance_coefficient(config: Any) -> float:
     return float(next(filter(None, values), 0))
 
 
+def wants_router_logits(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "output_router_logits", False))
+
+
 def asks_for_balance(config: Any) -> bool:
-    turned_on = getattr(config.get_text_config(), "output_router_logits", False)
-    return bool(turned_on and balance_coefficient(config))
+    return wants_router_logits(config) and bool(balance_coefficient(config))
 
 
 def balance_summaries(

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
 from isotrain.config.commands import Generation
+from isotrain.models.experts import wants_router_logits
 from isotrain.strategies.lockstep import repeating_forward
 
 # transformers counts a batch's padding in these settings.
@@ -48,6 +49,8 @@ def generate(
     input_ids = padded(rows, padding_value=stop_ids[0] if continues else tokenizer.pad_token_id)
     mask = padded([torch.ones_like(row) for row in rows])
     samplers = [_RowSampler(seeds, settings)] if settings.temperature else []
+    # transformers would compute a mixture's balance loss at each token, and fail on a padded batch.
+    routers = {"output_router_logits": False} if wants_router_logits(model.config) else {}
     with repeating_forward() as in_lockstep:
         output = model.generate(
             input_ids=input_ids.to(model.device),
@@ -63,6 +66,7 @@ def generate(
             return_dict_in_generate=False,
             use_cache=True,
             synced_gpus=in_lockstep,
+            **routers,
         )
     new_tokens = output[:, width if continues else 1 :].tolist()
     return [list(takewhile(lambda token: token not in stop_ids, row)) for row in new_tokens]

@@ -102,7 +102,34 @@ def merge_adapters(model: Any, values: Values) -> tuple[Any, Values]:
     for layer in postponed:
         for parameter in _changed_by(layer):
             layers[parameter].append(layer)
-    return plain, lambda p: _merged(p, layers[p], values) if p in layers else values(p)
+    originals = _split_untied(plain)
+
+    def merged_values(parameter: Tensor) -> Tensor:
+        own = originals.get(parameter, parameter)
+        return _merged(own, layers[own], values) if own in layers else values(own)
+
+    return plain, merged_values
+
+
+def _split_untied(model: Any) -> dict[Tensor, Tensor]:
+    """Give each name its own parameter, if the config no longer ties it. Returns their sources.
+
+    BERT's output bias has two names. Saved under one, an untied model would load the other as 0.
+    """
+    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+    seen, originals = set[Tensor](), dict[Tensor, Tensor]()
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if (
+            parameter in seen
+            and not getattr(model.config, "tie_word_embeddings", True)
+            and name not in {*tied, *tied.values()}
+        ):
+            owner, _, attribute = name.rpartition(".")
+            twin = nn.Parameter(parameter.detach(), requires_grad=False)
+            setattr(model.get_submodule(owner), attribute, twin)
+            originals[twin] = parameter
+        seen.add(parameter)
+    return originals
 
 
 def _note(layers: list[Any], layer: Any, *_: object, **__: object) -> None:

@@ -45,7 +45,7 @@ class SentenceEncoder(BaseModel):
             encoder = cls(
                 pooling=_pooling_mode(model, pooling),
                 lower_case=_read(model, _TEXT).get("do_lower_case", False),
-                prompts={name: text for name, text in prompts.get("prompts", {}).items() if text},
+                prompts={name: text or "" for name, text in prompts.get("prompts", {}).items()},
                 default_prompt_name=prompts.get("default_prompt_name"),
             )
         except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -53,15 +53,18 @@ class SentenceEncoder(BaseModel):
                 f"Can't read the sentence-transformers settings of {model.name} ({error!r}). "
                 f"Fetch or save the model again, or remove {MODULES} to use the mean of its tokens."
             ) from None
-        if encoder.prompts and not pooling.get("include_prompt", True):
+        if any(encoder.prompts.values()) and not pooling.get("include_prompt", True):
             raise _unsupported(model, "prompts that are left out of its pooling")
         return encoder
 
     def prepared(self, text: str, kind: str) -> str:
         """`kind` is "query", "passage" or, for a text that may be either, "text"."""
-        names = [*_PROMPT_NAMES[kind], self.default_prompt_name]
-        text = next((self.prompts[name] for name in names if name in self.prompts), "") + text
+        text = self._prompt(kind) + text
         return text.lower() if self.lower_case else text
+
+    def _prompt(self, kind: str) -> str:
+        names = [*_PROMPT_NAMES[kind], self.default_prompt_name]
+        return next((self.prompts[name] for name in names if name in self.prompts), "")
 
     def pooled(self, states: Tensor, mask: Tensor) -> Tensor:
         """Vectors of length 1, from rows that are padded on the right."""
@@ -94,8 +97,12 @@ class SentenceEncoder(BaseModel):
             f"{_POOLING}/config.json": {"word_embedding_dimension": size}
             | {switch: mode == self.pooling for mode, switch in _SWITCHES.items()},
             _TEXT: {"max_seq_length": max_length, "do_lower_case": self.lower_case},
-            _PROMPTS: self.model_dump(include={"prompts", "default_prompt_name"})
-            | {"similarity_fn_name": "cosine"},
+            _PROMPTS: {
+                "prompts": self.prompts
+                | {"query": self._prompt("query"), "document": self._prompt("passage")},
+                "default_prompt_name": self.default_prompt_name,
+                "similarity_fn_name": "cosine",
+            },
         }
         (folder / _POOLING).mkdir(exist_ok=True)
         for name, content in files.items():

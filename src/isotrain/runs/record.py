@@ -71,6 +71,8 @@ class RunRecord(BaseModel):
     weight_plan: WeightPlan = NO_PLAN
     fixed_cut: str | None = None
     """Why the cut into micro-batches is part of the recipe, if the workers found that it is."""
+    coupled: bool = False
+    """Whether a built-in task's loss couples rows. Older runs left out the balance loss."""
     total_steps: int
     versions: dict[str, str]
     layouts: list[LayoutUse] = []
@@ -184,4 +186,6 @@ class _Versioned(BaseModel):
 
 
 def _label(name: str) -> str:
-    return name if name in ("numerics_version", "device_type", "head_ids") else flag(name)
+    return (
+        name if name in ("numerics_version", "device_type", "head_ids", "pooling") else flag(name)
+    )

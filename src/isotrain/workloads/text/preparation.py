@@ -110,12 +110,14 @@ class TextPreparation:
             eval_data=_location(options.eval_data),
             task=task.name,
             head_ids=task.head_change.head_ids,
+            **task.recorded_settings,
             max_length=task.settings.max_length if task.reads_text else None,
             overlong=task.settings.overlong if task.reads_text else None,
             learning_rate=_learning_rate(options, task) if rate is None else rate,
             lora_alpha=options.lora_rank and (options.lora_alpha or 2.0 * options.lora_rank),
             **{name: columns.get(name.removesuffix("_column")) for name in Columns.model_fields},
         )
+        self._record.coupled = task.coupling is not None
         _check_best_metric(self._record.recipe.best_metric, task)
         caches = [each for each in (train, held_out, self.calibration_cache) if each is not None]
         self._record.weight_plan = self._planner.finish(caches, self._emit)

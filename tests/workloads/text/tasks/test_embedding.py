@@ -126,8 +126,8 @@ def test_sentence_transformers_settings_are_read_and_written(train, tiny, tmp_pa
     from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
     modules = [Transformer(str(tiny.model("bert")), max_seq_length=7), Pooling(16, pooling)]
-    prompts = {"query": "w20 ", "document": "w21 w22 "}
-    SentenceTransformer(modules=modules, prompts=prompts).save(
+    prompts = {"query": "w20 ", "document": "" if pooling == "cls" else "w21 w22 "}
+    SentenceTransformer(modules=modules, prompts=prompts, default_prompt_name="query").save(
         str(tmp_path / "start"), create_model_card=False
     )
     run = train("embedding", model=tmp_path / "start", max_steps=2, lora_rank=2)
@@ -161,6 +161,22 @@ def test_the_pooling_survives_a_url_an_adapter_and_a_resume(train, tiny, tmp_pat
         np.testing.assert_allclose(vectors(model), expected, atol=1e-6)
     (run.model / "modules.json").unlink()
     assert abs(vectors(run) - expected).max() > 0.01
+    SentenceEncoder(pooling="max").save(start, 16, 32)
+    with pytest.raises(InputError, match="pooling was cls, now max"):
+        train("embedding", **options, output_dir=rewind(run, 1).folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "more", "task"),
+    [
+        ("bert", "is_dup", "classification"),
+        ("t5", "is_dup", "classification"),
+        ("llama", "answer", "sft"),
+    ],
+)
+def test_data_that_another_task_takes_stays_with_it(tiny, family, more, task):
+    rows = [{"question": f"w1 w{n} w2", "positive": f"w3 w4 w{n}", more: n % 2} for n in range(12)]
+    assert f"Task: {task}," in isotrain.dry_run(model=tiny.model(family), train_data=rows)
 
 
 def test_a_model_that_isotrain_cant_reproduce_is_refused(train, tiny, tmp_path):

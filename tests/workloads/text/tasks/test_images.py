@@ -163,6 +163,13 @@ def test_the_export_gives_stock_classes_the_same_results(fit, shared, tmp_path, 
     assert halves["loss"] == pytest.approx(metrics["loss"], abs=0.05)
 
 
+@pytest.mark.parametrize(("matching", "kept"), [(1, False), (2, True)])
+def test_a_head_whose_names_match_by_chance_starts_anew(shared, tmp_path, matching, kept):
+    model = write_model(tmp_path / "base", "vit", [*CLASSES[:matching], *"abcdef"])
+    said = isotrain.dry_run(model=model, train_data=shared / "data")
+    assert ("keeps its weights" in said, "starts from random weights" in said) == (kept, not kept)
+
+
 def test_a_frozen_batch_norm_trains_in_bf16(fit, shared):
     recipe = {"model": shared / "resnet", "global_batch_size": 12, "freeze": ["embedder"]}
     halves = fit("halves", **recipe, precision="bf16")

@@ -9,6 +9,7 @@ import isotrain
 from isotrain.workloads.text.tasks.base import TaskSettings
 from isotrain.workloads.text.tasks.masked_lm import MaskedLanguageModel
 from tests.support import families, plain_loops
+from tests.support import tiny as tiny_models
 from tests.support.promise import assert_matches_a_plain_loop
 from tests.support.tiny import make_rows, word_tokenizer
 
@@ -55,6 +56,23 @@ def test_evaluation_hides_the_same_tokens_whatever_the_seed_and_step(train):
     expected = plain_loops.masked_lm_loss(*load(run), rows, lambda row: (row,)).item()
     assert run.column("eval_loss") == pytest.approx([expected] * 2, abs=1e-5)
     assert isotrain.evaluate(run, rows)["perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"), [("bert", None), ("bert-mlm", "query,word_embeddings")]
+)
+def test_lora_that_unties_the_head_exports_all_of_it(train, tmp_path, family, targets):
+    model, tokenizer = tiny_models.build(family, 0.0)
+    if targets:
+        torch.nn.init.normal_(model.cls.predictions.bias)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    rows, options = make_rows("masked-lm", 9, seed=1), {"lora_rank": 2, "lora_targets": targets}
+    run = train("masked-lm", model=tmp_path / "model", eval_data=rows, max_steps=4, **options)
+    expected = pytest.approx(run.column("eval_loss")[-1], abs=1e-5)
+    assert plain_loops.masked_lm_loss(*load(run), rows, lambda row: (row,)).item() == expected
+    adapter = isotrain.export(run, tmp_path / "adapter", adapter_only=True)
+    assert isotrain.evaluate(adapter, rows)["loss"] == expected
 
 
 def test_a_long_document_is_split_and_loses_nothing(train):

@@ -252,3 +252,9 @@ def test_a_flat_curve_gives_the_threshold_nearest_to_one_half():
     assert choose_thresholds(torch.where(truth, 8.0, -8.0), truth) == [0.5]
     (uninformed,) = choose_thresholds(torch.zeros(100, 1), truth)
     assert 0.4 < uninformed < 0.5
+
+
+def test_word_tags_that_dont_line_up_are_not_taken_for_sets(tiny):
+    rows = [{"text": f"w1 w{n} w3.", "labels": ["B-x", "O", "O", "O"]} for n in range(9)]
+    with pytest.raises(isotrain.InputError):
+        isotrain.dry_run(model=tiny.model("bert"), train_data=rows)

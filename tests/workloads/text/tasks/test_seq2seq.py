@@ -101,7 +101,10 @@ def test_long_blank_and_unwritable_targets_are_counted(train):
 
 
 def test_a_target_of_classes_is_still_a_classifiers(tiny):
-    rows = [{"text": row["text"], "target": row["label"]} for row in make_rows("classification", 9)]
+    rows = [
+        {"text": row["text"], "target": row["label"] + " w1 w2 w3 w4 w5"}
+        for row in make_rows("classification", 9)
+    ]
     assert "Task: classification" in isotrain.dry_run(model=tiny.model("t5"), train_data=rows)
     with pytest.raises(InputError, match="bert model, which can't do seq2seq"):
         isotrain.dry_run(model=tiny.model("bert"), train_data=rows, task="seq2seq")

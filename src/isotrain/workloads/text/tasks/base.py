@@ -134,6 +134,11 @@ class Task(ABC):
 
     # Training and evaluation.
 
+    @property
+    def recorded_settings(self) -> dict[str, Any]:
+        """Fields of the stored recipe that no option sets. A resume refuses to change them."""
+        return {}
+
     def usual_learning_rate(self) -> float:
         """The default for fine-tuning every weight with AdamW."""
         return min(max(5e-5 * narrowness(self.config) ** 2, 1e-5), 1e-3)

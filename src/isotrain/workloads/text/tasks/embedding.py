@@ -52,7 +52,7 @@ class Embedding(PredictingTask):
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
-        return has_pairs(guesser)
+        return has_pairs(guesser, config) and (bool(guesser.named) or cls.supports(config))
 
     @classmethod
     def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
@@ -87,6 +87,10 @@ class Embedding(PredictingTask):
     @cached_property
     def _sentence(self) -> SentenceEncoder:
         return SentenceEncoder(**self.settings.details["encoder"])
+
+    @property
+    def recorded_settings(self) -> dict[str, Any]:
+        return {"pooling": self._sentence.pooling}
 
     def usual_learning_rate(self) -> float:
         """A model that embeds well already soon forgets at the rate that suits a new head."""

@@ -1,6 +1,7 @@
 """Predict one class for each image."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -85,8 +86,19 @@ class ImageClassification(SingleLabelTask):
                 "fewer weights, hold the first stages still with --freeze."
             )
 
+    def use_labels(self, found: Counter[str], source: str) -> list[str]:
+        notices, rows = super().use_labels(found, source), self.head_change.head_ids or []
+        # One of ImageNet's names may match by chance. That class would win every image at first.
+        if 0 < 2 * sum(row is not None for row in rows) < min(len(rows), self.config.num_labels):
+            notice = (
+                "The model's head has few of the data's labels, so its output layer starts from "
+                "random weights."
+            )
+            self.head_change = heads.HeadChange([None] * len(rows), notice, starts_anew=True)
+        return notices
+
     def usual_learning_rate(self) -> float:
-        return 5e-4 if tracking_layers(self.architecture.shapes()) else 5e-5
+        return 1e-3 if tracking_layers(self.architecture.shapes()) else 5e-5
 
     @property
     def dtypes(self) -> dict[str, str]:

@@ -256,6 +256,9 @@ def choose_thresholds(logits: Tensor, truth: Tensor) -> list[float]:
 
 def _tags_words(guesser: ColumnGuesser, column: str) -> bool:
     """Whether the lists have a tag for each word of the text."""
+    names = [tags for tags in guesser.samples[column] if isinstance(tags, list) and len(tags) > 1]
+    if any(tags.count("O") > 1 or (tags.count("O") and "B-" in str(tags)) for tags in names):
+        return True  # Even if some row's tags don't line up with its words, which is an error.
     text = guesser.find("text", ("tokens", "words", *TEXT_NAMES), "text", [column])
     if text is None or guesser.kinds[text] == "list":
         return text is not None or not guesser.of_kind("text")

@@ -10,7 +10,8 @@ from isotrain.data.table import Rows, by_row
 from isotrain.data.values import as_text, is_blank
 from isotrain.errors import InputError
 from isotrain.workloads.text.chat.tools import from_cell
-from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.sequence import label_column
 
 _QUERY_NAMES = ("query", "anchor", "question")
 _POSITIVE_NAMES = ("positive", "pos", "positive_passage")
@@ -19,15 +20,17 @@ _NEGATIVE_NAMES = ("negative", "negatives", "neg", "hard_negative", "negative_pa
 _NUMBERED_NEGATIVE = re.compile(r"negative[ _-]?\d+", re.IGNORECASE)
 
 
-def has_pairs(guesser: ColumnGuesser) -> bool:
+def has_pairs(guesser: ColumnGuesser, config: Any) -> bool:
     if guesser.named:
         return bool(guesser.named.keys() & {"query", "positive", "negative"})
-    positive = guesser.by_name("positive", _POSITIVE_NAMES)
-    if not positive or guesser.kinds[positive] == "category":
+    query, positive = (
+        guesser.by_name("query", _QUERY_NAMES),
+        guesser.by_name("positive", _POSITIVE_NAMES),
+    )
+    if not (query and positive) or guesser.kinds[positive] == "category":
         return False
-    if guesser.by_name("label", LABEL_NAMES):  # The texts are then a pair to classify or score.
-        return False
-    return guesser.by_name("query", _QUERY_NAMES) is not None
+    # Beside a label, the texts are a pair to classify or to score.
+    return label_column(guesser, config) in (None, *pair_columns(guesser).values())
 
 
 def pair_columns(guesser: ColumnGuesser) -> dict[str, str]:

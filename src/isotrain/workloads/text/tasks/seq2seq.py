@@ -52,9 +52,10 @@ class SequenceToSequence(PredictingTask):
         target = guesser.by_name("target", _TARGET_NAMES)
         if target is None or not cls.supports(config):
             return False
-        # A target with a few short values, or one beside a label, is for a classifier.
-        label = label_column(guesser, config)
-        return guesser.kinds[target] != "category" and label in (None, target)
+        # Targets that repeat, or that stand beside a label, are for a classifier.
+        label, values = label_column(guesser, config), list(map(str, guesser.samples[target]))
+        varied = guesser.kinds[target] != "category" and len(set(values)) > 0.75 * len(values)
+        return label is None or (label == target and varied)
 
     @classmethod
     def matches_model(cls, config: Any, guesser: ColumnGuesser | None) -> bool:
