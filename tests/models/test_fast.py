@@ -25,7 +25,8 @@ from isotrain.models.fast import (
 )
 from isotrain.models.fast.families import FAMILIES, family_of
 from isotrain.models.lora import add_adapters
-from isotrain.workloads.text.tasks.base import IGNORED, TaskSettings, logits_of, pad
+from isotrain.workloads.text.tasks.base import TaskSettings
+from isotrain.workloads.text.tasks.batches import IGNORED, logits_of, pad
 from isotrain.workloads.text.tasks.sft import SupervisedFineTuning
 from tests.support.families import DECODERS, ENCODERS, build
 from tests.support.runs import assert_same_run, before_the_job

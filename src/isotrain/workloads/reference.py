@@ -23,6 +23,8 @@ from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.workers import group
 
 _FOLDER = "reference"
+_WINDOW = 256
+"""Progress is shown after each window of this many rows."""
 Values = NDArray[np.float32]
 
 
@@ -120,16 +122,16 @@ class _Subset:
 
     @property
     def steps_per_epoch(self) -> int:
-        return in_windows(self.rows).steps_per_epoch
+        return in_windows(self.rows, _WINDOW).steps_per_epoch
 
     def draw(self, step: int) -> Draw:
-        positions = in_windows(self.rows).draw(step)
+        positions = in_windows(self.rows, _WINDOW).draw(step)
         return replace(positions, rows=self.rows[positions.rows])
 
 
 def _rows_in_use(feed: Feed) -> Stream:
     """A run that ends within its first epoch needs only the rows that it will reach."""
     if feed.last_step is None or feed.last_step >= feed.stream.steps_per_epoch:
-        return in_windows(feed.examples)
+        return in_windows(feed.examples, _WINDOW)
     steps = map(feed.stream.draw, range(1, feed.last_step + 1))
     return _Subset(np.sort(np.concatenate([draw.rows for draw in steps])))

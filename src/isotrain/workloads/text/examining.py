@@ -28,7 +28,8 @@ from isotrain.models.fast.families import family_of
 from isotrain.models.source import first_line
 from isotrain.system.memory import is_out_of_memory
 from isotrain.system.overrides import replaced
-from isotrain.workloads.text.tasks.base import Batch, Task, logits_of
+from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.tasks.batches import Batch, logits_of
 
 Run = Callable[[Callable[[], list[Tensor]]], list[Tensor]]
 """Calls a function that uses the model, in the way that the model's strategy requires."""

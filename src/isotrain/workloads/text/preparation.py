@@ -12,6 +12,7 @@ from isotrain.data.cache import TokenCache
 from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener, Notice
 from isotrain.models import MODELING_MODULES
+from isotrain.models.configs import narrowness
 from isotrain.models.heads import HeadChange, trains_any
 from isotrain.models.needed_files import needed_files
 from isotrain.models.source import Source
@@ -32,7 +33,7 @@ from isotrain.workloads.text.finding import (
 from isotrain.workloads.text.inputs import open_inputs, tokenize, tokenize_all
 from isotrain.workloads.text.saved import SavedStep
 from isotrain.workloads.text.starting_model import save_starting_model
-from isotrain.workloads.text.tasks.base import Task, narrowness
+from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.weights import WeightPlanner
 from isotrain.workloads.text.workload import TextWorkload
 

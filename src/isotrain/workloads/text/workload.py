@@ -41,7 +41,8 @@ from isotrain.workloads.text import sizing
 from isotrain.workloads.text.examining import Examiner
 from isotrain.workloads.text.facts import describe_tokens, model_facts
 from isotrain.workloads.text.footprint import Settings, count_weights
-from isotrain.workloads.text.tasks.base import Batch, Task
+from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.tasks.batches import Batch
 
 _TITLES = {
     "train_data": "the training data",

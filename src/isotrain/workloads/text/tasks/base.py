@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,10 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-import torch
 from pydantic import BaseModel, Field
-from torch import Tensor
-from torch.nn.functional import nll_loss
 
 from isotrain.config.recipe import Encoding, Recipe
 from isotrain.data.cache import Encoded, Tally, TokenCache
@@ -24,24 +20,19 @@ from isotrain.engine.order import Indices
 from isotrain.engine.seeds import scrambled
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture
-from isotrain.models.fast import packer_of
+from isotrain.models.configs import narrowness
 from isotrain.models.heads import HeadChange
 from isotrain.models.source import Source, enclosing_tokens, load_tokenizer
 from isotrain.strategies.objective import Coupling, LossOutput
 from isotrain.workloads.recipe import Defaults
+from isotrain.workloads.text.tasks.batches import Batch, pad
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tokenizing import token_ids
 
-Batch = dict[str, Any]
 Encoder = Callable[[Rows], Encoded]
 
-IGNORED = -100
-"""The label of a position that has no loss."""
 SETTINGS_FILE = "isotrain.json"
 _LONGEST_TRIAL_ROW = 14
-
-# These families number positions from the padding token's id + 1, so they fit fewer tokens.
-_OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer", "luke", "xmod", "data2vec-text")
 
 
 class TaskSettings(BaseModel):
@@ -297,56 +288,3 @@ class Task(ABC):
         if "token_type_ids" in examples[0]:
             inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0)
         return inputs
-
-
-def pad(rows: Sequence[Any], filler: int) -> Tensor:
-    padded = np.full((len(rows), max(map(len, rows))), filler, np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(padded)
-
-
-def logits_of(model: Any, batch: Batch, device: torch.device | None = None) -> Tensor:
-    """Run the model, and return its logits in fp32. One without a head gives its last states."""
-    names = ("input_ids", "attention_mask", "token_type_ids", "decoder_input_ids", "pixel_values")
-    inputs = {name: batch[name].to(device) for name in names if name in batch}
-    if packer := packer_of(model):
-        return packer.logits(batch | inputs).float()
-    if getattr(model.config, "use_cache", False):
-        inputs["use_cache"] = False
-    output = model(**inputs)
-    logits: Tensor = output.logits if "logits" in output else output.last_hidden_state
-    return logits.float()
-
-
-def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy of padded rows, and each row's part of it, without a gradient."""
-    scores, wanted = logits.flatten(0, 1).log_softmax(-1), targets.flatten()
-    each = nll_loss(scores.detach(), wanted, reduction="none")
-    return nll_loss(scores, wanted, reduction="sum"), each.view(len(logits), -1).sum(1)
-
-
-def perplexity(evaluation: Evaluation) -> dict[str, float]:
-    value = math.exp(evaluation.loss) if evaluation.loss < 700 else math.inf
-    return {"perplexity": value, "tokens": round(evaluation.target_count)}
-
-
-def narrowness(config: Any) -> float:
-    """Learning rates are scaled from those for a hidden size of 768, up for narrower models."""
-    return float(768 / getattr(config.get_text_config(), "hidden_size", 768))
-
-
-def is_language_model(config: Any) -> bool:
-    """Whether the model was saved as a language model."""
-    return any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or [])
-
-
-def position_limit(config: Any) -> int | None:
-    """The most tokens that a model can take, if it has a limit."""
-    config = config.get_text_config()
-    limit: int | None = getattr(config, "max_position_embeddings", None)
-    if limit is None or limit < 1:
-        return None
-    if any(family in config.model_type for family in _OFFSET_POSITIONS):
-        return limit - int(config.pad_token_id or 0) - 1
-    return limit

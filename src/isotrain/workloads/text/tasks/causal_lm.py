@@ -7,8 +7,9 @@ from typing import Any, cast
 from isotrain.data.cache import Encoded, Tally
 from isotrain.data.table import Rows, Table
 from isotrain.data.values import as_text
+from isotrain.models.configs import is_language_model
 from isotrain.workloads.recipe import Defaults
-from isotrain.workloads.text.tasks.base import Encoder, is_language_model
+from isotrain.workloads.text.tasks.base import Encoder
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tokenizing import Ids, token_ids

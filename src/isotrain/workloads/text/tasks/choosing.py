@@ -11,9 +11,10 @@ from isotrain.config.recipe import Encoding, Recipe
 from isotrain.config.registry import TASKS
 from isotrain.data.columns import list_names
 from isotrain.errors import InputError
+from isotrain.models.configs import position_limit
 from isotrain.models.source import Source, load_config
 from isotrain.workloads.text.chat import builtin
-from isotrain.workloads.text.tasks.base import SETTINGS_FILE, Task, TaskSettings, position_limit
+from isotrain.workloads.text.tasks.base import SETTINGS_FILE, Task, TaskSettings
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.preferences import refuse_pairs
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Example
 from isotrain.data.table import Table
-from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
+from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.batches import Batch, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.label_sets import advice_on_sets
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column

@@ -28,7 +28,7 @@ from isotrain.workloads.text.chat.conversations import Chat
 from isotrain.workloads.text.chat.examples import make_examples
 from isotrain.workloads.text.chat.pairs import as_turns, read_pair, why_unusable
 from isotrain.workloads.text.tasks import chat_columns
-from isotrain.workloads.text.tasks.base import Batch
+from isotrain.workloads.text.tasks.batches import Batch
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.preferences import offers_pairs
 from isotrain.workloads.text.tasks.sft import SupervisedFineTuning, count_phrases

@@ -24,7 +24,8 @@ from isotrain.models.sentence_encoder import MODULES, SentenceEncoder, stored_ma
 from isotrain.models.source import Source
 from isotrain.strategies.objective import Coupling, LossOutput
 from isotrain.workloads.recipe import Defaults
-from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
+from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.batches import Batch, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.passages import (
     column_to_embed,

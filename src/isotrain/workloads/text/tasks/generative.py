@@ -19,6 +19,7 @@ from isotrain.data.cache import Example, Tally
 from isotrain.data.table import Rows, Table
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
+from isotrain.models.configs import position_limit
 from isotrain.models.experts import (
     asks_for_balance,
     balance_coefficient,
@@ -27,14 +28,13 @@ from isotrain.models.experts import (
 )
 from isotrain.models.fast import next_token_loss_of, packer_of
 from isotrain.strategies.objective import Coupling, LossOutput
-from isotrain.workloads.text.tasks.base import (
+from isotrain.workloads.text.tasks.base import TaskSettings
+from isotrain.workloads.text.tasks.batches import (
     IGNORED,
     Batch,
-    TaskSettings,
     logits_of,
     pad,
     perplexity,
-    position_limit,
     token_losses,
 )
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask

@@ -29,7 +29,8 @@ from isotrain.runs.checkpoints import digest
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.images import augmenting, costs
 from isotrain.workloads.text.images.framing import Framer, load_framer
-from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
+from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.batches import Batch, logits_of
 from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs
 from isotrain.workloads.text.tasks.single_label import SingleLabelTask

@@ -22,7 +22,8 @@ from isotrain.errors import InputError
 from isotrain.models.fast import packer_of
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
-from isotrain.workloads.text.tasks.base import Batch, Encoder, TaskSettings, logits_of, perplexity
+from isotrain.workloads.text.tasks.base import Encoder, TaskSettings
+from isotrain.workloads.text.tasks.batches import Batch, logits_of, perplexity
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tokenizing import token_ids

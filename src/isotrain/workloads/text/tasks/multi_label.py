@@ -23,7 +23,8 @@ from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks import labels
-from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
+from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.batches import Batch, logits_of
 from isotrain.workloads.text.tasks.causal_lm import CausalLanguageModel
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser, split_names
 from isotrain.workloads.text.tasks.label_sets import (

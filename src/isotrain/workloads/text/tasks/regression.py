@@ -18,7 +18,8 @@ from isotrain.data.views import BATCH_ROWS
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
 from isotrain.strategies.objective import LossOutput
-from isotrain.workloads.text.tasks.base import Batch, Encoder, logits_of
+from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.batches import Batch, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.label_sets import advice_on_sets
 from isotrain.workloads.text.tasks.labels import value_key

@@ -14,18 +14,12 @@ from isotrain.data.table import Rows, Table
 from isotrain.data.values import as_text
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
+from isotrain.models.configs import position_limit
 from isotrain.models.experts import asks_for_balance
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
-from isotrain.workloads.text.tasks.base import (
-    IGNORED,
-    Batch,
-    Encoder,
-    logits_of,
-    pad,
-    position_limit,
-    token_losses,
-)
+from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.batches import IGNORED, Batch, logits_of, pad, token_losses
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.overlap import exact_match, rouge_l
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask

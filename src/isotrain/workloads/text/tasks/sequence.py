@@ -12,9 +12,11 @@ from isotrain.config.commands import Generation
 from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, by_row
 from isotrain.data.values import as_text, is_blank
+from isotrain.models.configs import is_language_model
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text import tokenizing
-from isotrain.workloads.text.tasks.base import Batch, TaskSettings, is_language_model, logits_of
+from isotrain.workloads.text.tasks.base import TaskSettings
+from isotrain.workloads.text.tasks.batches import Batch, logits_of
 from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.texts import text_columns

@@ -8,6 +8,7 @@ from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Tally
 from isotrain.data.table import Rows, Table, by_row
 from isotrain.errors import InputError
+from isotrain.models.configs import is_language_model
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.chat.builtin import builtin_template
 from isotrain.workloads.text.chat.conversations import Chat, read_chat
@@ -16,7 +17,8 @@ from isotrain.workloads.text.chat.examples import make_examples
 from isotrain.workloads.text.chat.messages import says_something
 from isotrain.workloads.text.chat.template import FIXED_DATE, ChatTemplate
 from isotrain.workloads.text.tasks import chat_columns
-from isotrain.workloads.text.tasks.base import IGNORED, Encoder, TaskSettings, is_language_model
+from isotrain.workloads.text.tasks.base import Encoder, TaskSettings
+from isotrain.workloads.text.tasks.batches import IGNORED
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.preferences import read_verdict

@@ -21,7 +21,7 @@ from isotrain.data.views import BATCH_ROWS
 from isotrain.engine.evaluation import Evaluation
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks import labels
-from isotrain.workloads.text.tasks.base import Batch
+from isotrain.workloads.text.tasks.batches import Batch
 from isotrain.workloads.text.tasks.labelled import LabelledTask
 from isotrain.workloads.text.tasks.predicting import PredictingTask
 

@@ -20,7 +20,8 @@ from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text import tokenizing
 from isotrain.workloads.text.tasks import labels
-from isotrain.workloads.text.tasks.base import IGNORED, Batch, Encoder, logits_of, pad, token_losses
+from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.batches import IGNORED, Batch, logits_of, pad, token_losses
 from isotrain.workloads.text.tasks.entities import TagScheme
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.labelled import LabelledTask
