@@ -76,7 +76,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(refused, tmp_path):
         ("text,label\n", "has no rows"),
         ("text,label\nw1 w2,a\nw2 w3,a\n", "only the label 'a'"),
         ("text,label\nw1 w2,\nw2 w3,\n", "2 rows skipped for having no label"),
-        ("text\nw1 w2\nw2 w3\n", "Can't tell the task.*--task"),
+        ("text,note\nw1 w2,w3 w4\nw2 w3,w4 w5\n", "Can't tell the task.*--task"),
         ("text,lang,mood\nw1 w2,en,up\nw2 w3,fr,down\n", "Can't tell the task.*--label-column"),
     ],
 )

@@ -263,7 +263,9 @@ def test_an_accelerator_that_is_silently_alone_is_refused():
 def test_idle_workers_and_sync_batch_norm_are_named_before_the_first_step(capsys):
     def start():
         accelerator = Accelerator()
-        accelerator.prepare(torch.nn.ModuleDict({"norm": torch.nn.SyncBatchNorm(1)}))
+        model = torch.nn.Linear(1, 1)
+        accelerator.prepare(model)
+        model.norm = torch.nn.SyncBatchNorm(1)  # On a CPU, DDP would refuse to wrap it.
         next(iter(Steps(accelerator, PLAIN, global_batch_size=2)))
 
     launch(start, workers=2)
