@@ -71,6 +71,10 @@ class MaskedLanguageModel(PredictingTask):
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
         return {"text": guesser.require("text", TEXT_NAMES, "text")}
 
+    def usual_learning_rate(self) -> float:
+        """The head is trained already, and a small model forgets at the rate for a new one."""
+        return min(super().usual_learning_rate(), 1e-4)
+
     @property
     def dtypes(self) -> dict[str, str]:
         return {"input_ids": "<i4"}
