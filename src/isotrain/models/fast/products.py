@@ -1,5 +1,6 @@
 """fp32 matrix products through oneDNN, on the processors where torch's default, MKL, is slow."""
 
+import os
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,9 @@ from isotrain.system.overrides import replaced
 
 _SMALLEST_MATRIX = 2**15
 """For a smaller weight matrix, preparing a kernel for each new shape costs more than it saves."""
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+"""Each keeps 1,024 kernels by default, and is sized at its first use. A packed pass rarely has an
+earlier one's shapes, and old kernels pin the heap, so memory would grow with every pass."""
 
 
 @cache
@@ -39,7 +43,11 @@ def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 def reroute_linear_layers(model: nn.Module, undo: ExitStack) -> None:
     from transformers.pytorch_utils import Conv1D
 
-    for module in model.modules() if prefers_onednn() else ():
+    if not prefers_onednn():
+        return
+    for name in _KERNEL_CACHES:
+        os.environ.setdefault(name, "64")
+    for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module):
             undo.enter_context(replaced(module, "forward", MethodType(_forward, module)))
 
