@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from isotrain.data.values import as_text
+
 _SAMPLE_ROWS, _SAMPLE_CELLS = 1000, 500_000
 
 
@@ -19,6 +21,10 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.places)
+
+    def texts(self, column: str) -> list[str]:
+        pairs = zip(self.columns[column], self.places, strict=True)
+        return [as_text(value, place, column) for value, place in pairs]
 
     def take(self, positions: Sequence[int]) -> "Rows":
         return Rows(

@@ -116,14 +116,12 @@ def _split_untied(model: Any) -> dict[Tensor, Tensor]:
 
     BERT's output bias has two names. Saved under one, an untied model would load the other as 0.
     """
+    if getattr(model.config, "tie_word_embeddings", True):
+        return {}
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
     seen, originals = set[Tensor](), dict[Tensor, Tensor]()
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        if (
-            parameter in seen
-            and not getattr(model.config, "tie_word_embeddings", True)
-            and name not in {*tied, *tied.values()}
-        ):
+        if parameter in seen and name not in {*tied, *tied.values()}:
             owner, _, attribute = name.rpartition(".")
             twin = nn.Parameter(parameter.detach(), requires_grad=False)
             setattr(model.get_submodule(owner), attribute, twin)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from isotrain.config.recipe import Encoding, Recipe
+from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Tally, TokenCache
 from isotrain.data.table import Rows, Table
 from isotrain.engine.evaluation import Evaluation
@@ -113,7 +113,7 @@ class Task(ABC):
         """Map each role to a column. Without `labelled`, give only those that prediction needs."""
 
     @classmethod
-    def load_processor(cls, source: Source, options: Encoding) -> Any:
+    def load_processor(cls, source: Source) -> Any:
         return load_tokenizer(source, **cls.tokenizer_settings)
 
     @classmethod

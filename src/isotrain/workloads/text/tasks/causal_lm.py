@@ -6,7 +6,6 @@ from typing import Any, cast
 
 from isotrain.data.cache import Encoded, Tally
 from isotrain.data.table import Rows, Table
-from isotrain.data.values import as_text
 from isotrain.models.configs import is_language_model
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.base import Encoder
@@ -77,9 +76,7 @@ class CausalLanguageModel(GenerativeTask):
             yield Encoded([{"input_ids": stream}], [len(stream) - 1])
 
     def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
-        pairs = zip(rows.columns["text"], rows.places, strict=True)
-        texts = [as_text(value, place, "text") for value, place in pairs]
-        for ids in token_ids(self.tokenizer, texts, rows.places):
+        for ids in token_ids(self.tokenizer, rows.texts("text"), rows.places):
             ids[:0] = array("i", self.enclosing_tokens[0])
             yield ids
 

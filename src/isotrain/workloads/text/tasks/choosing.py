@@ -136,7 +136,7 @@ def _checked(task: Task) -> Task:
 
 
 def _tokenizer(kind: type[Task], source: Source, options: Encoding) -> Any:
-    tokenizer = kind.load_processor(source, options)
+    tokenizer = kind.load_processor(source)
     if (template := options.chat_template) is None:
         return tokenizer
     if template in builtin.NAMES and not Path(template).is_file():

@@ -15,7 +15,6 @@ from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Example
 from isotrain.data.table import Rows, Table, by_row
-from isotrain.data.values import as_text
 from isotrain.data.views import BATCH_ROWS
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
@@ -212,10 +211,9 @@ class Embedding(PredictingTask):
         return {"embedding": pa.list_(pa.float32())}
 
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
-        ((role, values),) = rows.columns.items()
+        (role,) = rows.columns
         kind = role if role in ("query", "text") else "passage"
-        pairs = zip(values, rows.places, strict=True)
-        texts = [self._sentence.prepared(as_text(v, place, role), kind) for v, place in pairs]
+        texts = [self._sentence.prepared(text, kind) for text in rows.texts(role)]
         return self.inputs_from_texts(texts, rows.places)
 
     def infer(

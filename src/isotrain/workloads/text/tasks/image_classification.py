@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from isotrain.config.commands import Generation
-from isotrain.config.recipe import Encoding, Recipe
+from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Example, Tally, TokenCache
 from isotrain.data.pictures import Picture, looks_like_image
 from isotrain.data.pixels import UnusableImageError
@@ -74,7 +74,7 @@ class ImageClassification(SingleLabelTask):
         return columns
 
     @classmethod
-    def load_processor(cls, source: Source, options: Encoding) -> Framer:
+    def load_processor(cls, source: Source) -> Framer:
         return load_framer(source)
 
     def configure(self, model: Source, recipe: Recipe | None) -> None:

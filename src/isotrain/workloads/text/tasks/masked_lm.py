@@ -15,7 +15,6 @@ from torch.nn.functional import cross_entropy
 from isotrain.config.commands import Generation
 from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, Table
-from isotrain.data.values import as_text
 from isotrain.engine.evaluation import Evaluation
 from isotrain.engine.feed import to_device
 from isotrain.errors import InputError
@@ -98,7 +97,7 @@ class MaskedLanguageModel(PredictingTask):
         """Each document, in as few parts of equal length as fit."""
         before, after = (np.array(ids, np.int64) for ids in self.enclosing_tokens)
         room = self.settings.max_length - len(before) - len(after)
-        for ids in token_ids(self.tokenizer, _texts(rows), rows.places):
+        for ids in token_ids(self.tokenizer, rows.texts("text"), rows.places):
             parts = np.array_split(np.array(ids, np.int64), max(1, -(-len(ids) // room)))
             yield [np.concatenate([before, part, after]) for part in parts]
 
@@ -189,7 +188,7 @@ class MaskedLanguageModel(PredictingTask):
 
     def answers(self, rows: Rows, results: list[list[Any]]) -> list[dict[str, Any]]:
         answers = []
-        for text, parts in zip(_texts(rows), results, strict=True):
+        for text, parts in zip(rows.texts("text"), results, strict=True):
             found = [pair for part in parts for pair in part]
             words = [
                 self.tokenizer.decode([token]).strip().removeprefix("##") for token, _ in found
@@ -198,10 +197,6 @@ class MaskedLanguageModel(PredictingTask):
             filled = "".join(a + b for a, b in zip_longest(around, words, fillvalue=""))
             answers.append({"prediction": filled, "scores": [round(p, 6) for _, p in found]})
         return answers
-
-
-def _texts(rows: Rows) -> list[str]:
-    return [as_text(v, p, "text") for v, p in zip(rows.columns["text"], rows.places, strict=True)]
 
 
 def _chosen_count(maskable: int) -> int:

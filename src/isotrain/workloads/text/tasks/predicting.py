@@ -51,13 +51,19 @@ class PredictingTask(Task):
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs: ...
 
     def inputs_from_texts(self, texts: list[str], places: list[str]) -> Inputs:
-        """One example for each text."""
-        inputs = Inputs([], list(range(len(texts))), Tally())
-        for (ids, length), place in zip(self.encode_texts(texts, places), places, strict=True):
+        encoded = list(self.encode_texts(texts, places))
+        examples: list[Example] = [{"input_ids": ids} for ids, _ in encoded]
+        return self.one_example_each(examples, [length for _, length in encoded], places)
+
+    def one_example_each(
+        self, examples: list[Example], lengths: list[int], places: list[str]
+    ) -> Inputs:
+        """`lengths` are those before the cut, to which --overlong applies."""
+        tally = Tally()
+        for length, place in zip(lengths, places, strict=True):
             if length > self.settings.max_length:
-                self.keep_long_row(length, place, inputs.tally)
-            inputs.examples.append({"input_ids": ids})
-        return inputs
+                self.keep_long_row(length, place, tally)
+        return Inputs(examples, list(range(len(examples))), tally)
 
     def length_of(self, example: Example) -> int:
         """The cost of one of `encode_inputs`' examples, in tokens."""

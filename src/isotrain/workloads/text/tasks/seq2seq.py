@@ -11,7 +11,6 @@ from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Example
 from isotrain.data.table import Rows, Table
-from isotrain.data.values import as_text
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
 from isotrain.models.configs import position_limit
@@ -107,7 +106,7 @@ class SequenceToSequence(PredictingTask):
 
     def _encode(self, rows: Rows) -> Encoded:
         encoded, limit = Encoded(), self.settings.max_length
-        sources, targets = _texts(rows, "source"), _texts(rows, "target")
+        sources, targets = rows.texts("source"), rows.texts("target")
         tokens = self.encode_texts(sources, rows.places)
         for (ids, length), target, place in zip(tokens, targets, rows.places, strict=True):
             wanted = self._target_ids(target, self.counted + 1)
@@ -197,7 +196,7 @@ class SequenceToSequence(PredictingTask):
         return generation.model_copy(update={"max_new_tokens": wanted})
 
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
-        return self.inputs_from_texts(_texts(rows, "source"), rows.places)
+        return self.inputs_from_texts(rows.texts("source"), rows.places)
 
     def infer(
         self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
@@ -212,7 +211,3 @@ class SequenceToSequence(PredictingTask):
 
         written = generate(model, self.tokenizer, prompts, seeds, generation)
         return [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in written]
-
-
-def _texts(rows: Rows, role: str) -> list[str]:
-    return [as_text(v, p, role) for v, p in zip(rows.columns[role], rows.places, strict=True)]

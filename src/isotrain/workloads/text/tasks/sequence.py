@@ -11,7 +11,7 @@ from torch import Tensor
 from isotrain.config.commands import Generation
 from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, by_row
-from isotrain.data.values import as_text, is_blank
+from isotrain.data.values import is_blank
 from isotrain.models.configs import is_language_model
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text import tokenizing
@@ -92,23 +92,14 @@ class SequenceTask(PredictingTask):
     def describe_label(self, target: Any) -> str: ...
 
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs:
-        examples, lengths = self._tokenize(rows)
-        tally = Tally()
-        for length, place in zip(lengths, rows.places, strict=True):
-            if length > self.settings.max_length:
-                self.keep_long_row(length, place, tally)
-        return Inputs(examples, list(range(len(rows))), tally)
+        return self.one_example_each(*self._tokenize(rows), rows.places)
 
     def logits(self, model: Any, examples: list[Example]) -> Tensor:
         return logits_of(model, self.pad_inputs(examples), model.device).cpu()
 
     def _tokenize(self, rows: Rows) -> tuple[list[Example], list[int]]:
         """Return the truncated examples, and their lengths before truncation."""
-        sides = [
-            [as_text(v, p, role) for v, p in zip(rows.columns[role], rows.places, strict=True)]
-            for role in ("text", "text_pair")
-            if role in rows.columns
-        ]
+        sides = [rows.texts(role) for role in ("text", "text_pair") if role in rows.columns]
         sizes = [sum(map(len, texts)) for texts in zip(*sides, strict=True)]
         found: list[tuple[Example, int]] = []
         for group in tokenizing.groups(sizes):
