@@ -14,7 +14,7 @@ Hashes = NDArray[np.uint64]
 
 BLANK = 0
 """The hash of a row without input, which is a copy of no other row."""
-_TARGET_ROLES = ("label", "completion", "verdict", "chosen", "rejected")
+_TARGET_ROLES = ("label", "completion", "verdict", "chosen", "rejected", "target")
 _ANSWERING_ROLES = ("assistant", "gpt", "model", "bot")
 
 

@@ -59,6 +59,13 @@ def test_lists_in_a_csv_cell_are_the_same_passages(train, tmp_path):
     )
 
 
+def test_a_list_as_numpy_prints_it_is_not_joined_into_one_passage(train):
+    rows = with_negatives()
+    printed = [row | {"negative": str(np.array(row["negative"]))} for row in rows]
+    one, other = (train("embedding", train_data=data, max_steps=2) for data in (rows, printed))
+    assert one.model_bytes == other.model_bytes
+
+
 def test_numbered_columns_are_the_same_negatives(train):
     rows = with_negatives()
     wide = [

@@ -100,6 +100,12 @@ def test_long_blank_and_unwritable_targets_are_counted(train):
         isotrain.dry_run(**options, overlong="error")
 
 
+def test_a_source_that_training_has_is_a_copy_whatever_its_target(train):
+    rows = make_rows("seq2seq", 6)
+    options = train.options("seq2seq", train_data=rows, eval_data=[rows[0] | {"target": "w9 w8"}])
+    assert "Overlap: 1 evaluation rows" in isotrain.dry_run(**options)
+
+
 def test_a_target_of_classes_is_still_a_classifiers(tiny):
     rows = [
         {"text": row["text"], "target": row["label"] + " w1 w2 w3 w4 w5"}

@@ -105,7 +105,7 @@ class Embedding(PredictingTask):
             )
         for rows in table.batches_of(negatives, BATCH_ROWS) if negatives else ():
             self._negatives = max(
-                self._negatives, *map(len, map(negatives_of, by_row(rows.columns)))
+                self._negatives, *map(len, map(negatives_of, by_row(rows.columns), rows.places))
             )
         return [f"Pooling: {self._sentence.pooling}."]
 

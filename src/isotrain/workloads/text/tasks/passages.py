@@ -1,17 +1,15 @@
 """Find and read the columns of queries and their passages."""
 
-import ast
 import re
-from contextlib import suppress
 from itertools import count
 from typing import Any
 
 from isotrain.data.table import Rows, by_row
 from isotrain.data.values import as_text, is_blank
 from isotrain.errors import InputError
-from isotrain.workloads.text.chat.tools import from_cell
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.sequence import label_column
+from isotrain.workloads.text.tasks.words import QUOTED, parse_list
 
 _QUERY_NAMES = ("query", "anchor", "question")
 _POSITIVE_NAMES = ("positive", "pos", "positive_passage")
@@ -65,29 +63,29 @@ def texts_by_row(rows: Rows) -> list[list[str]]:
     """Each row's query, its positive passage, and any negative ones."""
     texts = []
     for row, place in zip(by_row(rows.columns), rows.places, strict=True):
-        positives = _listed(row["positive"])
+        positives = _listed(row["positive"], place)
         if len(positives) > 1:
             raise InputError(
                 f"{place}: the row has {len(positives)} positive passages. Give each its own row, "
                 "with the same query."
             )
         cells = {"query": [row["query"]], "positive": positives or [""]}
-        cells["negative"] = negatives_of(row)
+        cells["negative"] = negatives_of(row, place)
         texts.append([as_text(value, place, role) for role in cells for value in cells[role]])
     return texts
 
 
-def negatives_of(row: dict[str, Any]) -> list[Any]:
+def negatives_of(row: dict[str, Any], place: str) -> list[Any]:
     return [
-        text for role, cell in row.items() if role.startswith("negative") for text in _listed(cell)
+        text
+        for role, cell in row.items()
+        if role.startswith("negative")
+        for text in _listed(cell, place)
     ]
 
 
-def _listed(cell: Any) -> list[Any]:
+def _listed(cell: Any, place: str) -> list[Any]:
     """A cell holds one passage or a list of them, which in a CSV file is written out."""
-    parsed = from_cell(cell)
-    if isinstance(cell, str) and cell.startswith("['") and cell.endswith(("']", '"]')):
-        with suppress(ValueError, SyntaxError):  # As pandas writes it.
-            parsed = ast.literal_eval(cell)
+    parsed: Any = parse_list(cell, place, QUOTED) if isinstance(cell, str) else cell
     texts = isinstance(parsed, list) and all(isinstance(each, str | None) for each in parsed)
     return [each for each in (parsed if texts else [cell]) if not is_blank(each)]
