@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from isotrain.config.options import Options, flag
+from isotrain.config.options import Options, Repeatable, flag
+from isotrain.config.sources import Repeated
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
@@ -31,12 +32,16 @@ class _Flag(click.Option):
         self.section = section
         switch = field.annotation is bool
         has_default = not (switch or field.is_required() or field.default is None)
+        repeats = any(isinstance(each, Repeatable) for each in field.metadata)
+        default = ",".join(map(str, d)) if isinstance(d := field.default, tuple) else d
         super().__init__(
             [f"{flag(name)}/--no-{flag(name)[2:]}" if switch else flag(name), name],
             default=None,
+            multiple=repeats,
+            callback=(lambda _, __, values: Repeated(values) or None) if repeats else None,
             type=None if switch else str,
             metavar=None if switch else _metavar(field.annotation),
-            help=f"{field.description}{f' Default: {field.default}.' if has_default else ''}",
+            help=f"{field.description}{f' Default: {default}.' if has_default else ''}",
         )
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:

@@ -1,7 +1,7 @@
 """The options of each command, put together from the groups."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -36,6 +36,16 @@ class Bookkeeping(Options):
 
 
 class TrainOptions(Display, Reading, Layout, Bookkeeping, Recipe):
+    needs_data: ClassVar[bool] = True
+
+    @model_validator(mode="after")
+    def _check_training_data(self) -> Self:
+        if self.train_data is not None and self.mix:
+            raise ValueError("give --train-data or --mix, not both; each --mix names one source")
+        if self.train_data is None and not self.mix and self.needs_data:
+            raise ValueError("--train-data is required")
+        return self
+
     @model_validator(mode="after")
     def _check_needs(self) -> Self:
         if (self.best_metric or self.early_stopping or self.eval_steps) and not self.evaluates:
@@ -68,7 +78,7 @@ class Planning(Options):
 
 
 class PlanOptions(Planning, TrainOptions):
-    pass
+    needs_data: ClassVar[bool] = False
 
 
 class TrainedModel(Options):

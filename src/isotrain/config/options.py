@@ -47,10 +47,22 @@ class _ForTasks:
     names: Sequence[str]
 
 
-def option(default: Any, description: str, *, tasks: Sequence[str] = (), **limits: Any) -> Any:
+class Repeatable:
+    """Marks an option whose flag may be given several times."""
+
+
+def option(
+    default: Any,
+    description: str,
+    *,
+    tasks: Sequence[str] = (),
+    repeatable: bool = False,
+    **limits: Any,
+) -> Any:
     """Declare an option, with its text for `--help`. With `tasks`, all other tasks refuse it."""
     field = Field(default, description=description, **limits)
     field.metadata += [_ForTasks(tasks)] if tasks else []
+    field.metadata += [Repeatable()] if repeatable else []
     return field
 
 

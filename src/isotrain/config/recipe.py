@@ -1,11 +1,14 @@
 """The recipe: every setting that affects the result. None lets isotrain choose the value."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from isotrain.config.options import Options, PathText, flag, option
 from isotrain.config.registry import TaskName
+from isotrain.config.sources import parse_eval_data, parse_mix
 
 Precision = Literal["fp32", "tf32", "bf16"]
 
@@ -17,6 +20,9 @@ def _split_commas(value: object) -> object:
 
 
 Names = Annotated[list[str], BeforeValidator(_split_commas)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Betas = Annotated[tuple[Beta, Beta], BeforeValidator(_split_commas)]
+Weights = Annotated[dict[str, float], BeforeValidator(parse_mix)]
 
 
 class Columns(Options):
@@ -112,13 +118,28 @@ class ModelChoice(Options):
 class TrainingData(Options):
     """Data"""
 
-    train_data: Any = option(..., "A file, folder, glob, URL or hub dataset to train on.")
-    eval_data: Any = option(None, "Data to evaluate on, in any form that --train-data takes.")
+    train_data: Any = option(None, "A file, folder, glob, URL, hub dataset or prepared corpus.")
+    mix: Weights | None = option(
+        None,
+        "PATH=WEIGHT: one of several sources to train on, in place of --train-data. Repeat it.",
+        repeatable=True,
+        exclude_if=lambda mix: mix is None,  # A run without it keeps its fingerprint.
+    )
+    eval_data: Annotated[Any, BeforeValidator(parse_eval_data)] = option(
+        None,
+        "Data to evaluate on, like --train-data. For several sources, repeat it as NAME=PATH.",
+        repeatable=True,
+    )
     eval_fraction: float | None = option(
         None, "Hold out this share of the training rows to evaluate on.", gt=0, lt=1
     )
     train_split: str | None = option(None, "Split of a dataset to train on. Default: train.")
     eval_split: str | None = option(None, "Split to evaluate on, of --eval-data or --train-data.")
+    document_attention: bool = option(
+        False,
+        "For causal-lm: keep attention inside each document of a block.",
+        tasks=["causal-lm"],
+    )
     class_weights: Literal["none", "balanced"] = option(
         "none",
         "balanced makes every class count equally in the training loss.",
@@ -164,18 +185,30 @@ class Optimization(Options):
     max_steps: int | None = option(
         None, "Stop after this many steps, or after --epochs if that comes first.", ge=1
     )
+    max_tokens: int | None = option(
+        None, "Stop at the step that reaches this many tokens, such as 2e9 or 2B.", ge=1
+    )
     seed: int = option(0, "Seed for row order, dropout, new weights and the held-out split.", ge=0)
     optimizer: Literal["adamw", "sgd"] = option("adamw", "The optimiser.")
+    adam_betas: Betas = option((0.9, 0.999), "AdamW's two decay rates, separated by a comma.")
+    adam_epsilon: float = option(1e-8, "What AdamW adds to its denominator.", gt=0)
     learning_rate: float | None = option(
         None, "Peak learning rate. Default: by task and model.", ge=0
     )
-    lr_scheduler: Literal["linear", "cosine", "constant"] = option(
-        "linear", "How the learning rate decays after warm-up."
+    min_learning_rate: float = option(0.0, "The learning rate that the decay ends at.", ge=0)
+    lr_scheduler: Literal["linear", "cosine", "constant", "wsd"] = option(
+        "linear", "How the learning rate decays after warm-up. wsd holds it until --decay-steps."
+    )
+    decay_steps: int | None = option(
+        None, "For wsd: the last steps, over which the rate falls. Default: 10% of all.", ge=0
     )
     warmup_steps: int | None = option(
         None,
         "Learning-rate warm-up steps. Default: 6% of all steps; 0 if the rate is constant.",
         ge=0,
+    )
+    warmup_ratio: float | None = option(
+        None, "Warm-up as a share of all steps, in place of --warmup-steps.", ge=0, le=1
     )
     weight_decay: float | None = option(
         None, "Weight decay, for matrices only. Default: 0.01 for adamw, 0 for sgd.", ge=0
@@ -188,6 +221,17 @@ class Optimization(Options):
         None, "Stop after this many evaluations without a new best (by default, of loss).", ge=1
     )
     exact: bool = option(False, "Make the weights bit-identical on any number of workers.")
+    branch_from: PathText | None = option(
+        None,
+        "Start a new run from this checkpoint or run, with another length, schedule or mixture.",
+        exclude_if=lambda location: location is None,
+    )
+
+    @field_validator("max_tokens", mode="before")
+    @classmethod
+    def _parse_amount(cls, value: object) -> object:
+        amount = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)([kmbt]?)", str(value).lower())
+        return Decimal(amount[1]) * 1000 ** " kmbt".index(amount[2] or " ") if amount else value
 
 
 class Losses(Options):
