@@ -61,7 +61,7 @@ class Task(ABC):
     default_max_length: ClassVar[int] = 512
     higher_is_better: ClassVar[dict[str, bool]] = {"loss": False}
     """The metrics that --best-metric accepts, and which way each one improves."""
-    loss_counts_targets: ClassVar[bool] = False
+    loss_counts_targets = False
     """True if `loss` returns the count of targets, because encoding can't know it."""
     scans_before_split: ClassVar[bool] = False
     """True if `scan_data` must also see the held-out rows, which may have labels of their own."""
@@ -151,6 +151,10 @@ class Task(ABC):
     def dtypes(self) -> dict[str, str]:
         """The keys of an example, with the NumPy type that each is stored in."""
 
+    def dtypes_of(self, table: Table) -> dict[str, str]:
+        """`dtypes` for the examples of one table, whose columns may add a key."""
+        return self.dtypes
+
     @abstractmethod
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
         """Return the function that tokenises a batch of rows. It may run on any node."""
@@ -162,6 +166,10 @@ class Task(ABC):
     def lengths(self, cache: TokenCache, rows: Indices) -> Indices:
         """Each row's cost in a forward pass, in tokens."""
         return cache.lengths(rows)
+
+    def count_targets(self, example: dict[str, Any]) -> float | None:
+        """What an example that was read adds to the loss's divisor, if that can be known."""
+        return None if self.loss_counts_targets else float(example["weight"])
 
     @abstractmethod
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
