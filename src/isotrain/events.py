@@ -1,6 +1,6 @@
 """The events that a job sends to its listeners. They cross processes, so they hold plain values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,11 +39,20 @@ class TrainingStarted:
     micro_batch_tokens: int | None = None
     fixed_cut: str | None = None
     """Why the cut into micro-batches is part of the recipe, if it is."""
+    unit: str = "token"
+    """What the steps' `tokens` count: "token" or "row"."""
 
 
 @dataclass(frozen=True)
 class StepFinished:
     record: dict[str, Any]
+
+
+def share_of_peak(records: Iterable[Mapping[str, Any]]) -> float | None:
+    """The MFU of these steps together, in which each counts by its time. None if none has one."""
+    known = [record for record in records if record.get("mfu")]
+    seconds = sum(record["seconds"] for record in known)
+    return sum(record["mfu"] * record["seconds"] for record in known) / seconds if seconds else None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from isotrain.engine.order import Stream
 from isotrain.engine.step import PendingResult, StepResult, StopSaveRequest
+from isotrain.engine.utilization import Utilization
 from isotrain.errors import DivergedError
 from isotrain.events import Evaluated, Listener, StepFinished
 from isotrain.runs.metrics import MetricsLog
@@ -16,13 +17,25 @@ class StepLogger:
     """Every worker has one, so that all notice divergence together. Only rank 0 has a `log`."""
 
     def __init__(
-        self, stream: Stream, log: MetricsLog | None, emit: Listener, *, steps_in_flight: int
+        self,
+        stream: Stream,
+        log: MetricsLog | None,
+        emit: Listener,
+        *,
+        steps_in_flight: int,
+        tokens_before: int = 0,
+        utilization: Utilization | None = None,
     ) -> None:
-        """Up to `steps_in_flight` steps may still be running on the GPU when the next starts."""
+        """Up to `steps_in_flight` steps may still be running on the GPU when the next starts.
+
+        `tokens_before` counts the steps before the log's first, which a branch has from its parent.
+        """
         self._stream = stream
         self._log = log
         self._emit = emit
         self._steps_in_flight = steps_in_flight
+        self._tokens_seen = tokens_before + (log.tokens_kept if log else 0)
+        self._utilization = utilization
         self._pending: deque[PendingResult] = deque()
         self._clock = time.perf_counter()
         self.latest: dict[str, Any] = {}
@@ -55,6 +68,7 @@ class StepLogger:
                 "--warmup-steps or --precision fp32."
             )
         started, self._clock = self._clock, time.perf_counter()
+        self._tokens_seen += result.tokens
         record: dict[str, Any] = {
             "step": result.step,
             "epoch": round(result.step / self._stream.steps_per_epoch, 6),
@@ -62,9 +76,14 @@ class StepLogger:
             "grad_norm": result.grad_norm,
             "learning_rate": result.learning_rate,
             "tokens": result.tokens,
+            "tokens_seen": self._tokens_seen,
             "seconds": round(self._clock - started, 6),
             **result.terms,
         }
+        if by_source := getattr(result, "tokens_by_source", None):
+            record["tokens_by_source"] = dict(by_source)
+        if self._utilization and self._log and record["seconds"]:
+            record["mfu"] = self._utilization.of_step(result.step, record["seconds"])
         if result.state_hash:
             record["state_hash"] = result.state_hash
         self._write(record)

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from isotrain.events import share_of_peak
+
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RECENT_STEPS = 50
 
@@ -30,10 +32,10 @@ def strict_json(value: object) -> str:
 class StepAverages:
     """Loss, speed and time left, averaged over recent steps."""
 
-    def __init__(self, total_steps: int) -> None:
-        self.total_steps = total_steps
+    def __init__(self, completed_steps: int, total_steps: int, unit: str = "token") -> None:
+        self.completed_steps, self.total_steps, self._unit = completed_steps, total_steps, unit
         self._recent: deque[Mapping[str, Any]] = deque(
-            maxlen=min(_RECENT_STEPS, total_steps // 10 + 1)
+            maxlen=min(_RECENT_STEPS, max(0, total_steps - completed_steps) // 10 + 1)
         )
 
     def add(self, record: Mapping[str, Any]) -> None:
@@ -45,8 +47,18 @@ class StepAverages:
             sum(record[name] for record in self._recent) for name in ("loss", "tokens", "seconds")
         )
         left = (self.total_steps - self._recent[-1]["step"]) * seconds / steps
-        speed = tokens / max(seconds, 1e-9)
-        return f"loss {loss / steps:.4f}, {speed:,.0f} tokens/s, {_duration(left)} left"
+        parts = [f"loss {loss / steps:.4f}", f"{tokens / max(seconds, 1e-9):,.0f} {self._unit}s/s"]
+        if (share := share_of_peak(self._recent)) is not None:
+            parts.append(f"{share:.1%} of peak")
+        seen = f"{_amount(self._recent[-1]['tokens_seen'])} {self._unit}s seen"
+        return ", ".join([*parts, f"{_duration(left)} left", seen])
+
+
+def _amount(count: int) -> str:
+    """Three digits and a suffix as --max-tokens takes it, such as 1.54M."""
+    rounded = float(f"{count:.3g}")
+    power = sum(rounded >= 1000**each for each in range(1, 5))
+    return f"{rounded / 1000**power:g}{' KMBT'[power]}".strip()
 
 
 def _figure(value: float | None) -> str:

@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_ACTIVITY_LINES = 30
 
 class Lines:
     def __init__(self) -> None:
-        self._averages = StepAverages(1)
+        self._averages = StepAverages(0, 1)
         self._printed_at = time.monotonic()
 
     def show(self, event: Event) -> None:
@@ -36,12 +36,14 @@ class Lines:
             self._print(f"{text}: {rows}")
 
     def _show_start(self, event: TrainingStarted) -> None:
-        self._averages = StepAverages(event.total_steps)
+        self._averages = StepAverages(event.completed_steps, event.total_steps, event.unit)
         threads = counted(event.threads_per_worker, "thread") + " each" * (event.workers > 1)
         self._print(f"Training on {counted(event.workers, 'worker')} with {threads}.")
 
     def _show_step(self, step: int, total: int) -> None:
-        new_tenth = step * _LINES_PER_RUN // total > (step - 1) * _LINES_PER_RUN // total
+        # Tenths are of the steps that this start takes, which for a branch may be few of the total.
+        done, steps = (each - self._averages.completed_steps for each in (step, total))
+        new_tenth = done * _LINES_PER_RUN // steps > (done - 1) * _LINES_PER_RUN // steps
         if new_tenth or time.monotonic() - self._printed_at > _MAX_SECONDS_BETWEEN_STEP_LINES:
             self._print(f"Step {step}/{total}: {self._averages.describe()}")
 

@@ -3,12 +3,13 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from isotrain.config.resolved import CustomRecipe, ResolvedRecipe
 from isotrain.runs.retrying import retried
 from isotrain.runs.storage import Folder
 from isotrain.system.files import sync, writing
@@ -22,11 +23,14 @@ class MetricsLog:
     def __init__(self, folder: Folder, last_step: int, last_evaluation: int) -> None:
         """Drop the lines after `last_step` and `last_evaluation`, as that work will be redone."""
         self._folder = folder
-        kept = [
-            _line(record)
+        records = [
+            record
             for record in read_metrics(folder)
             if record["step"] <= (last_step if "loss" in record else last_evaluation)
         ]
+        self.tokens_kept = sum(record.get("tokens", 0) for record in records)
+        """The tokens of the steps that were logged before this start."""
+        kept = list(map(_line, records))
         folder.write(METRICS, b"".join(kept))
         self._path = folder.local_path / METRICS if folder.local_path else None
         self._lines = [] if self._path else kept
@@ -55,6 +59,20 @@ def read_metrics(folder: Folder) -> Iterator[dict[str, Any]]:
             yield json.loads(line)
         except ValueError:
             continue  # A crash can leave half a line, for a step that no checkpoint holds.
+
+
+def with_tokens_seen(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Add `tokens_seen` to the steps that an older release logged without it."""
+    seen = 0
+    for record in records:
+        if "tokens" in record:
+            seen = record.setdefault("tokens_seen", seen + record["tokens"])
+        yield record
+
+
+def counted_unit(recipe: ResolvedRecipe) -> str:
+    """What `tokens` counts. Without row_length, each row of a user's model counts as one."""
+    return "row" if isinstance(recipe, CustomRecipe) and recipe.micro_batch_size else "token"
 
 
 def as_strict_json(record: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,8 @@ class UpdateRule:
         ]
         if self.recipe.optimizer == "sgd":
             return torch.optim.SGD(groups, lr=0.0, fused=True)
-        return torch.optim.AdamW(groups, lr=0.0, fused=True)
+        betas, epsilon = self.recipe.adam_betas, self.recipe.adam_epsilon
+        return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=epsilon, fused=True)
 
     def divide_and_clip(
         self, gradients: list[Tensor], divisor: float, measure: Callable[[list[Tensor]], Tensor]

@@ -57,3 +57,5 @@ class TensorBoard:
             if name != "step" and isinstance(value, int | float):
                 tag = name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}"
                 self._writer.add_scalar(tag, value, record["step"])
+        for source, tokens in record.get("tokens_by_source", {}).items():
+            self._writer.add_scalar(f"tokens_by_source/{source}", tokens, record["step"])

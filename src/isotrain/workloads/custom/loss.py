@@ -17,7 +17,7 @@ from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.workloads.custom.coupled import only_coupled, row_tensors
 
 _RESERVED = ["step", "epoch", "loss", "grad_norm", "learning_rate", "tokens", "seconds"]
-_RESERVED += ["state_hash"]
+_RESERVED += ["state_hash", "tokens_seen", "tokens_by_source", "mfu"]
 _CONTRACT = (
     "loss(model, batch) must return (sum, count) or (sum, count, terms), such as "
     '(F.cross_entropy(logits, labels, reduction="sum"), len(labels))'

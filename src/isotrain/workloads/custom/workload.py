@@ -68,6 +68,9 @@ class CustomWorkload:
     def examples(self, split: Split) -> DatasetExamples | None:
         return self.splits[split].open() if split in self.splits else None
 
+    def evaluation_examples(self) -> Mapping[str, DatasetExamples]:
+        return {"": self.splits["eval_data"].open()} if "eval_data" in self.splits else {}
+
     def facts(self) -> Facts:
         checksums = dict(self.record.fingerprints)
         for name, split in self.splits.items():
@@ -105,6 +108,9 @@ class CustomWorkload:
             rows_interact="isotrain can't tell how your model and loss treat their rows",
             coupling=coupling_of(self.coupled_loss) if self.coupled_loss else None,
         )
+
+    def flops(self, model: nn.Module) -> None:
+        """isotrain can't tell how often your model and loss use each weight."""
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule:
         return UpdateRule(recipe) if self.template is None else TemplateRule(recipe, self.template)
