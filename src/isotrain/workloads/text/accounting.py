@@ -17,6 +17,7 @@ from isotrain.workloads.text.chat.conversations import is_chat
 from isotrain.workloads.text.chat.messages import MEDIA_FIELDS
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser, split_names
 from isotrain.workloads.text.tasks.preferences import refuse_bad_answers
+from isotrain.workloads.text.tasks.token_columns import IDS
 
 _ROW_WEIGHT = re.compile(r"(sample|example|instance|row|loss|train|training|label|class)-?weights?")
 _ANY_WEIGHT = re.compile(r"weights?")
@@ -48,6 +49,9 @@ def name_unused(
         subject = "the columns {} are" if unused[1:] else "the column {} is"
         weights = [name for name in unused if _ANY_WEIGHT.search(name_key(name))]
         remark = f" Rows are not weighted by {weights[0]!r}." if weights else ""
+        if IDS in unused and IDS in data.usable.columns:
+            texts = ",".join(name for role, name in columns.items() if role != "label")
+            remark += f" To read the tokens instead, give --ignore-columns {shlex.quote(texts)}."
         emit(Notice(f"{data.whole.name}: {subject.format(list_names(unused))} not used.{remark}"))
     return unused
 

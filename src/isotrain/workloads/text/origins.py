@@ -17,6 +17,7 @@ from isotrain.errors import RunError
 from isotrain.events import Activity, Listener
 from isotrain.workers.base import Launcher
 from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.token_rows import WholeRows
 
 _EXAMPLES_AT_ONCE = 1 << 20
 
@@ -86,5 +87,8 @@ def _bisect(rows: Rows, start: int, wanted: Indices, encoder: Encoder) -> Iterat
 
 
 def _count_tokens(encoder: Encoder, rows: Rows) -> int:
-    columns = (column for example in encoder(rows).examples for column in example.items())
+    encoded = encoder(rows)
+    if isinstance(encoded, WholeRows):  # Cutting them leaves some tokens out.
+        encoded = encoded.blocks()
+    columns = (column for example in encoded.examples for column in example.items())
     return sum(len(values) for name, values in columns if name.endswith("input_ids"))

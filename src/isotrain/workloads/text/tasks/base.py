@@ -72,6 +72,8 @@ class Task(ABC):
     it must return that model's values as `outputs["reference"]`. Later examples have them."""
     reads_text: ClassVar[bool] = True
     """If False, `tokenizer` is whatever `load_processor` returns."""
+    takes_tokens: ClassVar[bool] = False
+    """True if `choose_columns` and the encoder also take rows that are tokenised already."""
     tokenizer_settings: ClassVar[dict[str, Any]] = {}
     trained_elsewhere = False
     """True if isotrain did not train this model. Labels may then be its class ids."""

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, cast
 
 from isotrain.data.cache import Encoded, Tally
@@ -11,6 +12,8 @@ from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.base import Encoder
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.token_columns import IDS, language_columns, unless_tokenised
+from isotrain.workloads.text.tasks.token_rows import WholeRows, as_example, read_token_rows
 from isotrain.workloads.text.tokenizing import Ids, token_ids
 
 _BLOCKS_AT_ONCE = 4096
@@ -21,6 +24,7 @@ class CausalLanguageModel(GenerativeTask):
     defaults = Defaults(global_batch_size=8, epochs=1, min_steps=100)
     default_new_tokens = 64
     cuts_texts = True
+    takes_tokens = True
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
@@ -33,6 +37,11 @@ class CausalLanguageModel(GenerativeTask):
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
+        text = partial(cls._text_column, guesser, labelled=labelled)
+        return unless_tokenised(guesser, text, labelled=labelled) or language_columns(guesser)
+
+    @staticmethod
+    def _text_column(guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
         settled = labelled or "text" in guesser.named
         prompt = None if settled else guesser.by_name("prompt", ("prompt",))
         return {"text": prompt or guesser.require("text", TEXT_NAMES, "text")}
@@ -41,8 +50,22 @@ class CausalLanguageModel(GenerativeTask):
     def dtypes(self) -> dict[str, str]:
         return {"input_ids": "<i4"}
 
+    def dtypes_of(self, table: Table) -> dict[str, str]:
+        return self.dtypes | ({"labels": "<i4"} if "labels" in table.columns else {})
+
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
-        return self._encode_documents
+        return self._encode_tokens if IDS in table.columns else self._encode_documents
+
+    def _encode_tokens(self, rows: Rows) -> Encoded:
+        encoded = WholeRows(block_size=self.settings.max_length)
+        for row, place in read_token_rows(self, rows, encoded.tally):
+            if len(row[IDS]):
+                encoded.add(as_example(row), 0)
+                encoded.places.append(place)
+                encoded.rows_used += 1
+            else:
+                encoded.tally.add("skipped for having no token to learn", place)
+        return encoded
 
     def _encode_documents(self, rows: Rows) -> Encoded:
         encoded = Encoded()
@@ -56,10 +79,16 @@ class CausalLanguageModel(GenerativeTask):
         return encoded
 
     def regroup(self, batches: Iterable[Encoded]) -> Iterator[Encoded]:
-        """Join the documents and cut them into blocks. The last block may be short."""
+        """Join the documents and cut them into blocks. The last block may be short.
+
+        Rows that came tokenised are cut, but never joined.
+        """
         size = self.settings.max_length
         stream = array("i")
         for documents in batches:
+            if isinstance(documents, WholeRows):
+                yield documents.blocks()
+                continue
             blocks = Encoded(rows_used=documents.rows_used, tally=documents.tally)
             for document in documents.examples:
                 stream.extend(cast(Ids, document["input_ids"]))

@@ -1,5 +1,7 @@
 """Choose and set up a task, either for training or for a model that is already trained."""
 
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -17,6 +19,8 @@ from isotrain.workloads.text.chat import builtin
 from isotrain.workloads.text.tasks.base import SETTINGS_FILE, Task, TaskSettings
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.preferences import refuse_pairs
+from isotrain.workloads.text.tasks.sequence import label_column
+from isotrain.workloads.text.tasks.token_columns import holds_lists, ids_column, unless_tokenised
 
 
 def task_class(name: str) -> type[Task]:
@@ -31,7 +35,7 @@ def task_for_training(
     refuse_pairs(guesser, recipe.task)
     kind = task_class(recipe.task) if recipe.task else infer_from_data(guesser, config)
     _require_support(kind, config, model)
-    columns = kind.choose_columns(guesser, labelled=True)
+    columns = _training_columns(kind, guesser)
     guesser.refuse_unused(kind.name, columns)
     recipe.check_task(kind.name)
     for name in () if kind.reads_text else ("max_length", "overlong", "add_tokens", "tokenizer"):
@@ -39,7 +43,7 @@ def task_for_training(
             raise InputError(f"{flag(name)} is for text, and the task is {kind.name}. Drop it.")
 
     tokenizer = _tokenizer(kind, tokenizer_source, recipe)
-    _add_tokens(tokenizer, recipe.add_tokens or [])
+    add_tokens(tokenizer, recipe.add_tokens or [])
     settings = TaskSettings(
         task=kind.name,
         columns=columns,
@@ -86,7 +90,52 @@ def read_settings(folder: Path) -> TaskSettings | None:
         raise InputError(f"{path} is damaged. Remove it, and give --task.") from None
 
 
+def _training_columns(kind: type[Task], guesser: ColumnGuesser) -> dict[str, str]:
+    choose = partial(kind.choose_columns, guesser, labelled=True)
+    if kind.takes_tokens:
+        return choose()
+    if columns := unless_tokenised(guesser, choose, labelled=True):
+        return columns
+    able = [name for name in TASKS if task_class(name).takes_tokens]
+    raise InputError(
+        f"{guesser.table.name} has tokens in {ids_column(guesser)!r}, which {kind.name} can't "
+        "train on. Give the rows as they were before tokenising, and name their columns if they "
+        f"are here. The tasks that take tokens are {', '.join(able)}."
+    )
+
+
 def infer_from_data(guesser: ColumnGuesser, config: Any) -> type[Task]:
+    if ids_column(guesser) is None:
+        return _first_match(guesser, config)
+    with suppress(InputError):
+        kind, trial = _first_match(guesser, config), guesser.copy()
+        choose = partial(kind.choose_columns, trial, labelled=True)
+        if unless_tokenised(trial, choose, labelled=True):
+            return kind
+    return _infer_from_tokens(guesser, config)
+
+
+def _infer_from_tokens(guesser: ColumnGuesser, config: Any) -> type[Task]:
+    label = label_column(guesser, config)
+    if decodes := task_class("causal-lm").supports(config):
+        # Beside a language model's tokens, a column such as "score" or "topic" is metadata.
+        label = guesser.by_name("label", ("label", "labels"))
+    if label and not holds_lists(guesser, label):
+        amounts = task_class("regression").matches_data(guesser, config)
+        return task_class("regression" if amounts else "classification")
+    if decodes:
+        return task_class("causal-lm")
+    has_head = any(name.endswith("Classification") for name in config.architectures or [])
+    if label is None and task_class("masked-lm").supports(config) and not has_head:
+        return task_class("masked-lm")
+    raise InputError(
+        f"Can't tell the task from the tokens of {guesser.table.name} and a {config.model_type} "
+        "model. Set --task to masked-lm, classification or regression. For any other, give the "
+        "rows as text."
+    )
+
+
+def _first_match(guesser: ColumnGuesser, config: Any) -> type[Task]:
     for kind in map(task_class, TASKS):
         if kind.matches_data(guesser, config):
             return kind
@@ -153,7 +202,7 @@ def _tokenizer(kind: type[Task], source: Source, options: Encoding) -> Any:
     return tokenizer
 
 
-def _add_tokens(tokenizer: Any, tokens: list[str]) -> None:
+def add_tokens(tokenizer: Any, tokens: list[str]) -> None:
     """Add ordinary tokens, which decoding keeps. Each matches text exactly as it is written."""
     from transformers import AddedToken
 

@@ -41,6 +41,7 @@ class PreferenceTuning(SupervisedFineTuning):
     name = "dpo"
     defaults = Defaults(global_batch_size=16, epochs=1)
     needs_reference = True
+    takes_tokens = False
     higher_is_better: ClassVar = {"loss": False, "reward_accuracy": True, "reward_margin": True}
 
     @classmethod

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from copy import copy
 from typing import Any, Literal
 
 from isotrain.data.columns import find_column, list_names, require_column
@@ -48,6 +49,12 @@ class ColumnGuesser:
         self.samples[joined.column] = next(joined.batches(1)).columns[joined.column]
         self.kinds |= dict.fromkeys([*names, joined.column], "other")
         return joined.column
+
+    def copy(self) -> "ColumnGuesser":
+        """A guesser to try a choice on, since `join` changes it."""
+        other = copy(self)
+        other.samples, other.kinds = dict(self.samples), dict(self.kinds)
+        return other
 
     def first_values(self, column: str) -> list[Any]:
         """Like `samples`, but it reads on if the column is blank in the first rows."""

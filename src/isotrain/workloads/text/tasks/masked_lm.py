@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -25,6 +25,8 @@ from isotrain.workloads.text.tasks.base import Encoder, TaskSettings
 from isotrain.workloads.text.tasks.batches import Batch, logits_of, perplexity
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
+from isotrain.workloads.text.tasks.token_columns import IDS, language_columns, unless_tokenised
+from isotrain.workloads.text.tasks.token_rows import read_token_rows, without_enclosing
 from isotrain.workloads.text.tokenizing import token_ids
 
 _CHOSEN_SHARE = 0.15
@@ -38,6 +40,7 @@ class MaskedLanguageModel(PredictingTask):
     defaults = Defaults(global_batch_size=32, epochs=3, min_steps=100)
     higher_is_better: ClassVar = {"loss": False, "perplexity": False}
     cuts_texts = True
+    takes_tokens = True
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
         if tokenizer.mask_token is None:
@@ -68,7 +71,17 @@ class MaskedLanguageModel(PredictingTask):
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
-        return {"text": guesser.require("text", TEXT_NAMES, "text")}
+        def text() -> dict[str, str]:
+            return {"text": guesser.require("text", TEXT_NAMES, "text")}
+
+        columns = unless_tokenised(guesser, text, labelled=labelled) or language_columns(guesser)
+        if "labels" in columns:
+            raise InputError(
+                f"{guesser.table.name} has labels for its tokens, and masked-lm hides tokens "
+                "itself, anew in each epoch. Give rows in which nothing is hidden yet, with "
+                f"--ignore-columns {columns['labels']}."
+            )
+        return columns
 
     def usual_learning_rate(self) -> float:
         """The head is trained already, and a small model forgets at the rate for a new one."""
@@ -83,7 +96,8 @@ class MaskedLanguageModel(PredictingTask):
 
     def _encode(self, rows: Rows) -> Encoded:
         encoded = Encoded()
-        for pieces, place in zip(self._pieces(rows), rows.places, strict=True):
+        split = self._token_pieces(rows, encoded.tally) if IDS in rows.columns else None
+        for pieces, place in zip(split or self._pieces(rows), rows.places, strict=True):
             counts = [_chosen_count(len(self._maskable(piece))) for piece in pieces]
             if not any(counts):
                 encoded.tally.add("skipped for having no text", place)
@@ -94,12 +108,22 @@ class MaskedLanguageModel(PredictingTask):
         return encoded
 
     def _pieces(self, rows: Rows) -> Iterator[list[NDArray[np.int64]]]:
-        """Each document, in as few parts of equal length as fit."""
-        before, after = (np.array(ids, np.int64) for ids in self.enclosing_tokens)
-        room = self.settings.max_length - len(before) - len(after)
+        before, after = self.enclosing_tokens
         for ids in token_ids(self.tokenizer, rows.texts("text"), rows.places):
-            parts = np.array_split(np.array(ids, np.int64), max(1, -(-len(ids) // room)))
-            yield [np.concatenate([before, part, after]) for part in parts]
+            yield self._split(before, ids, after)
+
+    def _token_pieces(self, rows: Rows, tally: Tally) -> Iterator[list[NDArray[np.int64]]]:
+        for row, place in read_token_rows(self, rows, tally):
+            if self.tokenizer.mask_token_id in row[IDS]:
+                tally.add(f"with a {self.tokenizer.mask_token} already, which is not learnt", place)
+            yield self._split(*without_enclosing(row[IDS], *self.enclosing_tokens))
+
+    def _split(self, *document: ArrayLike) -> list[NDArray[np.int64]]:
+        """A document in as few parts of equal length as fit, each between its enclosing tokens."""
+        before, ids, after = (np.array(each, np.int64) for each in document)
+        room = self.settings.max_length - len(before) - len(after)
+        parts = np.array_split(ids, max(1, -(-len(ids) // room)))
+        return [np.concatenate([before, part, after]) for part in parts]
 
     @cached_property
     def _special_ids(self) -> NDArray[np.int64]:

@@ -52,6 +52,7 @@ class MultiLabel(LabelledTask, SequenceTask):
     higher_is_better: ClassVar = {"loss": False, "micro_f1": True, "macro_f1": True}
     scans_before_split = True
     label_dtype = "<i4"
+    takes_tokens = False
     _sets: LabelSets
     _labelled_rows = _rows_before_holdout = 0
 

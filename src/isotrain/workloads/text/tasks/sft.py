@@ -22,6 +22,8 @@ from isotrain.workloads.text.tasks.batches import IGNORED
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.preferences import read_verdict
+from isotrain.workloads.text.tasks.token_columns import IDS, language_columns, unless_tokenised
+from isotrain.workloads.text.tasks.token_rows import as_example, count_targets, read_token_rows
 from isotrain.workloads.text.tokenizing import Ids
 
 
@@ -30,6 +32,7 @@ class SupervisedFineTuning(GenerativeTask):
     default_max_length = 1024
     defaults = Defaults(global_batch_size=16, epochs=2, min_steps=50)
     default_new_tokens = 256
+    takes_tokens = True
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
         super().__init__(settings, config, tokenizer)
@@ -52,13 +55,17 @@ class SupervisedFineTuning(GenerativeTask):
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
-        return chat_columns.choose(guesser, labelled=labelled)
+        chats = partial(chat_columns.choose, guesser, labelled=labelled)
+        return unless_tokenised(guesser, chats, labelled=labelled) or language_columns(guesser)
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
         notices = super().scan_data(table, recipe)
+        if IDS in table.columns and "labels" not in table.columns:
+            notices.append(f"{table.name} has no labels, so its prompts are learnt too.")
         if not self._had_template:
+            use = "is used in prediction" if IDS in table.columns else "is used"
             notices.append(
-                'The model has no chat template, so a plain "User:" and "Assistant:" one is used.'
+                f'The model has no chat template, so a plain "User:" and "Assistant:" one {use}.'
             )
         if self._template.writes_date:
             notices.append(
@@ -80,6 +87,8 @@ class SupervisedFineTuning(GenerativeTask):
         return [*super().encoding_key(training=training), self._whole_chats]
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
+        if IDS in table.columns:
+            return self._encode_tokens
         padded = any(kind.num_fields for kind in table.arrow_types.values())
         return partial(self._encode, padded=padded)
 
@@ -97,6 +106,20 @@ class SupervisedFineTuning(GenerativeTask):
                 encoded.tally.add("skipped for having no answer to learn", place)
             else:
                 self._add_chat(chat, encoded)
+        return encoded
+
+    def _encode_tokens(self, rows: Rows) -> Encoded:
+        encoded, limit = Encoded(), self.settings.max_length
+        for row, place in read_token_rows(self, rows, encoded.tally):
+            kept = {role: row.get(role, row[IDS])[:limit] for role in self.dtypes}
+            if not count_targets(row):
+                encoded.tally.add("skipped for having no answer to learn", place)
+            elif not count_targets(kept) and self.settings.overlong == "truncate":
+                what = f"skipped for having no answer within --max-length {limit}"
+                encoded.tally.add(what, place)
+            elif len(row[IDS]) <= limit or self.keep_long_row(len(row[IDS]), place, encoded.tally):
+                encoded.add(as_example(kept), count_targets(kept))
+                encoded.rows_used += 1
         return encoded
 
     def _add_chat(self, chat: Chat, encoded: Encoded) -> None:

@@ -5,6 +5,7 @@ import statistics
 
 from isotrain.data.columns import find_column
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser, count_words
+from isotrain.workloads.text.tasks.token_columns import IDS
 
 _PAIR_NAMES = (
     ("text", "text_pair"),
@@ -40,7 +41,8 @@ _SENTENCE_WORDS = 5
 
 def text_columns(guesser: ColumnGuesser, taken: list[str]) -> dict[str, str]:
     """Choose one text column or a pair. A trained model needs as many as it was trained on."""
-    trained, named = guesser.remembered, guesser.named
+    # Tokens don't say whether they were one text or two.
+    trained, named = {} if IDS in guesser.remembered else guesser.remembered, guesser.named
     wants_pair = "text_pair" in named or "text_pair" in trained
     texts = guesser.of_kind("text", taken)
     main = [name for name in texts if not _is_metadata(guesser, name, texts)] or texts
