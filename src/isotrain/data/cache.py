@@ -4,8 +4,8 @@ import hashlib
 import json
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from isotrain.credentials import redact
 from isotrain.data.copies import Hashes
 from isotrain.errors import RunError
-from isotrain.system.scratch import cache_root
+from isotrain.system.digests import digests
+from isotrain.system.scratch import cache_root, scratch_folder
 
 Indices = NDArray[np.int64]
 Example = dict[str, Sequence[int] | Sequence[float] | NDArray[Any]]
@@ -136,6 +137,15 @@ class TokenCache:
             for row in rows
         ]
 
+    def verified(self) -> "TokenCache":
+        """Raise ValueError if a byte has changed. A large file is hashed once, until it changes."""
+        files = [self.folder / name for name in self.summary.file_bytes if not name.startswith("_")]
+        if hashlib.sha256(bytes.fromhex("".join(digests(files)))).hexdigest() != (
+            self.summary.content_hash
+        ):
+            raise ValueError(f"{self.folder} is damaged")
+        return self
+
     def _map(self, name: str, dtype: str) -> NDArray[Any]:
         if not self.summary.file_bytes[name]:
             return np.empty(0, dtype)
@@ -147,36 +157,61 @@ def cached(
 ) -> TokenCache:
     """Open the cache for `key`. If it is missing or damaged, build it from `encode()` first."""
     source = redact(source)
-    cache = _open_or_build(key, dtypes, encode, source)
+    return _cached(key, dtypes, lambda folder: _write(folder, dtypes, encode(), source), source)
+
+
+def cached_afterwards(
+    key: Callable[[], object], dtypes: dict[str, str], batches: Iterable[Encoded], source: str
+) -> TokenCache:
+    """Like `cached`, for rows whose key is known only once they have been read."""
+    source = redact(source)
+    with _write_errors(), scratch_folder() as aside:
+        _write(aside, dtypes, batches, source)
+
+        def move(folder: Path) -> None:
+            for file in sorted(aside.iterdir(), key=lambda file: file.name == _SUMMARY):
+                shutil.move(file, folder)
+
+        return _cached(key(), dtypes, move, source)
+
+
+def _cached(
+    key: object, dtypes: dict[str, str], fill: Callable[[Path], None], source: str
+) -> TokenCache:
+    cache = _open_or_build(key, dtypes, fill)
     if cache.summary.tally.counts and cache.summary.source != source:
         # The same rows were cached under another name, which the tally's places would show.
-        return _open_or_build([key, source], dtypes, encode, source)
+        return _open_or_build([key, source], dtypes, fill)
     return cache
 
 
-def _open_or_build(
-    key: object, dtypes: dict[str, str], encode: Callable[[], Iterable[Encoded]], source: str
-) -> TokenCache:
+def _open_or_build(key: object, dtypes: dict[str, str], fill: Callable[[Path], None]) -> TokenCache:
     name = hashlib.sha256(json.dumps([_FORMAT, key, dtypes], sort_keys=True).encode()).hexdigest()
     folder = cache_root() / "tokens" / name[:32]
-    try:
+    with _write_errors():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
             try:
-                return TokenCache(folder)
-            except (OSError, ValueError, TypeError):
+                return TokenCache(folder).verified()
+            except (OSError, ValueError, TypeError, KeyError):
                 shutil.rmtree(folder, ignore_errors=True)
             try:
                 folder.mkdir()
-                _write(folder, dtypes, encode(), source)
+                fill(folder)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
             return TokenCache(folder)
+
+
+@contextmanager
+def _write_errors() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise RunError(
-            f"Can't build the token cache in {folder.parent}: {error}. Free some space, or set "
-            "ISOTRAIN_CACHE to another folder."
+            f"Can't build the token cache in {cache_root() / 'tokens'}: {error}. Free some space, "
+            "or set ISOTRAIN_CACHE to another folder."
         ) from error
 
 

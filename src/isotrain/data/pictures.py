@@ -15,6 +15,7 @@ from isotrain.data import pixels
 from isotrain.data.readers.base import DataFile
 from isotrain.data.readers.formats import is_image_name
 from isotrain.data.readers.image_files import ImagePath
+from isotrain.data.stamps import stamp_if_there
 from isotrain.data.values import excerpt, is_blank
 from isotrain.errors import InputError
 
@@ -78,6 +79,7 @@ class PictureFinder:
             return self._of_file(cell.file)
         if isinstance(cell, str | os.PathLike):
             file = _named_file(os.fspath(cell).strip(), place, table_file)
+            _note_stamp(file)
             return replace(self._of_file(file), path=file.name)
         if isinstance(cell, bytes):
             return Picture(hashlib.sha256(cell).hexdigest(), cell)
@@ -105,7 +107,13 @@ def _named_file(name: str, place: str, table_file: DataFile | None) -> DataFile:
     path, shown = (
         posixpath.join(posixpath.dirname(own), name) for own in (table_file.path, table_file.name)
     )
-    return DataFile(table_file.filesystem, path, public(shown))
+    return DataFile(table_file.filesystem, path, public(shown), spool=table_file.spool)
+
+
+def _note_stamp(file: DataFile) -> None:
+    """A table stays the same when one of its images changes, so a later run checks these too."""
+    if file.spool is not None and (file.filesystem, file.path) not in file.spool.named:
+        file.spool.named[file.filesystem, file.path] = stamp_if_there(file.filesystem, file.path)
 
 
 def _hashed(file: DataFile) -> Picture:

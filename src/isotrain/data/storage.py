@@ -24,15 +24,15 @@ def kind_of(filesystem: Any, path: str) -> str | None:
         return None
 
 
-def list_files(filesystem: Any, root: str, pattern: str, *, follow_links: bool) -> list[str]:
-    """Return the relative paths of the visible files below `root` ("" or a path ending in "/").
+def list_files(filesystem: Any, root: str, pattern: str, *, follow_links: bool) -> dict[str, Any]:
+    """Return the entries of the visible files below `root` ("" or ending in "/"), by relative path.
 
     Folders in which `pattern` can't match are not entered. A linked folder is entered only once.
     """
     filesystem.invalidate_cache()  # A listing cached by an earlier call may lack new files.
     visited = set()
 
-    def walk(folder: str, pattern: str) -> Iterator[str]:
+    def walk(folder: str, pattern: str) -> Iterator[tuple[str, Any]]:
         if follow_links:
             if (real := Path(root + folder).resolve()) in visited:
                 return
@@ -45,8 +45,8 @@ def list_files(filesystem: Any, root: str, pattern: str, *, follow_links: bool) 
                 continue
             linked = follow_links and entry["islink"]
             if (kind_of(filesystem, entry["name"]) if linked else entry["type"]) != "directory":
-                yield folder + name
+                yield folder + name, entry
             elif first == "**" or (rest and fnmatchcase(name, first)):
                 yield from walk(f"{folder}{name}/", first if first == "**" else rest)
 
-    return list(walk("", pattern))
+    return dict(walk("", pattern))

@@ -1,9 +1,9 @@
 """Shared parts of the readers: size limits, reopenable files, and batching."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -11,6 +11,8 @@ from typing import IO, Any, TypeVar
 
 from isotrain.config.reading import Reading
 from isotrain.data.readers.compression import decompressed
+from isotrain.data.spool import Spool, SpooledFile
+from isotrain.data.stamps import Stamp, stamp_of
 from isotrain.data.table import Table
 from isotrain.errors import InputError
 
@@ -28,18 +30,48 @@ class DataFile:
     path: str
     name: str
     """The name to show in messages."""
+    listed: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """Its entry in the listing of a remote folder."""
+    spool: Spool | None = field(default=None, compare=False, repr=False)
+    """Without one, each pass reads the file itself."""
+    one_pass: bool = field(default=False, compare=False)
+    """Whether its reader may leave the checks to the pass that uses the rows."""
+
+    @cached_property
+    def stamp(self) -> Stamp:
+        with self._errors():
+            return stamp_of(self.filesystem, self.path, self.listed)
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Open the file for reading, and decompress it if it is compressed."""
+        with self._errors(), self._stored() as stream, decompressed(stream, self.name) as content:
+            yield content
+
+    def digest(self) -> str:
+        """A hash of the file's bytes."""
+        if self.spool is not None:
+            with self._errors():
+                return self._spooled(self.spool).digest(self.spool)
+        digest = hashlib.sha256()
+        for block in self.blocks():
+            digest.update(block)
+        return digest.hexdigest()
+
+    def _stored(self) -> IO[bytes]:
+        if self.spool is not None:
+            return self._spooled(self.spool).open(self.spool)
+        # fsspec's wrapper around a local file would cost a Python call for each line.
+        local = self.filesystem.protocol == ("file", "local")
+        return Path(self.path).open("rb") if local else self.filesystem.open(self.path)
+
+    def _spooled(self, spool: Spool) -> SpooledFile:
+        return spool.file(self.filesystem, self.path, self.name, self.stamp)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
         try:
-            # fsspec's wrapper around a local file would cost a Python call for each line.
-            local = self.filesystem.protocol == ("file", "local")
-            with (
-                Path(self.path).open("rb") if local else self.filesystem.open(self.path) as stream,
-                decompressed(stream, self.name) as content,
-            ):
-                yield content
+            yield
         except OSError as error:
             raise InputError(f"Can't read {self.name}: {error.strerror or error}.") from None
 
@@ -59,7 +91,7 @@ class DataFile:
 
 
 class FileTable(Table):
-    """A table read from one file. Its columns and notes are final once it has been opened."""
+    """A table read from one file. Opening it checks every row, unless it is a `StreamedTable`."""
 
     optional_columns = False
     """Whether the format lets a row leave a column out."""
@@ -72,19 +104,17 @@ class FileTable(Table):
         self.row_count = 0
         self.decisions: dict[str, object] = {}
         """The encoding, header row and other choices that affect the rows and the fingerprint."""
-        self._fingerprint: str | None = None
 
     def note(self, sentence: str) -> None:
         self.notes.append(f"{self.name}: {sentence}")
 
+    @cached_property
+    def content_hash(self) -> str:
+        return self.file.digest()
+
     def fingerprint(self) -> str:
-        if self._fingerprint is None:
-            decided = (type(self).__name__, self.columns, sorted(self.decisions.items()))
-            digest = hashlib.sha256(ascii(decided).encode())
-            for block in self.file.blocks():
-                digest.update(block)
-            self._fingerprint = digest.hexdigest()
-        return self._fingerprint
+        decided = (type(self).__name__, self.columns, sorted(self.decisions.items()))
+        return hashlib.sha256(f"{decided!a} {self.content_hash}".encode()).hexdigest()
 
     def counted_groups(self, rows: Iterable[Item], size: int) -> Iterator[list[Item]]:
         """Yield `rows` in groups. Raise if their number has changed since the file was opened."""

@@ -61,7 +61,15 @@ class CombinedTable(Table):
         return resized(self._aligned(names, size), size)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256("".join(p.fingerprint() for p in self._parts).encode()).hexdigest()
+        return self.fingerprint_of(self.columns)
+
+    def fingerprint_of(self, names: Collection[str]) -> str:
+        digest = hashlib.sha256()
+        for part, own in zip(self._parts, self._names, strict=True):
+            # A part that was opened by its head may have columns that were not matched.
+            matched = [own.get(name) for name in sorted(names)]
+            digest.update(f"{part.fingerprint()} {matched!a}".encode())
+        return digest.hexdigest()
 
     def part_at(self, place: str) -> FileTable:
         """The file that a row came from, which its place starts with."""

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 
 from isotrain.data.readers import base
 from isotrain.data.readers.base import FileTable
+from isotrain.data.readers.streamed import StreamedTable
 from isotrain.errors import InputError
 
 # Offered every encoding it knows, chardet takes short Windows-1252 files for rare code pages.
@@ -38,6 +39,9 @@ class TextFile:
         if marked and not self._has_mark:
             table.note(f"read as {marked}; if that is wrong, give --encoding.")
         encoding = marked or encoding
+        self._assumed_by = None
+        if not encoding and isinstance(table, StreamedTable) and table.trusts_head:
+            encoding, self._assumed_by = "utf-8", table
         self.encoding = codecs.lookup(encoding or self._detect(table)).name.removesuffix("-sig")
         table.decisions["encoding"] = self.encoding
 
@@ -47,6 +51,8 @@ class TextFile:
             with self._open(self.encoding, newline, "strict") as stream:
                 yield stream
         except UnicodeError:
+            if self._assumed_by is not None:
+                raise self._assumed_by.misjudge() from None
             remedy = "Give the file's --encoding, or save it as UTF-8."
             if self._has_mark:
                 remedy = "Repair the line: the file's byte-order mark overrides --encoding."

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from isotrain.config.reading import Reading
@@ -196,7 +197,8 @@ class FileChoice:
 
     def _holds_only_text(self, path: str) -> bool:
         """Whether plain text can join this table: it has a text column, and no labels."""
-        table = open_files([self._found[path]], {}, path, self._reading, (), self._purpose)
+        in_full = replace(self._purpose, one_pass=False)
+        table = open_files([self._found[path]], {}, path, self._reading, (), in_full)
         keys = set(map(name_key, table.columns))
         return "text" in keys and keys.isdisjoint(("label", "labels", "category", "class"))
 

@@ -1,15 +1,15 @@
 """Read JSON and JSON Lines. The content decides which, because the extension is often wrong."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 from isotrain.config.reading import Reading
 from isotrain.data.columns import list_names
-from isotrain.data.readers.base import MAX_COLUMNS, DataFile, FileTable, check_column_count
+from isotrain.data.readers.base import MAX_COLUMNS, DataFile, check_column_count
 from isotrain.data.readers.decoding import TextFile
 from isotrain.data.readers.json_stream import JsonStream
+from isotrain.data.readers.streamed import Findings, StreamedTable
 from isotrain.data.table import Rows
 from isotrain.data.values import excerpt
 from isotrain.errors import InputError
@@ -19,7 +19,7 @@ _PARTS_OF_ONE_ROW = {"messages", "conversation", "conversations", "tools", "prom
 _USUAL_WRAPPER = re.compile(rb'"(data|rows|records|examples)"\s*:\s*\[\s*\{')
 
 
-class JsonLinesTable(FileTable):
+class JsonLinesTable(StreamedTable):
     optional_columns = True
     may_be_wrapped = False
 
@@ -30,29 +30,41 @@ class JsonLinesTable(FileTable):
         self.decisions["wrapper"] = self._wrapper
         if self._wrapper is not None:
             self.note(f"the rows are the list under {self._wrapper!r}.")
-        counts: Counter[str] = Counter()
-        row: dict[str, Any] = {}
+        self._gaps: list[str] = []
+        self.begin()
+
+    def read(self, findings: Findings | None) -> Generator[tuple[int, dict[str, Any]], None, None]:
+        if findings is None:
+            yield from self._rows(check=False)
+            return
+        count, row = 0, {}
         for line, row in self._rows(check=True):
-            counts.update(iter(row))
-            if len(counts) > MAX_COLUMNS:
-                check_column_count(len(counts), f"{self.name}, line {line}")
-            self.row_count += 1
-        self.columns = list(counts)
-        if not self.columns:
+            count += 1
+            findings.keys.update(iter(row))
+            if len(findings.keys) > MAX_COLUMNS:
+                check_column_count(len(findings.keys), f"{self.name}, line {line}")
+            yield line, row
+        if not findings.keys:
             raise InputError(f"{self.name} is empty.")
-        if optional := [name for name, count in counts.items() if count < self.row_count]:
-            self.note(f"some rows lack {list_names(optional)}, read as blank there.")
-        if self.row_count == 1 and all(isinstance(value, dict) for value in row.values()):
+        if count == 1 and all(isinstance(value, dict) for value in row.values()):
             raise InputError(
                 f"{self.name} holds one object of objects, not rows. Save it as a list of "
                 'objects: in pandas, with to_json(orient="records").'
             )
 
+    def adopt(self, findings: Findings) -> None:
+        self.columns, self.row_count = list(findings.keys), findings.rows
+        others = [note for note in self.notes if note not in self._gaps]
+        optional = [name for name, count in findings.keys.items() if count < findings.rows]
+        gap = f"{self.name}: some rows lack {list_names(optional)}, read as blank there."
+        self._gaps = [gap] if optional else []
+        self.notes = others + self._gaps
+
     def batches(self, size: int) -> Iterator[Rows]:
         return self.batches_of(self.columns, size)
 
     def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
-        body = ((line, [*map(row.get, names)]) for line, row in self._rows(check=False))
+        body = ((line, [*map(row.get, names)]) for line, row in self.rows())
         for group in self.counted_groups(enumerate(body, 1), size):
             yield Rows(
                 {name: [cells[i] for _, (_, cells) in group] for i, name in enumerate(names)},

@@ -9,15 +9,18 @@ import pyarrow.parquet as pq
 
 from isotrain.config.reading import Reading
 from isotrain.data.readers.arrow import ArrowColumns
-from isotrain.data.readers.base import DataFile, FileTable, in_groups
+from isotrain.data.readers.base import DataFile, in_groups
 from isotrain.data.readers.combined import resized
+from isotrain.data.readers.streamed import StreamedTable
 from isotrain.data.table import Rows
 from isotrain.errors import InputError
 
 _COLUMNS_AT_ONCE = 256
 
 
-class ParquetTable(FileTable):
+class ParquetTable(StreamedTable):
+    """The footer gives the columns, so all that is left for the end of a pass is the hash."""
+
     def __init__(self, file: DataFile, reading: Reading, expected: Sequence[str]) -> None:
         super().__init__(file, reading, expected)
         with self._open() as parquet:
@@ -26,6 +29,7 @@ class ParquetTable(FileTable):
         self.columns = self._arrow.names
         self.arrow_types = self._arrow.types
         self.notes += self._arrow.notes
+        self.begin(has_head=False)
 
     def batches(self, size: int) -> Iterator[Rows]:
         return self.batches_of(self.columns, size)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from isotrain.data.spool import Spool
+
 
 @dataclass(frozen=True)
 class Purpose:
@@ -23,6 +25,10 @@ class Purpose:
     """The option that selects another split, for messages."""
     has_options: bool = True
     """False for a user's own code, which has no option to override a guess about a .txt file."""
+    spool: Spool | None = None
+    """Holds the bytes that have been fetched. Without one, each pass reads the files again."""
+    one_pass: bool = False
+    """Whether a large file may be opened by its head. The caller handles `MisjudgedError`."""
 
     def needs_labels(self) -> bool:
         """Whether plain text would be of no use, because it has no labels or answers."""

@@ -1,29 +1,33 @@
 """Read plain text, with one row per line, paragraph or file."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import islice
 
 from isotrain.config.reading import Reading
 from isotrain.data.readers import base
-from isotrain.data.readers.base import DataFile, FileTable
+from isotrain.data.readers.base import DataFile
 from isotrain.data.readers.decoding import TextFile
 from isotrain.data.readers.purpose import Purpose
+from isotrain.data.readers.streamed import Findings, StreamedTable
 from isotrain.data.table import Rows
 
 _SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f][\"')\u201d\u2019]?\s*$")
 
 
-class TextTable(FileTable):
+class TextTable(StreamedTable):
     def __init__(self, file: DataFile, reading: Reading, expected: Sequence[str]) -> None:
         super().__init__(file, reading, expected)
         self._text = TextFile(self, reading.encoding)
         self._unit = self.decisions["unit"] = reading.text_unit or "line"
         self.columns = ["text"]
-        self.row_count = sum(1 for _ in self._documents())
+        self.begin()
+
+    def adopt(self, findings: Findings) -> None:
+        self.row_count = findings.rows
 
     def batches(self, size: int) -> Iterator[Rows]:
-        for group in self.counted_groups(self._documents(), size):
+        for group in self.counted_groups(self.rows(), size):
             yield Rows(
                 {"text": [text for _, text in group]},
                 [f"{self.name}, line {number}" for number, _ in group],
@@ -31,9 +35,9 @@ class TextTable(FileTable):
 
     def line_ends(self) -> list[tuple[int, str]]:
         """Return the number and the last characters of the first lines that are not blank."""
-        return [(number, line[-9:]) for number, line in islice(self._documents(), 200)]
+        return [(number, line[-9:]) for number, line in islice(self.read(None), 200)]
 
-    def _documents(self) -> Iterator[tuple[int, str]]:
+    def read(self, findings: Findings | None) -> Generator[tuple[int, str], None, None]:
         if self._unit == "line":
             for number, line in enumerate(self._text.lines(), 1):
                 if not line.isspace():
