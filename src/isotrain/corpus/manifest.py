@@ -8,6 +8,8 @@ from isotrain.data.cache import Tally
 from isotrain.runs.checkpoints import digest
 
 MANIFEST = "manifest.json"
+UNFINISHED = "UNFINISHED"
+"""The file that marks a folder while `prepare` writes it. A manifest overrules it."""
 CORPUS_FORMAT = 1
 PAGE_TOKENS = 1 << 20
 """A shard is checked and fetched in pages of this many tokens. Its last page may be shorter."""
@@ -34,8 +36,16 @@ class Vocabulary(BaseModel):
     def of(cls, tokenizer: Any, name: str, size: int | None = None) -> "Vocabulary":
         """With `size`, tokens that were added after the first `size` are left out."""
         size = min(size or len(tokenizer), len(tokenizer))
-        tokens = tokenizer.convert_ids_to_tokens(list(range(size)))
-        return cls(name=name, size=size, digest=digest(tokens), end_token=tokenizer.eos_token_id)
+        tokens = _digest_of_tokens(tokenizer, size)
+        return cls(name=name, size=size, digest=tokens, end_token=tokenizer.eos_token_id)
+
+    def suits(self, tokenizer: Any) -> bool:
+        """Whether it has the same tokens under the same ids, and perhaps more after them."""
+        return _digest_of_tokens(tokenizer, min(self.size, len(tokenizer))) == self.digest
+
+
+def _digest_of_tokens(tokenizer: Any, size: int) -> str:
+    return digest(tokenizer.convert_ids_to_tokens(list(range(size))))
 
 
 class Manifest(BaseModel):
@@ -49,4 +59,6 @@ class Manifest(BaseModel):
     documents: int
     highest_token: int
     tally: Tally
+    made_from: dict[str, str] = {}
+    """Digests by which `prepare` recognises its own options and rows."""
     shards: list[Shard]

@@ -28,10 +28,14 @@ from isotrain.system import progress
 from isotrain.workers import group
 
 _EVALUATION_WINDOW = 2048
+_STEPS_AHEAD = 16
 
 
 class Examples(Protocol):
-    """A dataset whose rows can be read in any order."""
+    """A dataset whose rows can be read in any order.
+
+    If it also has a `fetch_ahead(rows)` that is not None, that is told of rows before their step.
+    """
 
     @property
     def name(self) -> str:
@@ -82,6 +86,7 @@ class Feed:
         self._read = partial(read_batch, self.examples, self.seed)
         self._prefetcher = Prefetcher(self._read, self.loader_processes)
         self._next_step: int | None = None
+        self._announced = range(0)
         self.on_pass: Callable[[PlannedPass], None] = lambda planned: None
         """Called before each pass's rows are read."""
 
@@ -98,8 +103,10 @@ class Feed:
     def passes(self, step: int) -> Iterator[tuple[PlannedPass, Any]]:
         """Each of this worker's passes in `step`, with its batch on the device."""
         if self.loader_processes and step != self._next_step:
-            steps = range(step, (self.last_step or self.stream.steps_per_epoch) + 1)
+            steps = self._steps_from(step)
             self._prefetcher.start(each.draw for later in steps for each in self.plan(later))
+        if fetch_ahead := getattr(self.examples, "fetch_ahead", None):
+            self._announce(step, fetch_ahead)
         self._next_step = None  # If the caller stops early, the next call restarts prefetching.
         for planned in self.plan(step):
             progress.advance()
@@ -107,6 +114,17 @@ class Feed:
             batch = self._prefetcher.take() if self.loader_processes else self._read(planned.draw)
             yield planned, batch if self.device.type == "cpu" else to_device(batch, self.device)
         self._next_step = step + 1
+
+    def _steps_from(self, step: int) -> range:
+        return range(step, (self.last_step or self.stream.steps_per_epoch) + 1)
+
+    def _announce(self, step: int, fetch_ahead: Callable[[Indices], None]) -> None:
+        """Name this worker's rows in this step and the next few, each step once."""
+        told = self._announced if step in self._announced else range(0)
+        self._announced = self._steps_from(step)[: _STEPS_AHEAD + 1]
+        for later in self._announced:
+            if later not in told and (passes := self.plan(later)):
+                fetch_ahead(np.concatenate([each.draw.rows for each in passes]))
 
     def for_evaluation(self, examples: Examples, window: int | None = None) -> Self:
         """A feed that gives `examples` in their stored order."""

@@ -10,11 +10,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from isotrain.engine.seeds import derive
+from isotrain.engine.seeds import derive, scrambled
 
 Indices = NDArray[np.int64]
 
 _ROUNDS = 8
+_WINDOW_SPANS = 256
+_SLOT_BITS = 9  # The last window has up to 512 spans.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Draw:
 
     rows: Indices
     epochs: Indices
+    lanes: NDArray[np.float64] | None = None
+    """For a whole step, from `Shuffle.lanes`. The plan keeps rows of nearby lanes on one worker."""
 
     def take(self, positions: Indices) -> "Draw":
         return Draw(self.rows[positions], self.epochs[positions])
@@ -39,6 +43,67 @@ class Stream(Protocol):
 
 
 @dataclass(frozen=True)
+class Shuffle:
+    """For each epoch, a seeded permutation of `rows` rows, which is looked up and never built."""
+
+    rows: int
+    seed: int
+    span_rows: int | None = None
+    """For rows that are fetched in pieces, about how many a piece has.
+
+    The spans of so many rows are then shuffled, and taken in windows of 256. Consecutive positions
+    go round a window's spans until these are used up, so only one window is needed at a time.
+    The last window also takes the spans that are left over, and the short one.
+    """
+
+    def at(self, positions: Indices, epoch: int) -> Indices:
+        """The rows at these positions of an epoch. Both count from 0."""
+        key = derive(self.seed, "order", epoch)
+        if (size := self._span_size()) is None:
+            return permute(positions, self.rows, key)
+        whole, rest = divmod(self.rows, size)
+        first, slots, turns = self._seats(positions, size)
+        rows, short = np.empty(len(positions), np.int64), first + slots == whole
+        spans = permute((first + slots)[~short], whole, derive(key, "spans"))
+        # Each span shifts the order of turns, or a step would have the same rows of all its spans.
+        shifts = (scrambled(derive(key, "shifts"), spans) % np.uint64(size)).astype(np.int64)
+        inside = permute(turns[~short], size, derive(key, "turns")) + shifts
+        rows[~short] = spans * size + inside % size
+        if short.any():
+            rows[short] = whole * size + permute(turns[short], rest, derive(key, "short"))
+        return rows
+
+    def lanes(self, positions: Indices) -> NDArray[np.float64] | None:
+        """A number in [0, 1) that is the same for all rows of a span, or None without spans.
+
+        Any run of positions is spread evenly over that range. So a worker that always takes, say,
+        the lowest quarter of a step's lanes needs about a quarter of the spans.
+        """
+        if (size := self._span_size()) is None:
+            return None
+        bits = np.arange(_SLOT_BITS)
+        slots = self._seats(positions, size)[1]
+        reversed_bits: NDArray[np.float64] = (slots[:, None] >> bits & 1) @ 0.5 ** (bits + 1)
+        return reversed_bits
+
+    def _span_size(self) -> int | None:
+        return self.span_rows if self.span_rows and self.span_rows < self.rows else None
+
+    def _seats(self, positions: Indices, size: int) -> tuple[Indices, Indices, Indices]:
+        """The number of spans before each position's window, its slot there, and its turn."""
+        whole, rest = divmod(self.rows, size)
+        last = max(0, whole // _WINDOW_SPANS - 1) * _WINDOW_SPANS
+        first = np.minimum(positions // (size * _WINDOW_SPANS) * _WINDOW_SPANS, last)
+        inside = positions - first * size
+        width = np.where(first == last, whole - last, _WINDOW_SPANS)
+        # The short span has one more slot, in the last window's first turns.
+        wide_turns = np.where(first == last, rest, 0)
+        wide = inside < wide_turns * (width + 1)
+        turns, slots = np.divmod(np.where(wide, inside, inside - wide_turns), width + wide)
+        return first, slots, turns
+
+
+@dataclass(frozen=True)
 class RowOrder:
     """The stream of one dataset: each epoch is a seeded permutation of its rows, cut into steps."""
 
@@ -46,6 +111,8 @@ class RowOrder:
     global_batch_size: int
     seed: int
     shuffle: bool = True
+    span_rows: int | None = None
+    """See `Shuffle`."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -56,15 +123,16 @@ class RowOrder:
         return (step - 1) // self.steps_per_epoch
 
     def rows_of(self, step: int) -> Indices:
-        start = (step - 1) % self.steps_per_epoch * self.global_batch_size
-        positions = np.arange(start, min(start + self.global_batch_size, self.rows))
-        if not self.shuffle:
-            return positions
-        return permute(positions, self.rows, derive(self.seed, "order", self.epoch(step)))
+        return self.draw(step).rows
 
     def draw(self, step: int) -> Draw:
-        rows = self.rows_of(step)
-        return Draw(rows, np.full_like(rows, self.epoch(step)))
+        start = (step - 1) % self.steps_per_epoch * self.global_batch_size
+        positions = np.arange(start, min(start + self.global_batch_size, self.rows))
+        epochs = np.full_like(positions, self.epoch(step))
+        if not self.shuffle:
+            return Draw(positions, epochs)
+        order = Shuffle(self.rows, self.seed, self.span_rows)
+        return Draw(order.at(positions, self.epoch(step)), epochs, order.lanes(positions))
 
 
 def permute(positions: Indices, size: int, key: int) -> Indices:

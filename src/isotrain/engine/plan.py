@@ -8,9 +8,10 @@ import heapq
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from isotrain.engine.order import Draw, Indices
 
@@ -74,6 +75,7 @@ def plan_step(
     if sharing.free_cut and sharing.packed:
         shares = _share_rows(lengths, budget.tokens, workers, lockstep=sharing.lockstep)
         filler = np.array([lengths.argmin()])
+        groups = [places for share in shares for _, places in share]
     else:
         budget = replace(budget, min_micro_batches=workers) if sharing.free_cut else budget
         pieces = cut_step(lengths, budget, sharing)
@@ -83,6 +85,13 @@ def plan_step(
             dealt = deal([len(p) * max(1, int(lengths[p].max())) for p in pieces], workers)
         shares = [[(n, pieces[n]) for n in own] for own in dealt]
         filler = pieces[-1]
+        # A fixed cut must ignore the workers. With the bits of its indices reversed, the pieces
+        # that one of 2, 4 or 8 workers takes in turn are neighbours all the same.
+        fixed = sorted(range(len(pieces)), key=lambda n: f"{n:b}"[::-1])
+        groups = [pieces[n] for n in (chain(*dealt) if sharing.free_cut else fixed)]
+    if draw.lanes is not None:
+        swapped = _by_lane(np.concatenate(groups), lengths, draw.lanes)
+        shares = [[(n, swapped[places]) for n, places in share] for share in shares]
     most = max(map(len, shares)) if sharing.lockstep else 0
 
     def plan_share(share: list[tuple[int, Indices]]) -> list[PlannedPass]:
@@ -93,6 +102,13 @@ def plan_step(
         ]
 
     return [plan_share(share) for share in shares]
+
+
+def _by_lane(places: Indices, lengths: Indices, lanes: NDArray[np.float64]) -> Indices:
+    """Swap rows of equal length, which changes no cost, so that the lanes rise along `places`."""
+    swapped = np.empty_like(places)
+    swapped[places[np.argsort(lengths[places], kind="stable")]] = np.lexsort((lanes, lengths))
+    return swapped
 
 
 def with_summarizing(passes: list[PlannedPass], sharing: Sharing) -> list[PlannedPass]:
