@@ -15,16 +15,18 @@ if TYPE_CHECKING:
         launch,
         plan,
         predict,
+        prepare,
         replay,
         train,
     )
-    from isotrain.results import LaunchResult, PlanResult, ReplayResult, TrainResult
+    from isotrain.results import LaunchResult, PlanResult, PrepareResult, ReplayResult, TrainResult
 
 __all__ = [
     "InputError",
     "IsotrainError",
     "LaunchResult",
     "PlanResult",
+    "PrepareResult",
     "ReplayResult",
     "RunError",
     "StoppedError",
@@ -37,6 +39,7 @@ __all__ = [
     "launch",
     "plan",
     "predict",
+    "prepare",
     "replay",
     "train",
 ]

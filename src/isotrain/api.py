@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, cast
 from isotrain.config import commands
 from isotrain.config.layout import Placement
 from isotrain.config.loading import load_options
+from isotrain.config.preparing import load_prepare_options
 from isotrain.errors import InputError
 from isotrain.progress import watching
-from isotrain.results import LaunchResult, PlanResult, ReplayResult, TrainResult
+from isotrain.results import LaunchResult, PlanResult, PrepareResult, ReplayResult, TrainResult
 from isotrain.system.imports import importing, imports_frozen
 
 if TYPE_CHECKING:
@@ -47,6 +48,14 @@ def plan(config: Location | None = None, **options: Any) -> PlanResult:
     if _is_own_model(options):
         raise InputError("plan is for Hugging Face models. Try your own with max_steps=2.")
     return cast(PlanResult, _run("plan", commands.PlanOptions, config, options))
+
+
+def prepare(config: Location | None = None, **options: Any) -> PrepareResult:
+    """Tokenise text into a corpus in `output`, or resume that. `config` may be a training run's.
+
+    isotrain.prepare(model="gpt2", train_data="web/*.jsonl.zst", output="s3://bucket/web")
+    """
+    return cast(PrepareResult, _call("prepare", load_prepare_options(config, options)))
 
 
 def evaluate(
@@ -159,11 +168,20 @@ def _run(
     command: str, kind: type[commands.Display], config: Location | None, given: dict[str, Any]
 ) -> Any:
     """Check the options first, since importing a command's module takes seconds."""
-    settings = load_options(kind, config, given)
+    return _call(command, load_options(kind, config, given, inherited_options))
+
+
+def _call(command: str, settings: commands.Display) -> Any:
     with watching(quiet=settings.quiet) as emit, imports_frozen():
         with importing():
             function = resolve_name(f"isotrain.commands.{command}:{command}")
         return function(settings, emit)
+
+
+def inherited_options(kind: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    from isotrain.commands import branching
+
+    return branching.inherited_options(kind, given)
 
 
 def _is_own_model(options: Mapping[str, Any]) -> bool:

@@ -21,6 +21,17 @@ class TrainResult:
 
 
 @dataclass(frozen=True)
+class PrepareResult:
+    output: str
+    """The corpus's folder or URL, to give as `train_data`."""
+    tokens: int
+    documents: int
+    shards: int
+    prepared: bool
+    """False if the corpus was finished already, so this call wrote nothing."""
+
+
+@dataclass(frozen=True)
 class LaunchResult:
     metrics: dict[str, Any]
     """The metrics that the function reported last, or an empty dict if it reported none."""

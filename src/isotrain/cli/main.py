@@ -14,6 +14,7 @@ from isotrain.errors import IsotrainError
 # A command is imported only when it is used, which keeps `--help` quick.
 COMMANDS = {
     "train": ("isotrain.cli.commands:train", "Train a model, or resume its training."),
+    "prepare": ("isotrain.cli.prepare:prepare", "Tokenise text into a corpus to train on."),
     "plan": ("isotrain.cli.plan:plan", "Say whether a run fits in memory, and what would."),
     "evaluate": ("isotrain.cli.commands:evaluate", "Score a model on labelled rows."),
     "predict": ("isotrain.cli.commands:predict", "Add a model's prediction to every row."),

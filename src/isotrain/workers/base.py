@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Load = Callable[["torch.device"], Callable[[Item], Result]]
+Reporting = Callable[[Item, Callable[[Any], None]], None]
+"""Works on an item, and reports its results along the way by calling its second argument."""
 Selection = Callable[[Path], list[Path]]
 
 
@@ -122,6 +124,24 @@ class Launcher(ABC):
     ) -> Iterator[Result]:
         """Stream `items` through a function that needs no device, keeping their order."""
         return map(function, items)
+
+    def spread_size(self) -> int:
+        """The number of items that `spread` works on at once."""
+        return self.placement.worker_range[1]
+
+    def spread(
+        self,
+        function: Reporting[Item],
+        items: Iterable[Item],
+        receive: Callable[[Any], None],
+        logs: Path,
+    ) -> None:
+        """Give each item to the next free worker, and `receive` their reports in any order.
+
+        It is for long items that need no device. If a worker is lost, an item may be done twice.
+        """
+        for item in items:
+            function(item, receive)
 
     def on_leader(self, action: Callable[[], Result]) -> Result:
         """Run `action` where `leads` is True. Every driver process gets its result or exception."""

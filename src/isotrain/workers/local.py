@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from isotrain.config.layout import Placement
 from isotrain.errors import WorkerLostError
 from isotrain.events import Restarting
 from isotrain.system.imports import importing
-from isotrain.workers.base import Item, Launcher, Load, Result, Supervision, Worker
+from isotrain.workers.base import Item, Launcher, Load, Reporting, Result, Supervision, Worker
 from isotrain.workers.fork_server import ForkServer
 from isotrain.workers.machine import Hardware, local_hardware, threads_for
 from isotrain.workers.worker_group import WorkerGroup, shared_environment
@@ -55,6 +56,16 @@ class LocalLauncher(Launcher):
         with self._cleanup.enter_context(contextlib.ExitStack()) as stack:
             group = stack.enter_context(new_group)
             yield from group.map(load, items, logs, self._threads, self.placement.stall_timeout)
+
+    def spread(
+        self,
+        function: Reporting[Item],
+        items: Iterable[Item],
+        receive: Callable[[Any], None],
+        logs: Path,
+    ) -> None:
+        with self.worker_group(self._size, "cpu") as group:
+            group.spread(function, items, receive, logs, self._threads)
 
     def worker_group(
         self, size: int, device_type: str

@@ -21,7 +21,7 @@ from typing import Any
 
 from isotrain.errors import IsotrainError, WorkerError, WorkerLostError
 from isotrain.system.failures import first_cause, grace_seconds, pickled
-from isotrain.workers.base import Item, Load, Result, Supervision, Worker
+from isotrain.workers.base import Item, Load, Reporting, Result, Supervision, Worker
 from isotrain.workers.fork_server import ForkServer, describe_exit
 from isotrain.workers.heartbeat import Heartbeat, heartbeat_seconds
 from isotrain.workers.machine import LOOPBACK_COLLECTIVES, accelerate_environment
@@ -127,6 +127,29 @@ class WorkerGroup:
                             finished[owed[rank].pop(0)] = result
                         case _, "failure", failure:
                             raise failure
+
+    def spread(
+        self,
+        function: Reporting[Item],
+        items: Iterable[Item],
+        receive: Callable[[Any], None],
+        log_dir: Path,
+        threads: int,
+    ) -> None:
+        source, busy = iter(items), self.size
+        with self._closed_on_error():
+            self._begin("load", lambda _: function, log_dir, threads, None)
+            while busy:
+                match self._receive():
+                    case _, "event", report:
+                        receive(pickle.loads(report))
+                    case rank, "result", _:
+                        busy -= 1
+                        for item in itertools.islice(source, 1):
+                            self._children[rank].send("reporting", pickled(item))
+                            busy += 1
+                    case _, "failure", failure:
+                        raise failure
 
     def close(self) -> None:
         self.closed = True

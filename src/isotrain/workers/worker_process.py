@@ -59,7 +59,7 @@ class ChildWorker(Worker):
         self._stop = False
         self._heartbeat_seconds = heartbeat_seconds(None)
         self._terminated = False
-        self._function: Callable[[Any], Any] | None = None
+        self._function: Callable[..., Any] | None = None
 
     def emit(self, event: Event) -> None:
         self._send("event", cloudpickle.dumps(event))
@@ -87,6 +87,8 @@ class ChildWorker(Worker):
     def _handle(self, kind: str, payload: bytes) -> object:
         if kind == "item" and self._function:
             return self._function(pickle.loads(payload))
+        if kind == "reporting" and self._function:
+            return self._function(pickle.loads(payload), self.emit)
         self._function = None
         if kind == "load":
             self._function = pickle.loads(payload)(self.device)

@@ -1,4 +1,4 @@
-"""Map a function over a stream of the driver's items with Ray Data, keeping their order."""
+"""Map a function over a stream of the driver's items with Ray Data."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from isotrain.workers.ray.spec import WorkerShape
 
 _ITEMS_AHEAD_PER_WORKER = 4
 _MOST_LOSSES_IN_A_ROW = 3
-_WHO = "A Ray Data worker"
+WHO = "A Ray Data worker"
 
 Stream = Generator[Any, None, None]
 
@@ -86,9 +86,18 @@ def stream_through_tasks(function: object, items: Iterable[Any], tasks: int) -> 
     payload = pickled(function)
 
     def preprocess(batch: pa.Table) -> pa.Table:
-        return _apply(lambda item: _unpickled(payload)(item), batch)
+        return _apply(lambda item: unpickled(payload)(item), batch)
 
     return _stream(items, tasks, preprocess, lambda _: {"num_cpus": 1, "max_retries": 0})
+
+
+def count_loss(failure: Exception, losses: int) -> int:
+    """Raise `failure`, unless a worker was lost and it is worth trying again."""
+    if not isinstance(failure, ray.exceptions.RayError):
+        raise failure
+    if losses + 1 == _MOST_LOSSES_IN_A_ROW:
+        raise worker_lost(f"Ray says: {failure}", WHO) from failure
+    return losses + 1
 
 
 def _stream(
@@ -104,16 +113,13 @@ def _stream(
     while in_flight[0] is not None:
         with (
             Mailbox() as feed,
-            contextlib.closing(_outcomes(feed, function, options(feed))) as outcomes,
+            contextlib.closing(outcomes_of(feed, function, options(feed))) as outcomes,
         ):
             feed.put("items", list(in_flight))
             for result, failure in outcomes:
-                if isinstance(failure, ray.exceptions.RayError):
-                    if (losses := losses + 1) < _MOST_LOSSES_IN_A_ROW:
-                        break
-                    raise worker_lost(f"Ray says: {failure}", _WHO) from failure
                 if failure is not None:
-                    raise failure
+                    losses = count_loss(failure, losses)
+                    break
                 losses = 0
                 in_flight.popleft()
                 following = list(itertools.islice(payloads, 1))
@@ -122,7 +128,9 @@ def _stream(
                 yield result
 
 
-def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
+def outcomes_of(
+    feed: Mailbox, function: Any, options: dict[str, Any], *, ordered: bool = True
+) -> Stream:
     """Yield (result, failure) for each pickled item in `feed`. Each item is a one-row block."""
     # Ray deprecates the remote arguments, but has no other way yet to limit retries.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -132,7 +140,7 @@ def _outcomes(feed: Mailbox, function: Any, options: dict[str, Any]) -> Stream:
         context = source.context  # The dataset's own copy, so the user's settings don't change.
         context.target_max_block_size = 1  # Pass each row on without waiting for more.
         context.execution_no_progress_timeout_s = -1  # The driver may be the slow one.
-        context.execution_options.preserve_order, context.enable_progress_bars = True, False
+        context.execution_options.preserve_order, context.enable_progress_bars = ordered, False
         mapped = source.map_batches(function, batch_size=1, batch_format="pyarrow", **options)
     batch: Any
     try:
@@ -182,7 +190,7 @@ class _Feed(ray.data.Datasource):
 
         def read() -> Iterator[pa.Table]:
             while (payload := mailbox.get("items")) is not None:
-                yield _block([payload])
+                yield block_of([payload])
 
         unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
         return [ray.data.ReadTask(read, unknown)]
@@ -200,7 +208,7 @@ class _ItemActor:
             torch.set_num_threads(shape.threads)
             self._function = pickle.loads(load)(claim_device(shape.device_type, 0))
         except Exception as error:
-            self._failure = as_failure(error, _WHO)
+            self._failure = as_failure(error, WHO)
 
     def _call(self, argument: Any) -> Any:
         if self._failure:
@@ -218,14 +226,14 @@ def _apply(function: Callable[[Any], Any], batch: pa.Table) -> pa.Table:
         try:
             outcomes.append(cloudpickle.dumps((function(pickle.loads(payload)), None)))
         except Exception as error:
-            outcomes.append(cloudpickle.dumps((None, as_failure(error, _WHO))))
-    return _block(outcomes)
+            outcomes.append(cloudpickle.dumps((None, as_failure(error, WHO))))
+    return block_of(outcomes)
 
 
-def _block(payloads: list[bytes]) -> pa.Table:
+def block_of(payloads: list[bytes]) -> pa.Table:
     return pa.table({"pickle": pa.array(payloads, pa.large_binary())})
 
 
 @functools.lru_cache(maxsize=1)
-def _unpickled(payload: bytes) -> Any:
+def unpickled(payload: bytes) -> Any:
     return pickle.loads(payload)

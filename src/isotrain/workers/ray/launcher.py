@@ -19,6 +19,7 @@ from isotrain.workers.base import (
     Item,
     Launcher,
     Load,
+    Reporting,
     Result,
     Selection,
     SharedFolder,
@@ -154,6 +155,28 @@ class RayLauncher(Launcher):
         self._capture_data_log()
         stream = data.stream_through_tasks(function, items, tasks)
         return self._cleanup.enter_context(contextlib.closing(stream))
+
+    def spread_size(self) -> int:
+        """Without --workers, it is every CPU of the cluster."""
+        self._join_own_node()
+        # Fail if no CPU is free, since Ray Data would wait for ever.
+        wait_for_workers(WorkerShape("cpu", 1, 1), 1, 1, self.placement.cluster_timeout)
+        if self.placement.workers is None:
+            return int(ray.cluster_resources().get("CPU", 1))
+        return super().spread_size()
+
+    def spread(
+        self,
+        function: Reporting[Item],
+        items: Iterable[Item],
+        receive: Callable[[Any], None],
+        logs: Path,
+    ) -> None:
+        from isotrain.workers.ray import spreading
+
+        self._log.write_to(logs)
+        self._capture_data_log()
+        spreading.spread_over_tasks(function, items, receive, self.spread_size())
 
     def share(self, folder: Path, select: Selection | None = None) -> SharedFolder:
         local = super().share(folder, select)

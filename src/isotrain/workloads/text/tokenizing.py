@@ -7,8 +7,9 @@ on every token in the middle of their overlap.
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 from isotrain.errors import InputError
@@ -34,8 +35,8 @@ def token_ids(
                     break
             yield ids if most is None else ids[:most]
         else:
-            encoded = _encode(tokenizer, list(texts[group]))["input_ids"]
-            yield from (array("i", ids[:most]) for ids in encoded)
+            for found in _only_ids(tokenizer, list(texts[group])):
+                yield array("i", found if most is None else found[:most])
 
 
 def groups(sizes: Sequence[int]) -> Iterator[slice]:
@@ -110,6 +111,30 @@ def _next_window(tokenizer: Any, text: str, window: _Window) -> tuple[_Window, i
         if following.between(low, high) == window.between(low, high):
             return following, low
     return None
+
+
+def _only_ids(tokenizer: Any, texts: list[str]) -> Iterable[list[int]]:
+    """Skip the tokens' positions and transformers' dicts, which take up to a third of the time."""
+    if not _is_plain(type(tokenizer)):
+        found: list[list[int]] = _encode(tokenizer, texts)["input_ids"]
+        return found
+    # These are the settings that a call of `tokenizer` would make.
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = tokenizer.split_special_tokens
+    return (each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False))
+
+
+@cache
+def _is_plain(kind: type) -> bool:
+    """Whether a tokenizer hands texts to its backend as they are. Code Llama's doesn't."""
+    from transformers import PreTrainedTokenizerFast
+
+    return all(
+        getattr(kind, name, None) is getattr(PreTrainedTokenizerFast, name, None)
+        for name in ("__call__", "_encode_plus", "_switch_to_input_mode")
+    )
 
 
 def _encode(tokenizer: Any, text: str | list[str], **more: bool) -> Any:
