@@ -32,8 +32,12 @@ _active: ContextVar["RowMasks | None"] = ContextVar("row_masks", default=None)
 class RowMasks:
     """The dropout masks of one forward pass, whose rows are padded on the right."""
 
-    def __init__(self, row_seeds: NDArray[np.uint64], device: torch.device) -> None:
+    def __init__(
+        self, row_seeds: NDArray[np.uint64], device: torch.device, starts: ArrayLike = 0
+    ) -> None:
+        """If each sequence is only a span of its row, `starts` has their first positions."""
         self._row_seeds, self._device, self.rows = row_seeds, device, len(row_seeds)
+        self._starts = np.reshape(starts, (-1, 1))
         self._keys: dict[int, Tensor] = {}
         self.sites = 0
         """Counts the dropout calls so far."""
@@ -58,10 +62,14 @@ class RowMasks:
         seeds = scrambled(scrambled(self._row_seeds[np.asarray(rows)], parts), 0)
         return RowMasks(seeds, self._device)
 
+    def of_spans(self, rows: ArrayLike, starts: ArrayLike) -> "RowMasks":
+        return RowMasks(self._row_seeds[np.asarray(rows)], self._device, starts)
+
     def keys(self, width: int) -> Tensor:
         """A random number of 31 bits for each row and position."""
         if width not in self._keys:
-            hashes = scrambled(self._row_seeds[:, None], np.arange(width)) >> np.uint64(33)
+            positions = self._starts + np.arange(width)
+            hashes = scrambled(self._row_seeds[:, None], positions) >> np.uint64(33)
             self._keys[width] = to_device(torch.from_numpy(hashes.view(np.int64)), self._device)
         return self._keys[width]
 
@@ -101,6 +109,12 @@ def masks_of_sequences(rows: ArrayLike, parts: ArrayLike) -> AbstractContextMana
     """
     masks = _active.get()
     return masks.of_sequences(rows, parts).applied() if masks else nullcontext()
+
+
+def masks_of_spans(rows: ArrayLike, starts: ArrayLike) -> AbstractContextManager[None]:
+    """For a forward pass on spans of the rows. Each token keeps the key that it has in its row."""
+    masks = _active.get()
+    return masks.of_spans(rows, starts).applied() if masks else nullcontext()
 
 
 def checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:

@@ -36,16 +36,16 @@ def packed_attention(
     masks = active_masks() if dropout else None
     assert masks or not dropout, "a packed model trains only under RowMasks.applied"
     site = masks.next_site(states[0].shape[1]) if masks else None
+    keys = pack.grouped(masks.keys(pack.width)) if masks else []
     outputs = []
-    for group, *own in zip(pack.groups, *parts, strict=True):
+    for number, (group, *own) in enumerate(zip(pack.groups, *parts, strict=True)):
         query, key, value = (state.transpose(1, 2) for state in own)
         narrow = window if window is not None and window < group.width else None
         if dropout or softcap is not None:
             visible = _visible(group, causal, narrow, pack.device)
             weights = attention_weights(query, key, visible, scaling, softcap)
-            if masks and site is not None:
-                keys = masks.keys(pack.width)[group.rows, : query.shape[2]]
-                weights = dropped(weights, dropout, keys, site)
+            if site is not None:
+                weights = dropped(weights, dropout, keys[number][:, : query.shape[2]], site)
             output = weighted_values(weights, value)
         else:
             only_causal = causal and narrow is None

@@ -17,6 +17,8 @@ from isotrain.engine.order import Indices
 
 _GROUP_COST = {"cpu": 2**11, "cuda": 2**21}
 """The pairs of a query and a key that take as long as the calls for one more group of rows."""
+MOST_PADDING = 3
+"""No document is padded to more than this many times its length."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,14 @@ class Pack:
         padded = zeros.index_copy(0, self._tokens, packed[0])
         return padded.view(self.rows, self.width, *packed.shape[2:])
 
+    def positions(self) -> Tensor:
+        """Each token's position in its sequence, as (1, tokens)."""
+        return self.packed(torch.arange(self.width, device=self.device).expand(self.rows, -1))
+
+    def grouped(self, padded: Tensor) -> list[Tensor]:
+        """Each group's part of a (rows, width) tensor."""
+        return [padded[group.rows, : group.width] for group in self.groups]
+
     def split(self, packed: Tensor) -> list[Tensor]:
         """Turn (tokens, ...) into (rows, width, ...) per group. Padding repeats a real token."""
         pad: Callable[..., Tensor] = _Padded.apply
@@ -98,6 +108,38 @@ class Pack:
         return slots.index_select(0, self._real_slots) if self._repeats_tokens else slots
 
 
+class DocumentPack(Pack):
+    """A decoder's pack whose sequences are the documents within the rows.
+
+    The tokens keep their order. Only attention sees them sorted by their documents' lengths.
+    """
+
+    def __init__(self, lengths: Indices, device: torch.device, documents: Indices) -> None:
+        """`documents` has the length of each, in the order of the tokens."""
+        super().__init__(lengths, device)
+        firsts, order = documents.cumsum() - documents, np.argsort(-documents, kind="stable")
+        positions = np.arange(documents.sum()) - np.repeat(firsts, documents)
+        firsts, documents = firsts[order], documents[order]
+        self.groups, sources, real = [], [], []
+        for rows in (slice(*pair) for pair in pairwise(_document_edges(documents, device))):
+            columns, own = np.arange(documents[rows.start]), documents[rows, None]
+            sources.append(firsts[rows, None] + np.minimum(columns, own - 1))
+            real.append(columns < own)
+            self.groups.append(Group(rows, len(columns), None))  # A causal mask hides the padding.
+        slots = np.concatenate(sources, axis=None)
+        real_slots = np.flatnonzero(np.concatenate(real, axis=None))
+        indices = [slots, real_slots[slots[real_slots].argsort()], positions]
+        together: Tensor = to_device(torch.from_numpy(np.concatenate(indices)), device)
+        self._sources, self._real_slots, self._positions = together.split([*map(len, indices)])
+        self._repeats_tokens = True
+
+    def positions(self) -> Tensor:
+        return self._positions[None]
+
+    def grouped(self, padded: Tensor) -> list[Tensor]:
+        return self.split(self.packed(padded)[0])
+
+
 class _Padded(torch.autograd.Function):
     """Padding affects no real token, so its gradient is 0 and needn't be added to its source's."""
 
@@ -109,6 +151,16 @@ class _Padded(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient.index_select(0, context.real_slots), None, None
+
+
+def _document_edges(lengths: Indices, device: torch.device) -> list[int]:
+    """Like `_group_edges`, which saves time, but with a bound on the memory that padding takes."""
+    edges, cost = [0], _GROUP_COST.get(device.type, _GROUP_COST["cuda"])
+    while (start := edges[-1]) < len(lengths):
+        rest = lengths[start:]
+        alike = rest[rest * MOST_PADDING >= rest[0]]
+        edges += [start + edge for edge in _group_edges(alike, cost)[1:]]
+    return edges
 
 
 def _group_edges(lengths: Indices, group_cost: int) -> list[int]:

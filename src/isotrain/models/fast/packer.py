@@ -13,7 +13,7 @@ from transformers.activations import NewGELUActivation
 from isotrain.models.dropout import active_masks
 from isotrain.models.fast.attention import packed_attention
 from isotrain.models.fast.families import Family
-from isotrain.models.fast.pack import Pack
+from isotrain.models.fast.pack import DocumentPack, Pack
 from isotrain.system.overrides import replaced
 
 _IMPLEMENTATION = "isotrain_packed"
@@ -63,20 +63,23 @@ class Packer:
 
     def _run(self, forward: Callable[..., Any], batch: Mapping[str, Any], **inputs: Any) -> Any:
         ids = batch["input_ids"]
-        self._pack = Pack(batch["lengths"], ids.device, batch.get("shared"))
+        if "documents" in batch:
+            self._pack = DocumentPack(batch["lengths"], ids.device, batch["documents"])
+        else:
+            self._pack = Pack(batch["lengths"], ids.device, batch.get("shared"))
         if self._model.training and (masks := active_masks()):
             masks.packed_keys = self._pack.packed(masks.keys(self._pack.width))
-        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        inputs["position_ids"] = self._pack.positions()
         if self._family.positions_skip_padding:
             padding = self._model.config.pad_token_id
             positions = (ids != padding).cumsum(1) * (ids != padding) + padding
+            inputs["position_ids"] = self._pack.packed(positions)
         for name in ("input_ids", "token_type_ids"):
             if name in batch:
                 inputs[name] = self._pack.packed(batch[name])
         # Only pooling reads it. Without it, GPT-2 waits for the device to look for padding.
         inputs["attention_mask"] = batch["attention_mask"]
         # Attention is handed its layout, as a loss may run the model again before its backward.
-        inputs["position_ids"] = self._pack.packed(positions)
         return forward(packer=self, pack=self._pack, **inputs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -30,6 +30,7 @@ from isotrain.system.memory import is_out_of_memory
 from isotrain.system.overrides import replaced
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.batches import Batch, logits_of
+from isotrain.workloads.text.tasks.causal_lm import CausalLanguageModel
 
 Run = Callable[[Callable[[], list[Tensor]]], list[Tensor]]
 """Calls a function that uses the model, in the way that the model's strategy requires."""
@@ -163,6 +164,8 @@ class Examiner:
     def _outputs(self) -> list[Tensor]:
         """A classifier's logits, or a language model's last hidden states and its loss."""
         batch, masks = self._batch([0, 1, 2])
+        if isinstance(self.task, CausalLanguageModel) and self.task.by_document:
+            batch, masks = self._as_documents(batch, masks)
         real = batch["attention_mask"].bool()
         with masks.applied():
             if self.task.auto_class != "AutoModelForCausalLM":
@@ -176,6 +179,15 @@ class Examiner:
             else:
                 states = loss_of.body(batch["input_ids"], use_cache=False).last_hidden_state[real]
             return [states, loss_of(states, targets)]
+
+    def _as_documents(self, batch: Batch, masks: RowMasks) -> tuple[Batch, RowMasks]:
+        """The packed path gets the rows as the documents of one block. Others keep them apart."""
+        lengths = batch["lengths"]
+        if packer_of(self.model) is None:
+            return batch, masks.of_spans(0 * lengths, lengths.cumsum() - lengths)
+        ids = batch["input_ids"][batch["attention_mask"].bool()].tolist()
+        block = self.task.pad_inputs([{"input_ids": ids}]) | {"documents": lengths}
+        return to_device(block, self.device), masks.of_spans([0], [0])
 
     def _stock_language_outputs(self, batch: Batch, real: Tensor, targets: Tensor) -> list[Tensor]:
         stock = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model

@@ -295,6 +295,7 @@ class Task(ABC):
             "attention_mask": pad([np.ones(len(row), np.int64) for row in ids], 0),
             "lengths": np.array([len(row) for row in ids]),  # An array stays on the host.
         }
-        if "token_type_ids" in examples[0]:
-            inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples], 0)
+        if any("token_type_ids" in example for example in examples):  # Sources may differ.
+            segments = [e.get("token_type_ids", [0] * len(e["input_ids"])) for e in examples]
+            inputs["token_type_ids"] = pad(segments, 0)
         return inputs

@@ -45,6 +45,13 @@ def token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return nll_loss(scores, wanted, reduction="sum"), each.view(len(logits), -1).sum(1)
 
 
+def sum_by_row(losses: Tensor, batch: Batch) -> Tensor:
+    """Add up the losses of the batch's "supervised" positions, for each row."""
+    ids = batch["input_ids"]
+    padded = losses.new_zeros(ids.numel()).index_copy_(0, batch["supervised"], losses.detach())
+    return padded.view_as(ids).sum(1)
+
+
 def perplexity(evaluation: Evaluation) -> dict[str, float]:
     value = math.exp(evaluation.loss) if evaluation.loss < 700 else math.inf
     return {"perplexity": value, "tokens": round(evaluation.target_count)}

@@ -5,11 +5,23 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from isotrain.config.recipe import Recipe
 from isotrain.data.cache import Encoded, Tally
 from isotrain.data.table import Rows, Table
+from isotrain.engine.order import Indices
 from isotrain.models.configs import is_language_model
+from isotrain.models.fast import next_token_loss_of, packer_of
+from isotrain.models.source import Source
+from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.base import Encoder
+from isotrain.workloads.text.tasks.batches import IGNORED, Batch, sum_by_row
+from isotrain.workloads.text.tasks.documents import document_starts, length_limits, run_by_document
 from isotrain.workloads.text.tasks.generative import GenerativeTask
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.token_columns import IDS, language_columns, unless_tokenised
@@ -45,6 +57,16 @@ class CausalLanguageModel(GenerativeTask):
         settled = labelled or "text" in guesser.named
         prompt = None if settled else guesser.by_name("prompt", ("prompt",))
         return {"text": prompt or guesser.require("text", TEXT_NAMES, "text")}
+
+    def configure(self, model: Source, recipe: Recipe | None) -> None:
+        if recipe and recipe.document_attention:
+            self.settings.details = {"document_attention": True}
+        # Only a block's tokens tell how many documents start in it, whatever its source.
+        self.loss_counts_targets = self.by_document
+
+    @property
+    def by_document(self) -> bool:
+        return bool(self.settings.details.get("document_attention"))
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -103,6 +125,53 @@ class CausalLanguageModel(GenerativeTask):
         # A single leftover token is dropped: it is an end token with nothing to predict it from.
         if len(stream) > 1:
             yield Encoded([{"input_ids": stream}], [len(stream) - 1])
+
+    def _document_starts(self, example: dict[str, Any]) -> Indices:
+        end = self.tokenizer.eos_token_id
+        also_starts = self.enclosing_tokens[0] == [end]
+        return document_starts(example["input_ids"], end, also_starts=also_starts)
+
+    def _labels(self, example: dict[str, Any]) -> NDArray[np.int32]:
+        labels = super()._labels(example)
+        if self.by_document:  # A document that is alone has nothing before its first token.
+            labels = labels.astype(np.int32)
+            labels[self._document_starts(example)] = IGNORED
+        return labels
+
+    def count_targets(self, example: dict[str, Any]) -> float:
+        return float((self._labels(example)[1:] != IGNORED).sum())
+
+    def collate(self, examples: list[dict[str, Any]]) -> Batch:
+        batch = super().collate(examples)
+        if self.by_document:  # These arrays stay on the host.
+            starts = zip(map(self._document_starts, examples), batch["lengths"], strict=True)
+            batch["documents"] = np.concatenate([np.diff(own, append=end) for own, end in starts])
+            batch["supervised_on_host"] = batch["supervised"].numpy()
+        return batch
+
+    def loss(self, model: Any, batch: Batch) -> LossOutput:
+        if not self.by_document:
+            return super().loss(model, batch)
+        run = super().loss if packer_of(model) else self._unpacked_document_loss
+        return run(model, batch)._replace(target_count=len(batch["targets"]))
+
+    def _unpacked_document_loss(self, model: Any, batch: Batch) -> LossOutput:
+        next_token_loss = next_token_loss_of(model)
+
+        def forward(inputs: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+            if next_token_loss is None:
+                return self.logits_and_summaries(model, inputs)
+            return next_token_loss.body(inputs["input_ids"], use_cache=False).last_hidden_state, {}
+
+        limits = length_limits(self.settings.max_length, self.config)
+        values, summaries = run_by_document(forward, batch, limits)
+        if next_token_loss is None:
+            parts = cross_entropy(values, batch["targets"], reduction="none")
+            loss = parts.sum()
+        else:
+            loss, parts = next_token_loss.with_parts(values, batch["targets"])
+        row_losses = sum_by_row(parts, batch) if model.training else None
+        return LossOutput(loss, row_losses=row_losses, summaries=summaries)
 
     def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
         for ids in token_ids(self.tokenizer, rows.texts("text"), rows.places):

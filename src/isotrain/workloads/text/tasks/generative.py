@@ -35,6 +35,7 @@ from isotrain.workloads.text.tasks.batches import (
     logits_of,
     pad,
     perplexity,
+    sum_by_row,
     token_losses,
 )
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
@@ -137,10 +138,7 @@ class GenerativeTask(PredictingTask):
         else:
             states = packer.hidden_states(batch).index_select(0, batch["supervised_when_packed"])
         loss, parts = next_token_loss.with_parts(states, batch["targets"])
-        if not model.training:
-            return LossOutput(loss)
-        padded = parts.new_zeros(ids.numel()).index_copy_(0, batch["supervised"], parts)
-        return LossOutput(loss, row_losses=padded.view_as(ids).sum(1))
+        return LossOutput(loss, row_losses=sum_by_row(parts, batch) if model.training else None)
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         return perplexity(evaluation)
@@ -153,8 +151,7 @@ class GenerativeTask(PredictingTask):
             for counts, run in groupby(marked, key=lambda pair: pair[1])
         )
 
-    @staticmethod
-    def _labels(example: dict[str, Any]) -> NDArray[np.int32]:
+    def _labels(self, example: dict[str, Any]) -> NDArray[np.int32]:
         labels: NDArray[np.int32] = example.get("labels", example["input_ids"])
         return labels
 

@@ -22,7 +22,7 @@ from isotrain.models.fast import packer_of
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.base import Encoder, TaskSettings
-from isotrain.workloads.text.tasks.batches import Batch, logits_of, perplexity
+from isotrain.workloads.text.tasks.batches import Batch, logits_of, perplexity, sum_by_row
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.token_columns import IDS, language_columns, unless_tokenised
@@ -173,11 +173,8 @@ class MaskedLanguageModel(PredictingTask):
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         losses = cross_entropy(self._logits(model, batch), batch["targets"], reduction="none")
-        ids = batch["input_ids"]
-        padded = losses.new_zeros(ids.numel()).index_copy_(0, batch["supervised"], losses.detach())
-        return LossOutput(
-            losses.sum(), row_losses=padded.view_as(ids).sum(1) if model.training else None
-        )
+        row_losses = sum_by_row(losses, batch) if model.training else None
+        return LossOutput(losses.sum(), row_losses=row_losses)
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         return perplexity(evaluation)
