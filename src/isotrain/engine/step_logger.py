@@ -80,8 +80,8 @@ class StepLogger:
             "seconds": round(self._clock - started, 6),
             **result.terms,
         }
-        if by_source := getattr(result, "tokens_by_source", None):
-            record["tokens_by_source"] = dict(by_source)
+        if result.tokens_by_source:
+            record["tokens_by_source"] = dict(result.tokens_by_source)
         if self._utilization and self._log and record["seconds"]:
             record["mfu"] = self._utilization.of_step(result.step, record["seconds"])
         if result.state_hash:
