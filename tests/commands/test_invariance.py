@@ -11,7 +11,7 @@ import transformers
 import isotrain
 from isotrain.config.registry import STRATEGIES
 from isotrain.engine.step import Stepper
-from isotrain.workloads.text.workload import TextExamples
+from isotrain.workloads.text.examples import TextExamples
 from tests.support import reference
 from tests.support.runs import Run, assert_same_run, before_the_job, largest_difference
 from tests.support.tiny import make_rows, write_rows

@@ -20,11 +20,12 @@ from isotrain.strategies import strategy_class
 from isotrain.strategies.base import Setup
 from isotrain.strategies.objective import Objective
 from isotrain.strategies.optimizer import UpdateRule
+from isotrain.workloads.text.examples import TextExamples
 from isotrain.workloads.text.tasks.base import TaskSettings
 from isotrain.workloads.text.tasks.classification import Classification
 from isotrain.workloads.text.tasks.embedding import Embedding
 from isotrain.workloads.text.tasks.sft import SupervisedFineTuning
-from isotrain.workloads.text.workload import TextExamples, task_loss
+from isotrain.workloads.text.workload import task_loss
 from tests.support.families import build
 from tests.support.tiny import text_tokenizer
 

@@ -51,7 +51,8 @@ class _Run:
         lines = [line for line in read_metrics(folder) if "loss" in line]
         if not lines:
             raise InputError(f"The run in {folder} has logged no step. Let it train for longer.")
-        if [line["step"] for line in lines] != list(range(1, len(lines) + 1)):
+        first = record.first_step
+        if [line["step"] for line in lines] != list(range(first, first + len(lines))):
             raise InputError(f"{folder}/metrics.jsonl has steps missing or repeated. Restore it.")
         return cls(folder, record, lines)
 
@@ -69,11 +70,15 @@ def compare(first: Folder, second: Folder) -> Comparison:
     found = Comparison(
         settings=runs[0].record.differences(runs[1].record, "{} is {} in A and {} in B")
     )
-    found.steps = min(len(run.lines) for run in runs)
+    start = max(run.record.first_step for run in runs)
+    logs = [run.lines[start - run.record.first_step :] for run in runs]
+    found.steps = min(map(len, logs))
+    if start > 1:
+        found.notes.append(f"A run is a branch, so the logs are compared from step {start:,}.")
     bounds = BOUNDS["fp32" if any(r.record.recipe.precision == "fp32" for r in runs) else "bf16"]
     differences = [
         _compare_step(one, other, bounds.at(one["step"]), found)
-        for one, other in zip(runs[0].lines, runs[1].lines, strict=False)
+        for one, other in zip(*logs, strict=False)
     ]
     finished = all(run.record.final_step for run in runs)
     lengths = [(finished and run.record.final_step) or run.record.total_steps for run in runs]
@@ -152,7 +157,8 @@ def _compare_weights(
         optimizer = runs[0].record.recipe.optimizer
         distance = weights.distance(*pair, key_biases=optimizer.lower() == "sgd")
     found.weights, bounds = distance.largest, bounds.at(step)
-    summed_rates = sum(line["learning_rate"] for line in runs[0].lines[:step])
+    longer = min(runs, key=lambda run: run.record.first_step)
+    summed_rates = sum(line["learning_rate"] for line in longer.lines if line["step"] <= step)
     most = bounds.largest_weight_difference(optimizer, summed_rates)
     if math.isinf(distance.largest):
         detail = f"{distance.where} is missing, reshaped or not finite in one of the runs"
@@ -164,10 +170,11 @@ def _compare_weights(
 
 def _attribute_to_settings(difference: Difference, settings: dict[str, str]) -> Difference:
     """If the recipes differ in a setting that affects training, name it as the cause."""
-    suspects = {name: line for name, line in settings.items() if name not in ("exact", "eval_data")}
+    innocent = ("exact", "eval_data", "branch_from")
+    suspects = {name: line for name, line in settings.items() if name not in innocent}
     if not suspects:
         return difference
     # Settings also change the data's fingerprint, so name the data only if nothing else differs.
-    cause: Any = "data" if suspects.keys() == {"train_data"} else "setting"
+    cause: Any = "data" if suspects.keys() <= {"train_data", "mix"} else "setting"
     detail = f"{difference.detail}, because {'; '.join(suspects.values())}"
     return Difference(difference.step, cause, detail)

@@ -21,6 +21,7 @@ from isotrain.workers.launchers import under_torchrun
 _LONGEST_SAVE_SECONDS = 1800
 _UNSET_OPTIONS = ["eval_data", "eval_fraction", "eval_split", "eval_steps", "best_metric"]
 _UNSET_OPTIONS += ["early_stopping", "epochs", "warmup_steps", "report_to"]
+_UNSET_OPTIONS += ["max_tokens", "warmup_ratio", "decay_steps", "branch_from"]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from isotrain.api import inherited_options
 from isotrain.cli.flags import command, json_flag
 from isotrain.config.commands import VerifyOptions
 from isotrain.config.loading import load_options
@@ -40,7 +41,7 @@ def verify(config: str | None, as_json: bool, **options: Any) -> None:
     Takes train's options, and trains a few steps each way. The trial runs are deleted, and
     --output-dir is not changed.
     """
-    settings = load_options(VerifyOptions, config, options)
+    settings = load_options(VerifyOptions, config, options, inherited_options)
     with watching(quiet=settings.quiet) as emit:
         from isotrain.checks.verify import verify as verify_recipe
 

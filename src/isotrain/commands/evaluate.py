@@ -7,7 +7,10 @@ from typing import Any
 
 from isotrain.commands.trained import TrainedModel, open_inference
 from isotrain.config.commands import EvaluateOptions
-from isotrain.data.cache import TokenCache
+from isotrain.corpus.blocks import Blocks
+from isotrain.corpus.finding import is_corpus
+from isotrain.data.readers.splits import HELD_OUT
+from isotrain.data.table import Table
 from isotrain.engine import evaluation
 from isotrain.engine.feed import Feed, in_windows
 from isotrain.events import Activity, Listener
@@ -15,36 +18,42 @@ from isotrain.strategies.objective import LossOutput, PassInfo
 from isotrain.system.memory import INFERENCE_ADVICE, out_of_memory_explained
 from isotrain.system.signals import stopping_on_signals
 from isotrain.workers.agreement import require_agreement
-from isotrain.workers.base import SharedFolder, Supervision, Worker
+from isotrain.workers.base import Supervision, Worker
 from isotrain.workers.process import free_memory, kernels_for
 from isotrain.workloads.reference import WithReference, compute_reference
-from isotrain.workloads.text.facts import describe_tokens
-from isotrain.workloads.text.inputs import tokenize
-from isotrain.workloads.text.workload import TextExamples, scores, task_loss
+from isotrain.workloads.text import corpora
+from isotrain.workloads.text.examples import TextExamples
+from isotrain.workloads.text.tokenized import SharedTokens, shared, tokenize
+from isotrain.workloads.text.workload import scores, task_loss
 
 
 def evaluate(options: EvaluateOptions, emit: Listener) -> dict[str, float]:
+    data, in_tokens = options.data, is_corpus(options.data)
+    if in_tokens:
+        data = corpora.stand_in(options.named_columns())
+        options = options.model_copy(update={"task": corpora.task_name(options.task)})
     with (
         stopping_on_signals(""),
-        open_inference(options, options.data, emit, labelled=True) as inference,
+        open_inference(options, data, emit, labelled=True) as inference,
         inference.launcher as launcher,
     ):
-        model = inference.model_for_workers()
-        cache = tokenize(
-            inference.task, inference.roles, launcher, emit, training=False, decimal=options.decimal
-        )
+        model, task = inference.model_for_workers(), inference.task
+        rows: Table | Blocks = inference.roles
+        if in_tokens:
+            split = options.split or HELD_OUT
+            corpus = corpora.opened_for(task, options.data, split, "--split", emit)
+            rows = corpus.blocks(task.settings.max_length)
+        tokens = tokenize(task, rows, launcher, emit, training=False, decimal=options.decimal)
         emit(Activity("Evaluating"))
-        job = _EvaluationJob(
-            model, launcher.share(cache.folder), inference.start_for_workers(model)
-        )
+        job = _EvaluationJob(model, shared(tokens, launcher), inference.start_for_workers(model))
         metrics = launcher.run(job, Supervision(inference.logs, emit))
-    return {"rows": cache.summary.rows_used} | metrics
+    return {"rows": len(tokens) if in_tokens else tokens.summary.rows_used} | metrics
 
 
 @dataclass(frozen=True)
 class _EvaluationJob:
     model: TrainedModel
-    cache: SharedFolder
+    tokens: SharedTokens
     start: TrainedModel | None
     """The model that training started from, if the scores need it. It runs first, and is freed."""
 
@@ -53,9 +62,9 @@ class _EvaluationJob:
             if worker.rank == 0:
                 worker.emit(Activity("Evaluating", done))
 
-        require_agreement(lambda: {"the data": describe_tokens(self.cache.local_path())})
+        require_agreement(lambda: {"the data": self.tokens.describe()})
         task, device = self.model.task, worker.device
-        examples = TextExamples(task, TokenCache(self.cache.local_path()), "eval_data")
+        examples = TextExamples.of(task, [self.tokens], "eval_data")
         feed = Feed(examples, in_windows(examples), 0, self.model.budget, device)
         with out_of_memory_explained(INFERENCE_ADVICE), kernels_for(self.model.precision):
             if self.start is not None:

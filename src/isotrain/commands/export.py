@@ -14,6 +14,7 @@ from isotrain.models.saving import copy_model
 from isotrain.runs.checkpoints import DamagedCheckpointError
 from isotrain.runs.publishing import publish
 from isotrain.runs.record import ADAPTER, MODEL, read_record
+from isotrain.runs.saved import SavedStep, chosen_step, named_step
 from isotrain.runs.storage import Folder
 from isotrain.system import library_logs
 from isotrain.workloads.text.export import Outputs, export_checkpoint
@@ -23,7 +24,6 @@ from isotrain.workloads.text.finding import (
     names_a_checkpoint,
     refuse_own_model,
 )
-from isotrain.workloads.text.saved import SavedStep, chosen_step, named_step
 
 _DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

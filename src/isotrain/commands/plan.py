@@ -1,6 +1,7 @@
 """`isotrain plan`: say whether a run fits in memory, and under which options it would."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from heapq import nlargest
 
@@ -10,7 +11,8 @@ import psutil
 from isotrain.config.commands import PlanOptions
 from isotrain.config.layout import Placement
 from isotrain.config.resolved import FIXED_CUT_TOKENS
-from isotrain.engine.order import RowOrder
+from isotrain.data.cache import TokenCache
+from isotrain.data.joined import joined
 from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError, gibibytes
 from isotrain.events import Event, Listener, Notice
@@ -24,6 +26,7 @@ from isotrain.workers.machine import local_hardware
 from isotrain.workloads.recipe import count_steps
 from isotrain.workloads.text.alternatives import find_alternatives
 from isotrain.workloads.text.assuming import architecture_for, full_steps, possible_tasks
+from isotrain.workloads.text.corpora import stand_in
 from isotrain.workloads.text.finding import ModelFinder
 from isotrain.workloads.text.footprint import checkpoint_bytes
 from isotrain.workloads.text.forecast import (
@@ -35,11 +38,12 @@ from isotrain.workloads.text.forecast import (
     Steps,
 )
 from isotrain.workloads.text.images.costs import classifies_images
-from isotrain.workloads.text.inputs import open_inputs, tokenize
+from isotrain.workloads.text.inputs import open_inputs
 from isotrain.workloads.text.plain_text import training_purpose
 from isotrain.workloads.text.rows import open_training_rows
 from isotrain.workloads.text.tasks.choosing import infer_from_data
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tokenized import tokenize_all, training_sources
 from isotrain.workloads.text.weights import WeightPlanner
 
 _STEPS_SAMPLED, _STEPS_KEPT = 200, 8
@@ -56,7 +60,7 @@ def plan(options: PlanOptions, emit: Listener) -> PlanResult:
     with library_logs.captured(), generators_restored(), ExitStack() as cleanup:
         find = partial(_without_weights, ModelFinder(cleanup, without_notices, downloads=False))
         model = find(options.model, options.revision, option="--model")
-        if options.train_data is not None and (options.tokenizer or _can_encode(model)):
+        if _has_data(options) and (options.tokenizer or _can_encode(model)):
             architecture, steps = _from_data(options, find, without_notices)
         else:
             architecture, steps, assumed = _assumed(options, model, find, without_notices)
@@ -122,6 +126,10 @@ def _without_weights(
     return find(name, revision, weights=False, option=option)
 
 
+def _has_data(options: PlanOptions) -> bool:
+    return options.train_data is not None or options.mix is not None
+
+
 def _can_encode(model: Source) -> bool:
     if classifies_images(load_config(model)):
         return True
@@ -138,18 +146,17 @@ def _from_data(
     inputs = open_inputs(options, emit, find)
     task, launcher = inputs.task, InProcessLauncher(Placement())
     WeightPlanner(task, inputs.model, options, None)  # It widens the vocabulary for new tokens.
-    cache = tokenize(
-        task, inputs.train_table, launcher, emit, training=True, decimal=options.decimal
-    )
-    batch_size, _, total = count_steps(options, len(cache), task.defaults)
-    order = RowOrder(len(cache), batch_size, options.seed)
-    numbers = range(1, min(total, order.steps_per_epoch, _STEPS_SAMPLED) + 1)
-    samples = [task.lengths(cache, order.rows_of(step)) for step in numbers]
+    data = tokenize_all(replace(inputs, held_out={}), launcher, options, emit)
+    order, _, total = count_steps(options, training_sources(task, data, options), task.defaults)
+    tokens, per_epoch = joined([*data.train.values()]), order.stream.steps_per_epoch
+    numbers = range(1, min(total, per_epoch, _STEPS_SAMPLED) + 1)
+    samples = [task.lengths(tokens, order.stream.draw(step).rows) for step in numbers]
     samples = nlargest(_STEPS_KEPT, samples, key=np.sum) + nlargest(1, samples, key=np.max)
-    if total >= order.steps_per_epoch > _STEPS_SAMPLED:  # The longest row is in some later step.
-        longest = task.lengths(cache, np.arange(len(cache))).max()
+    in_rows = [each for each in data.train.values() if isinstance(each, TokenCache)]
+    if in_rows and total >= per_epoch > _STEPS_SAMPLED:  # The longest row is in some later step.
+        longest = max(task.lengths(each, np.arange(len(each))).max() for each in in_rows)
         samples.append(np.append(samples[0][1:], longest))
-    return Architecture(task.auto_class, task.config), Steps(samples, total, order.steps_per_epoch)
+    return Architecture(task.auto_class, task.config), Steps(samples, total, per_epoch)
 
 
 def _assumed(
@@ -157,11 +164,13 @@ def _assumed(
 ) -> tuple[Architecture, Steps, str]:
     config = load_config(model)
     kind, lack = possible_tasks(options, config, model)[0], "There is no --train-data"
-    if options.train_data is not None:
+    if _has_data(options):
         lack = "The model has no tokenizer to measure the rows with"
         data, _ = open_training_rows(options, training_purpose(options, find), emit)
         if options.task is None:
-            kind = infer_from_data(ColumnGuesser(data.usable, options.named_columns()), config)
+            named = options.named_columns()
+            first = next((each.usable for each in data.values()), stand_in(named))
+            kind = infer_from_data(ColumnGuesser(first, named), config)
     options.check_task(kind.name)
     steps = full_steps(kind, options, config, model)
     rows = steps.samples[0]

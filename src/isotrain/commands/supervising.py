@@ -13,6 +13,7 @@ from isotrain.config.commands import Bookkeeping, CustomOptions, TrainOptions
 from isotrain.errors import IsotrainError, PassTooLargeError, WorkerLostError
 from isotrain.events import Activity, Event, Listener, Notice, Restarting, TrainingStarted
 from isotrain.results import TrainResult
+from isotrain.runs.branching import origin_folder
 from isotrain.runs.checkpoints import DamagedCheckpointError
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.publishing import log_folder
@@ -103,6 +104,7 @@ class Supervisor:
         self.emit(Notice(describe_plan(self.preparation.describe_data(), record)))
         workload, kept = self.preparation.workload(launcher), options.only(Bookkeeping)
         execution = Execution(options.strategy, options.compile, options.gradient_checkpointing)
+        parent = origin_folder(record.origin, options.branch_from) if record.origin else None
         supervision = Supervision(logs, listen, self.interrupts.stop, options.max_failures)
         # Only the leading driver gets TrainingStarted, so the others assume that training is on.
         # When one is interrupted, its worker asks all workers to stop.
@@ -110,7 +112,7 @@ class Supervisor:
         try:
             while True:
                 try:
-                    job = TrainingJob(self.folder, record, workload, execution, kept)
+                    job = TrainingJob(self.folder, record, workload, execution, kept, parent)
                     return launcher.run(job, supervision)
                 except PassTooLargeError as error:
                     if not launcher.starts_workers or self.interrupts.stop.is_set():

@@ -5,7 +5,7 @@ from functools import partial
 
 from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.errors import InputError
-from isotrain.events import Listener
+from isotrain.events import Listener, Notice
 from isotrain.models import MODELING_MODULES
 from isotrain.results import TrainResult
 from isotrain.system.imports import importing
@@ -32,6 +32,7 @@ def _train(
     options: TrainOptions | CustomOptions, launcher: Launcher, emit: Listener
 ) -> TrainResult:
     with importing():  # Only now, so that the driver's and the workers' imports overlap.
+        from isotrain.commands.branching import find_start
         from isotrain.commands.run_keeper import has_progress
         from isotrain.commands.supervising import Interrupts, Supervisor
         from isotrain.commands.too_large import refuse_if_too_large
@@ -44,6 +45,7 @@ def _train(
         from isotrain.system import library_logs
         from isotrain.trackers import tracker_class
         from isotrain.workloads.base import Preparation
+        from isotrain.workloads.branching import check_branch
         from isotrain.workloads.custom.preparation import CustomPreparation
         from isotrain.workloads.recipe import with_earlier_defaults
         from isotrain.workloads.text.preparation import TextPreparation
@@ -60,6 +62,8 @@ def _train(
     if previous is not None and isinstance(previous.recipe, CustomRecipe) != custom:
         other = "a Hugging Face model" if custom else "a model from your own code"
         raise InputError(f"{folder} holds a run of {other}. Choose another {option}.")
+    with launcher.preparing():
+        own, (previous, parent) = previous, find_start(options, previous, emit)
     strategy_class(options.strategy)  # These report a missing library before any slow work.
     if options.report_to:
         tracker_class(options.report_to)
@@ -68,16 +72,18 @@ def _train(
         cleanup.enter_context(interrupts.handled())
         cleanup.enter_context(generators_restored())
         logs = cleanup.enter_context(library_logs.captured())
-        with launcher.preparing(), refusals_explained(folder, previous):
+        with launcher.preparing(), refusals_explained(folder, own):
             if isinstance(options, CustomOptions):
                 preparation: Preparation = CustomPreparation(options, previous, emit)
             else:
-                finished = previous is not None and previous.status == "finished"
+                finished = own is not None and own.status == "finished"
                 resumed = with_earlier_defaults(options, previous)
                 vet = None if finished else partial(refuse_if_too_large, resumed, launcher)
                 preparation = TextPreparation(options, previous, emit, cleanup, vet=vet)
         cleanup.enter_context(launcher)
-        with launcher.preparing(), refusals_explained(folder, previous):
+        with launcher.preparing(), refusals_explained(folder, own):
             record = preparation.read_data(launcher, cleanup)
+            for notice in check_branch(parent, record, preparation) if parent else ():
+                emit(Notice(notice))
         supervisor = Supervisor(folder, launcher, options, preparation, interrupts, logs, emit)
         return supervisor.run(record)

@@ -11,21 +11,23 @@ from isotrain.config.commands import Bookkeeping
 from isotrain.config.options import flag
 from isotrain.engine import resuming
 from isotrain.engine.best import BestMetric
-from isotrain.engine.evaluation import evaluate
-from isotrain.engine.feed import Feed
+from isotrain.engine.evaluation import Evaluation, evaluate, together
+from isotrain.engine.feed import Examples, Feed
 from isotrain.engine.loop import Intervals, Loop
 from isotrain.engine.saving import Saver
 from isotrain.engine.speed import timing_passes
 from isotrain.engine.step import Stepper
 from isotrain.engine.step_logger import StepLogger
+from isotrain.engine.utilization import Utilization
 from isotrain.errors import StoppedError
-from isotrain.events import Notice, TrainingStarted
+from isotrain.events import Listener, Notice, TrainingStarted
 from isotrain.runs.calibration import save_calibration
 from isotrain.runs.checkpoints import EvaluationState
-from isotrain.runs.metrics import MetricsLog
+from isotrain.runs.metrics import MetricsLog, counted_unit
 from isotrain.runs.record import RunRecord, read_record
 from isotrain.runs.speeds import SpeedLog
 from isotrain.runs.storage import Folder
+from isotrain.strategies.base import Strategy
 from isotrain.strategies.objective import Coupling
 from isotrain.system import progress
 from isotrain.system.memory import TRAINING_ADVICE, out_of_memory_explained
@@ -33,8 +35,9 @@ from isotrain.workers import group
 from isotrain.workers.agreement import Facts, option_facts, require_agreement
 from isotrain.workers.base import Worker
 from isotrain.workers.machine import describe_device
+from isotrain.workers.peak_rates import peak_rate
 from isotrain.workers.sharing import require_shared
-from isotrain.workloads.base import Split, Workload
+from isotrain.workloads.base import Workload
 from isotrain.workloads.reference import References
 from isotrain.workloads.stepping import Execution, open_stepper
 
@@ -49,6 +52,8 @@ class TrainingJob:
     workload: Workload
     execution: Execution
     bookkeeping: Bookkeeping
+    parent: Folder | None = None
+    """Where the checkpoint of `record.origin` is."""
 
     def __call__(self, worker: Worker) -> LastAndBest:
         emit = worker.emit if worker.rank == 0 else lambda event: None
@@ -73,10 +78,7 @@ class TrainingJob:
                 held_out = {name: references.added_to(each) for name, each in held_out.items()}
 
             checkpoints = record.checkpoints(self.folder)
-            step, state = 0, EvaluationState()
-            if checkpoint := resuming.restore_latest(strategy, checkpoints, emit):
-                step, state = checkpoint.step, checkpoint.evaluation_state
-                emit(Notice(f"Resuming after step {step} of {record.total_steps}."))
+            step, state = self._restore(strategy, emit)
 
             log = evaluator = best = None
             if (metric := record.recipe.best_metric) is not None:
@@ -96,9 +98,10 @@ class TrainingJob:
                 worker.report(metrics, checkpoint)
 
             eval_steps = settings.eval_steps or feed.stream.steps_per_epoch
+            devices = group.gather(describe_device(worker.device))
             loop = Loop(
                 stepper,
-                StepLogger(feed.stream, log, emit, steps_in_flight=int(feed.device.type == "cuda")),
+                self._logger(stepper, log, devices, emit),
                 cleanup.enter_context(Saver(strategy, checkpoints, log, settings.keep_checkpoints)),
                 Intervals(eval_steps, settings.save_steps, settings.save_minutes * 60),
                 evaluator,
@@ -109,9 +112,9 @@ class TrainingJob:
             if any(group.gather(worker.stop_requested())):
                 raise StoppedError("Stopped before training began. Nothing was lost.")
             threads = torch.get_num_threads()
-            hardware = "; ".join(sorted(set(group.gather(describe_device(worker.device)))))
+            hardware = "; ".join(sorted(set(devices)))
             layout = worker.world_size, threads, hardware, feed.budget.tokens, stepper.fixed_cut
-            emit(TrainingStarted(step, record.total_steps, *layout))
+            emit(TrainingStarted(step, record.total_steps, *layout, counted_unit(record.recipe)))
             step, state = loop.run(step, state)
             return step, state.best_step
 
@@ -125,21 +128,48 @@ class TrainingJob:
         record = read_record(self.folder)
         return record is not None and record.invocation == self.record.invocation
 
-    def _held_out_feeds(self, stepper: Stepper, cleanup: ExitStack) -> dict[Split, Feed]:
-        """Calibration comes first, because the scores depend on what it fits."""
-        splits: list[Split] = ["calibration_data", "eval_data"]
+    def _restore(self, strategy: Strategy, emit: Listener) -> tuple[int, EvaluationState]:
+        """Load the run's newest checkpoint, or else the one that it is a branch of."""
+        record = self.record
+        if checkpoint := resuming.restore_latest(strategy, record.checkpoints(self.folder), emit):
+            emit(Notice(f"Resuming after step {checkpoint.step} of {record.total_steps}."))
+            return checkpoint.step, checkpoint.evaluation_state
+        if record.origin and self.parent:
+            resuming.restore_origin(strategy, record.origin, self.parent)
+        return record.first_step - 1, EvaluationState()
+
+    def _logger(
+        self, stepper: Stepper, log: MetricsLog | None, devices: list[str], emit: Listener
+    ) -> StepLogger:
+        feed, origin = stepper.feed, self.record.origin
+        peak = peak_rate(devices, self.record.recipe.precision)
+        flops = self.workload.flops(stepper.strategy.objective.model) if peak else None
+        return StepLogger(
+            feed.stream,
+            log,
+            emit,
+            steps_in_flight=int(feed.device.type == "cuda"),
+            tokens_before=origin.tokens if origin else 0,
+            utilization=Utilization(feed, flops, peak) if flops and peak else None,
+        )
+
+    def _held_out_feeds(self, stepper: Stepper, cleanup: ExitStack) -> dict[str | None, Feed]:
+        """Each evaluation source by name. Before them, as None, the rows to calibrate on."""
+        sources: dict[str | None, Examples | None]
+        sources = {None: self.workload.examples("calibration_data")}
+        sources.update(self.workload.evaluation_examples().items())
         window = self.record.recipe.global_batch_size if _evaluated_coupling(stepper) else None
         return {
-            split: cleanup.enter_context(closing(stepper.feed.for_evaluation(examples, window)))
-            for split in splits
-            if (examples := self.workload.examples(split)) is not None
+            name: cleanup.enter_context(closing(stepper.feed.for_evaluation(examples, window)))
+            for name, examples in sources.items()
+            if examples is not None
         }
 
     def _evaluate(
-        self, stepper: Stepper, feeds: dict[Split, Feed], worker: Worker, step: int
+        self, stepper: Stepper, feeds: dict[str | None, Feed], worker: Worker, step: int
     ) -> dict[str, float] | None:
-        strategy, scores = stepper.strategy, dict[str, float]()
-        for split, feed in feeds.items():
+        strategy, found = stepper.strategy, dict[str, Evaluation]()
+        for name, feed in feeds.items():
             strategy.objective.eval()
             evaluation = evaluate(
                 strategy.forward,
@@ -151,14 +181,20 @@ class TrainingJob:
             strategy.objective.train()
             if evaluation is None:
                 return None
-            if split == "calibration_data":
+            if name is None:
                 fitted = self.workload.calibrate(evaluation)
                 if worker.rank == 0:
                     save_calibration(self.folder, self.record.fingerprint, step, fitted)
             else:
-                scores, confusions = self.workload.metrics(evaluation)
-                if confusions and worker.rank == 0:
-                    confusions.save(self.folder, step)
+                found[name] = evaluation
+        if not found:
+            return {}
+        scores, confusions = self.workload.metrics(together([*found.values()]))
+        if confusions and worker.rank == 0:
+            confusions.save(self.folder, step)
+        for name in filter(None, found):
+            own = self.workload.metrics(found[name]).scores
+            scores |= {f"{name}_{metric}": value for metric, value in own.items()}
         return scores
 
 

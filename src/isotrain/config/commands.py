@@ -6,9 +6,17 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from isotrain.config.layout import Layout, Placement
-from isotrain.config.options import Options, PathText, option
+from isotrain.config.options import Options, PathText, flag, option
 from isotrain.config.reading import Reading
-from isotrain.config.recipe import Batching, Columns, CustomSettings, Encoding, Recipe
+from isotrain.config.recipe import (
+    Batching,
+    Columns,
+    CustomSettings,
+    Encoding,
+    Optimization,
+    Recipe,
+    Weights,
+)
 from isotrain.config.registry import TrackerName
 
 Function = Callable[..., Any]
@@ -35,7 +43,24 @@ class Bookkeeping(Options):
     report_to: TrackerName | None = option(None, "Also send the metrics to this tracker.")
 
 
-class TrainOptions(Display, Reading, Layout, Bookkeeping, Recipe):
+class _Training(Optimization):
+    """Refuses settings that contradict each other. A stored recipe has them filled in instead."""
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise ValueError("give --warmup-steps or --warmup-ratio, not both")
+        if self.decay_steps is not None and self.lr_scheduler != "wsd":
+            raise ValueError("--decay-steps is part of the wsd schedule; add --lr-scheduler wsd")
+        if self.min_learning_rate and self.lr_scheduler == "constant":
+            raise ValueError("a constant rate has no floor; drop --min-learning-rate")
+        for name in ("adam_betas", "adam_epsilon") if self.optimizer != "adamw" else ():
+            if getattr(self, name) != Optimization.model_fields[name].default:
+                raise ValueError(f"{flag(name)} is for --optimizer adamw; drop one of the two")
+        return self
+
+
+class TrainOptions(Display, Reading, Layout, Bookkeeping, Recipe, _Training):
     needs_data: ClassVar[bool] = True
 
     @model_validator(mode="after")
@@ -173,7 +198,9 @@ class MovedInputs(Options):
     """Inputs that have moved"""
 
     train_data: Any = option(None, "The data that the run trained on.")
+    mix: Weights | None = option(None, "The run's PATH=WEIGHT sources, in order.", repeatable=True)
     model: PathText | None = option(None, "The model that the run started from.")
+    branch_from: PathText | None = option(None, "The checkpoint that the run is a branch of.")
     tokenizer: PathText | None = option(None, "The --tokenizer that the run was given.")
     chat_template: PathText | None = option(None, "The --chat-template that the run was given.")
 
@@ -188,7 +215,7 @@ class LaunchOptions(Display, Placement):
     keep_checkpoints: int | None = option(None, "Newest checkpoints to keep. Default: all.", ge=1)
 
 
-class CustomOptions(Display, Layout, Bookkeeping, CustomSettings):
+class CustomOptions(Display, Layout, Bookkeeping, CustomSettings, _Training):
     model: Any = option(None, "A function without arguments that builds the nn.Module.")
     train_data: Any = option(None, "A map-style dataset, a path, a DataFrame or a Ray Dataset.")
     eval_data: Any = option(None, "Data to evaluate on, in any form that train_data takes.")
@@ -240,6 +267,8 @@ class CustomOptions(Display, Layout, Bookkeeping, CustomSettings):
     def _check_batching(self) -> Self:
         if self.row_length is None and self.micro_batch_tokens:
             raise ValueError("give row_length with micro_batch_tokens, or use micro_batch_size")
+        if self.row_length is None and self.max_tokens:
+            raise ValueError("give row_length with max_tokens, so that tokens can be counted")
         if self.row_length is not None and self.micro_batch_size:
             raise ValueError("with row_length, give micro_batch_tokens and not micro_batch_size")
         return self

@@ -1,7 +1,7 @@
 """Merge a YAML file and keywords into validated options, or raise an InputError that explains."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,15 @@ class _Location(str):
 
 
 def load_options(
-    group: type[Group], config: str | os.PathLike[str] | None, given: Mapping[str, Any]
+    group: type[Group],
+    config: str | os.PathLike[str] | None,
+    given: Mapping[str, Any],
+    inherit: Callable[[type[Group], Mapping[str, Any]], dict[str, Any]] | None = None,
 ) -> Group:
-    """Keywords override the file. A keyword that is None counts as not given."""
+    """Keywords override the file. A keyword that is None counts as not given.
+
+    With `branch_from`, `inherit` gives the options that the two leave out.
+    """
     values = read_config(config, group)
     for name, value in given.items():
         if name not in group.model_fields:
@@ -37,6 +43,8 @@ def load_options(
             remember([item for item in value[:10_000] if isinstance(item, os.PathLike)])
         elif isinstance(value, str | os.PathLike) and name not in ("text", "text_pair"):
             remember(value)
+    if inherit and isinstance(values.get("branch_from") or None, str | os.PathLike):
+        values = inherit(group, values) | values
     try:
         return group.model_validate(values)
     except ValidationError as error:
@@ -70,12 +78,20 @@ def read_config(config: str | os.PathLike[str] | None, group: type[Group]) -> di
         if name in values:
             raise InputError(f"{place}: {key.value!r} is set twice. Remove one of them.")
         value = loaded[key.value]
-        if name in _SOURCES and isinstance(value, list):
-            value = [_Location(item) if isinstance(item, str) else item for item in value]
+        if name in _SOURCES:
+            value = _as_paths(value)
         # Keep a scalar as text, like a flag's value. YAML 1.1 reads 2:8 as 128 and `no` as False.
         is_scalar = isinstance(node, yaml.ScalarNode) and value is not None
         values[name] = node.value if is_scalar else value
+        if name == "eval_data" and isinstance(value, dict):  # Each named source may list paths.
+            values[name] = {str(its): _as_paths(source) for its, source in value.items()}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _as_paths(source: object) -> object:
+    if not isinstance(source, list):
+        return source
+    return [_Location(item) if isinstance(item, str) else item for item in source]
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
@@ -85,6 +101,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     name = flag(str(problem["loc"][0]))
     if problem["type"] == "missing":
         return f"{name} is required."
-    if name == "--runtime-env":  # Any of its values may be a credential.
+    if name in ("--runtime-env", "--mix", "--eval-data"):  # Any part may be a credential.
         return f"{name} can't be used: {reason[0].lower()}{reason[1:]}."
     return f"{name} can't be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."

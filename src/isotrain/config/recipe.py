@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from isotrain.config.options import Options, PathText, flag, option
 from isotrain.config.registry import TaskName
-from isotrain.config.sources import parse_eval_data, parse_mix
+from isotrain.config.sources import named_sources, parse_eval_data, parse_mix, short_names
 
 Precision = Literal["fp32", "tf32", "bf16"]
 
@@ -19,9 +19,16 @@ def _split_commas(value: object) -> object:
     return value
 
 
+def _split_pair(value: object) -> object:
+    pair = _split_commas(value)
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise ValueError("give two numbers, such as 0.9,0.95")
+    return pair
+
+
 Names = Annotated[list[str], BeforeValidator(_split_commas)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Betas = Annotated[tuple[Beta, Beta], BeforeValidator(_split_commas)]
+Betas = Annotated[tuple[Beta, Beta], BeforeValidator(_split_pair)]
 Weights = Annotated[dict[str, float], BeforeValidator(parse_mix)]
 
 
@@ -167,6 +174,20 @@ class TrainingData(Options):
     @property
     def evaluates(self) -> bool:
         return self.eval_data is not None or bool(self.eval_fraction or self.eval_split)
+
+    @property
+    def training_sources(self) -> dict[str, object]:
+        """Each source by its name. That of --train-data has the name "", which is never shown."""
+        if self.mix is None:
+            return {"": self.train_data}
+        return {name: location for location, name in short_names([*self.mix]).items()}
+
+    @property
+    def evaluation_sources(self) -> dict[str, object]:
+        """Like `training_sources`. Rows that --eval-fraction holds out are not among them."""
+        if self.eval_data is None:
+            return self.training_sources if self.eval_split else {}
+        return named_sources(self.eval_data) or {"": self.eval_data}
 
 
 class Optimization(Options):

@@ -24,8 +24,9 @@ class ResolvedRecipe(Optimization, Batching):
 
     task: str
     model: str
-    train_data: str
-    eval_data: str | None
+    train_data: str | None
+    """None with --mix."""
+    eval_data: str | dict[str, str] | None
     precision: Precision
     global_batch_size: int
     optimizer: str  # type: ignore[assignment]
@@ -37,11 +38,15 @@ class ResolvedRecipe(Optimization, Batching):
     device_type: str
     numerics_version: int
 
-    @field_validator("model", "tokenizer", "train_data", "eval_data", check_fields=False)
+    @field_validator(
+        "model", "tokenizer", "train_data", "eval_data", "mix", "branch_from", check_fields=False
+    )
     @classmethod
-    def _drop_credentials(cls, location: str | None) -> str | None:
+    def _drop_credentials(cls, location: Any) -> Any:
         """A recipe is stored and shown. Data and models are opened from the options instead."""
-        return location and withhold(location)
+        if isinstance(location, dict):  # Paths with their weights, or names with their paths.
+            return {withhold(k): cls._drop_credentials(v) for k, v in location.items()}
+        return withhold(location) if isinstance(location, str) else location
 
     @property
     def micro_batch_limit(self) -> int:

@@ -82,6 +82,23 @@ def evaluate(
     return Evaluation(loss, count, terms, _joined(results), np.concatenate(rows))
 
 
+def together(parts: Sequence[Evaluation]) -> Evaluation:
+    """The evaluation of several datasets' rows, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    counted = [part for part in parts if part.target_count]
+    count, means = add_up(
+        [
+            (p.target_count, {n: v * p.target_count for n, v in (p.terms | {"": p.loss}).items()})
+            for p in counted
+        ]
+    )
+    outputs = _joined([LossOutput(torch.zeros(()), outputs=part.outputs) for part in parts])
+    starts = np.cumsum([0, *(len(part.rows) for part in parts)])
+    rows = np.concatenate([start + part.rows for start, part in zip(starts, parts, strict=False)])
+    return Evaluation(means.pop("", math.nan), count, means, outputs, rows)
+
+
 def _own_outputs(
     forward: Callable[[Any, PassInfo], LossOutput],
     feed: Feed,

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 from isotrain.engine.saving import persistent_buffers
 from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
+from isotrain.runs.branching import open_origin
 from isotrain.runs.checkpoints import Checkpoint, Checkpoints, DamagedCheckpointError
+from isotrain.runs.record import Origin
 from isotrain.runs.slices import Range, SliceReader, read_headers
 from isotrain.runs.state import WEIGHT
+from isotrain.runs.storage import Folder
 from isotrain.strategies.base import Strategy
 from isotrain.strategies.optimizer import full_shape, trainable_parameters
 from isotrain.system import progress
@@ -38,6 +41,11 @@ def restore_latest(
         else:
             return checkpoint
     return None
+
+
+def restore_origin(strategy: Strategy, origin: Origin, folder: Folder) -> None:
+    """Load the checkpoint that a branch starts from. All workers call this together."""
+    restore(strategy, group.on_first_worker(partial(open_origin, origin, folder)))
 
 
 def restore(strategy: Strategy, checkpoint: Checkpoint) -> None:

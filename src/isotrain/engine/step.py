@@ -9,6 +9,7 @@ from torch import Tensor
 
 from isotrain.engine.coupling import CoupledStep
 from isotrain.engine.feed import Feed, to_device
+from isotrain.engine.mixture import Mixture
 from isotrain.engine.plan import PlannedPass, pass_tokens
 from isotrain.engine.running_stats import RunningStatistics
 from isotrain.engine.schedule import Schedule
@@ -45,6 +46,7 @@ class StepResult:
     terms: Mapping[str, float]
     state_hash: str | None = None
     """In an exact run, the hash of the trained weights after this step."""
+    tokens_by_source: Mapping[str, int] = field(default_factory=dict)
 
 
 class PendingResult:
@@ -59,11 +61,12 @@ class PendingResult:
         terms: Mapping[str, float] | None = None,
         state: StateSums | None = None,
         coupled_name: str | None = None,
+        tokens_by_source: Mapping[str, int] | None = None,
     ) -> None:
         """`scalars` has the norm, the loss, the request and, with `coupled_name`, that term."""
         self._coupled_names = [coupled_name] if coupled_name else []
         self._known = step, learning_rate, tokens
-        self._terms = terms or {}
+        self._terms, self._by_source = terms or {}, tokens_by_source or {}
         self._scalars = scalars.to("cpu", non_blocking=True)
         self._state = state and state.to_host()
         self._arrived = torch.cuda.current_stream().record_event() if scalars.is_cuda else None
@@ -75,7 +78,9 @@ class PendingResult:
         terms = {**self._terms, **dict(zip(self._coupled_names, coupled, strict=False))}
         state_hash = self._state.digest(self._known[0]) if self._state else None
         requested = StopSaveRequest(bool(stop), bool(save))
-        return StepResult(*self._known, loss, grad_norm, requested, terms, state_hash)
+        return StepResult(
+            *self._known, loss, grad_norm, requested, terms, state_hash, self._by_source
+        )
 
 
 @dataclass(frozen=True)
@@ -122,9 +127,11 @@ class Stepper:
             totals[0] += coupled.result.mean
             totals = torch.cat([totals, coupled.result.mean.reshape(1)])
         scalars = torch.cat([grad_norm.float().reshape(1), totals])
-        tokens = int(feed.examples.lengths(rows).sum())
+        lengths, stream = feed.examples.lengths(rows), feed.stream
+        by_source = stream.by_source(rows, lengths) if isinstance(stream, Mixture) else None
         state, name = self.strategy.state_sums(), self.coupling.logged_as if self.coupling else None
-        return PendingResult(step, learning_rate, tokens, scalars, terms, state, name)
+        tokens = int(lengths.sum())
+        return PendingResult(step, learning_rate, tokens, scalars, terms, state, name, by_source)
 
     def _accumulate(
         self, step: int, divisor: float, request: StopSaveRequest, coupled: CoupledStep | None

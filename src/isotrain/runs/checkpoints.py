@@ -51,6 +51,11 @@ class Checkpoint:
     files: dict[str, FileEntry]
     optimizer_steps: dict[str, int]
 
+    @property
+    def identity(self) -> str:
+        """A hash that tells it from every other checkpoint, wherever it is kept."""
+        return digest([self.recipe_fingerprint, self.step, self.files])
+
     @classmethod
     def open(cls, folder: Folder) -> "Checkpoint":
         try:

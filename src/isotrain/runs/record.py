@@ -29,7 +29,7 @@ READING_VERSION = 2
 # These say where to find an input. Its content is fingerprinted instead, so a resumed run may use a
 # moved file or a renamed column.
 LOCATIONS = {"model", "revision", "tokenizer", "chat_template", "train_data", "eval_data"}
-LOCATIONS |= Columns.model_fields.keys()
+LOCATIONS |= {"mix", "branch_from", *Columns.model_fields}
 _LIBRARIES = (
     "isotrain",
     "torch",
@@ -57,6 +57,31 @@ class LayoutUse(BaseModel):
     versions: dict[str, str]
 
 
+class SourceUse(BaseModel):
+    """A source of training rows, with all that its order depends on."""
+
+    name: str
+    content: str
+    rows: int
+    weight: float = 1.0
+    """0 if only a branch's parent used it."""
+    span_rows: int | None = None
+    order: int = 0
+    """Each source of a run has its own number, from which its order is seeded."""
+    drawn: int = 0
+    """The rows that it had given by the step `mixed_after`, over all epochs."""
+
+
+class Origin(BaseModel):
+    """The checkpoint that a branch starts from."""
+
+    checkpoint: str
+    identity: str
+    step: int
+    tokens: int
+    """The tokens seen up to that step."""
+
+
 class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     status: Literal["running", "stopped", "failed", "finished"] = "running"
@@ -68,6 +93,13 @@ class RunRecord(BaseModel):
     fingerprints: dict[str, str | None]
     reading_version: int = 1
     """The `READING_VERSION` under which the data had these fingerprints."""
+    reading: dict[str, Any] = {}
+    """The options that the data was read with, for a branch or a replay to use again."""
+    sources: list[SourceUse] = []
+    """Older runs list none."""
+    mixed_after: int | None = None
+    """The step after which rows come from a mixture of `sources`, and not epoch by epoch."""
+    origin: Origin | None = None
     weight_plan: WeightPlan = NO_PLAN
     fixed_cut: str | None = None
     """Why the cut into micro-batches is part of the recipe, if the workers found that it is."""
@@ -86,7 +118,13 @@ class RunRecord(BaseModel):
 
     def compute_fingerprint(self) -> str:
         binding = self.recipe.model_dump(exclude=LOCATIONS | RESUMABLE_CHANGES)
-        return digest([binding, self.fingerprints])
+        return digest(
+            [binding, self.fingerprints, *([self.origin.identity] if self.origin else [])]
+        )
+
+    @property
+    def first_step(self) -> int:
+        return self.origin.step + 1 if self.origin else 1
 
     def differences(self, new: "RunRecord", form: str = WAS_NOW) -> dict[str, str]:
         """Describe each difference in `new`, by name. `form` takes a label and both values."""
@@ -102,9 +140,13 @@ class RunRecord(BaseModel):
         lines = changed_settings(saved, current, _label, form)
         if not (self._has_fixed_cut or new._has_fixed_cut):
             lines = {name: line for name, line in lines.items() if name not in CUT_SETTINGS}
-        for name, checksum in new.fingerprints.items():
-            if self.fingerprints.get(name) != checksum:
+        for name in new.fingerprints | self.fingerprints:
+            if self.fingerprints.get(name) != new.fingerprints.get(name):
                 lines[name] = form.format(flag(name), self._describe(name), new._describe(name))
+        origins = [record.origin for record in (self, new)]
+        if len({origin and origin.identity for origin in origins}) > 1:
+            places = (origin.checkpoint if origin else "not set" for origin in origins)
+            lines["branch_from"] = form.format(flag("branch_from"), *places)
         return lines
 
     @property
@@ -115,7 +157,9 @@ class RunRecord(BaseModel):
     def _describe(self, name: str) -> str:
         checksum = self.fingerprints.get(name)
         # Rows held out of the training data have a checksum but no location.
-        location = getattr(self.recipe, name) or "derived"
+        location = getattr(self.recipe, name, None) or "derived"
+        if isinstance(location, dict):
+            location = " ".join(f"{key}={value}" for key, value in location.items())
         return f"{location} (content {checksum[:10]})" if checksum else "not set"
 
     def checkpoints(self, folder: Folder) -> Checkpoints:

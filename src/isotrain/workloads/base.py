@@ -1,5 +1,6 @@
 """The interfaces of a workload. The driver runs a `Preparation`, and workers get its `Workload`."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -9,10 +10,12 @@ from torch import nn
 from isotrain.config.resolved import ResolvedRecipe
 from isotrain.engine.evaluation import Evaluation
 from isotrain.engine.feed import Examples
+from isotrain.engine.utilization import ModelFlops
 from isotrain.events import Listener
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.confusions import Confusions
 from isotrain.runs.record import RunRecord
+from isotrain.runs.saved import SavedStep
 from isotrain.runs.storage import Folder
 from isotrain.strategies.base import Strategy
 from isotrain.strategies.objective import Coupling, Loss
@@ -60,6 +63,9 @@ class Workload(Protocol):
     def examples(self, split: Split) -> Examples | None:
         """Open the rows of a split. None means that the run has no such rows."""
 
+    def evaluation_examples(self) -> Mapping[str, Examples]:
+        """Each source of evaluation rows, by its name. One that has none is under ""."""
+
     def facts(self) -> Facts:
         """The recipe, data and model that this worker holds. They must be the same on all."""
 
@@ -70,6 +76,9 @@ class Workload(Protocol):
         self, strategy: Strategy, strategy_name: str, device: torch.device, emit: Listener
     ) -> Traits:
         """All workers call this together, before step 1. It must leave the weights as they are."""
+
+    def flops(self, model: nn.Module) -> ModelFlops | None:
+        """What training the built model costs, if that can be counted."""
 
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule: ...
 
@@ -86,6 +95,9 @@ class Preparation(Protocol):
 
     def read_data(self, launcher: Launcher, cleanup: ExitStack) -> RunRecord:
         """Prepare the data for the workers, and return the record of the run that was asked for."""
+
+    def check_branch(self, parent: SavedStep) -> None:
+        """Refuse what would change the meaning of the parent's weights, and is not in a record."""
 
     def describe_data(self) -> str: ...
 

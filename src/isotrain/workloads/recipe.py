@@ -1,21 +1,27 @@
 """Fill in the defaults that all workloads share, and make the run's record."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import TypeVar
 
 from isotrain.config.commands import CustomOptions, TrainOptions
+from isotrain.config.reading import Reading
 from isotrain.config.recipe import CustomSettings, Recipe
 from isotrain.config.resolved import EXACT_CUT_TOKENS, FIXED_CUT_TOKENS, CustomRecipe, TextRecipe
 from isotrain.engine.plan import MIN_MICRO_BATCHES
 from isotrain.engine.seeds import EXACT_NUMERICS_VERSION, NUMERICS_VERSION
-from isotrain.errors import counted
+from isotrain.errors import InputError, counted
 from isotrain.runs.record import READING_VERSION, RunRecord, library_versions
 from isotrain.workers.machine import Hardware
+from isotrain.workloads.ordering import DataOrder, TrainingSource, arrange
 
 RunOptions = TypeVar("RunOptions", TrainOptions, CustomOptions)
 
 SGD_LEARNING_RATE = 0.01
 _WARMUP_SHARE = 0.06
+_STEPS_PER_DECAY_STEP = 10
 _MOST_DEFAULT_EPOCHS = 20
 
 
@@ -44,18 +50,18 @@ def _cut_is_always_fixed(options: TrainOptions | CustomOptions) -> bool:
 
 def make_record(
     options: TrainOptions | CustomOptions,
+    previous: RunRecord | None,
     hardware: Hardware,
-    rows: int,
+    sources: Sequence[TrainingSource],
     defaults: Defaults,
     fingerprints: dict[str, str | None],
     **resolved: object,
 ) -> RunRecord:
     """Make the record. `resolved` holds the workload's own choices, which override `options`."""
-    batch_size, epochs, total_steps = count_steps(options, rows, defaults)
-
-    warmup_steps, weight_decay = options.warmup_steps, options.weight_decay
-    if warmup_steps is None:
-        warmup_steps = 0 if options.lr_scheduler == "constant" else int(total_steps * _WARMUP_SHARE)
+    order, epochs, total_steps = count_steps(options, sources, defaults, previous)
+    origin = previous.origin if previous else None
+    warmup_steps, decay_steps = _phases(options, total_steps, origin.step if origin else 0)
+    weight_decay = options.weight_decay
     if weight_decay is None and isinstance(options.optimizer, str):
         weight_decay = 0.01 if options.optimizer == "adamw" else 0.0
     best_metric = options.best_metric or ("loss" if options.early_stopping else None)
@@ -70,9 +76,10 @@ def make_record(
         "precision": options.precision or ("bf16" if hardware.supports_bf16 else "fp32"),
         "micro_batch_tokens": options.micro_batch_tokens or fixed_tokens,
         "min_micro_batches": options.min_micro_batches or fewest,
-        "global_batch_size": batch_size,
+        "global_batch_size": order.batch_size,
         "epochs": epochs,
         "warmup_steps": warmup_steps,
+        "decay_steps": decay_steps,
         "weight_decay": weight_decay,
         "best_metric": best_metric and best_metric.removeprefix("eval_"),
         "eval_steps": options.eval_steps if best_metric else None,
@@ -81,12 +88,21 @@ def make_record(
     }
     given = dict(options.only(Recipe) if built_in else options.only(CustomSettings))
     recipe = (TextRecipe if built_in else CustomRecipe).model_validate(given | shared | resolved)
+    if recipe.min_learning_rate > recipe.learning_rate:
+        raise InputError(
+            f"--min-learning-rate is {recipe.min_learning_rate:g}, which is above the peak rate "
+            f"of {recipe.learning_rate:g}. Lower it, or raise --learning-rate."
+        )
     stored = recipe.model_dump()
     record = RunRecord(
         recipe=recipe,
         defaulted=[n for n in given if n in stored and n not in options.model_fields_set],
         fingerprints=fingerprints,
         reading_version=READING_VERSION,
+        reading=options.only(Reading).model_dump(exclude_none=True) if built_in else {},
+        sources=order.sources,
+        mixed_after=order.mixed_after,
+        origin=origin,
         total_steps=total_steps,
         versions=library_versions(),
     )
@@ -95,16 +111,58 @@ def make_record(
 
 
 def count_steps(
-    options: TrainOptions | CustomOptions, rows: int, defaults: Defaults
-) -> tuple[int, int | None, int]:
-    """Return the rows in a step, the epochs and the steps, with their defaults filled in."""
-    batch_size = options.global_batch_size or defaults.global_batch_size
-    steps_per_epoch, epochs = -(-rows // batch_size), options.epochs
-    if epochs is None and options.max_steps is None:
-        enough = min(-(-defaults.min_steps // steps_per_epoch), _MOST_DEFAULT_EPOCHS)
+    options: TrainOptions | CustomOptions,
+    sources: Sequence[TrainingSource],
+    defaults: Defaults,
+    previous: RunRecord | None = None,
+) -> tuple[DataOrder, int | None, int]:
+    """Return the order of the rows, the epochs and the steps, with their defaults filled in."""
+    order = arrange(
+        [source.use for source in sources],
+        options.global_batch_size or defaults.global_batch_size,
+        options.seed,
+        mixed=isinstance(options, TrainOptions) and options.mix is not None,
+        previous=previous,
+    )
+    origin, epochs = previous.origin if previous else None, options.epochs
+    if not (epochs or options.max_steps or options.max_tokens):
+        enough = min(-(-defaults.min_steps // order.stream.steps_per_epoch), _MOST_DEFAULT_EPOCHS)
         epochs = max(defaults.epochs, enough)
-    total_steps = min(filter(None, [options.max_steps, epochs and epochs * steps_per_epoch]))
-    return batch_size, epochs, total_steps
+    ends = [end for end in (options.max_steps, epochs and order.last_step_of(epochs)) if end]
+    if options.max_tokens:
+        done, seen = (origin.step, origin.tokens) if origin else (0, 0)
+        ends.append(order.step_reaching(options.max_tokens - seen, done, sources))
+    if origin and min(ends) <= origin.step:
+        more = (origin.step - (order.mixed_after or 0)) // order.stream.steps_per_epoch + 1
+        raise InputError(
+            f"The branch starts after step {origin.step:,}, with {origin.tokens:,} tokens seen, "
+            "and would have no step left. Its length includes the steps so far, so give a higher "
+            f"--max-steps or --max-tokens, or --epochs {more}."
+        )
+    return order, epochs, min(ends)
+
+
+def _phases(
+    options: TrainOptions | CustomOptions, total_steps: int, steps_done: int
+) -> tuple[int, int | None]:
+    """The steps of the warm-up and, for wsd, of the decay."""
+    warmup, decay = options.warmup_steps, options.decay_steps
+    if options.warmup_ratio is not None:
+        warmup = math.ceil(Fraction(repr(options.warmup_ratio)) * total_steps)
+    if warmup is None:
+        usual = 0 if options.lr_scheduler == "constant" else int(total_steps * _WARMUP_SHARE)
+        warmup = max(0, min(usual, total_steps - (decay or 0)))
+    if options.lr_scheduler != "wsd":
+        return warmup, None
+    if decay is None:
+        left = total_steps - max(warmup, steps_done)
+        return warmup, max(0, min(math.ceil(total_steps / _STEPS_PER_DECAY_STEP), left))
+    if warmup + decay > total_steps:
+        raise InputError(
+            f"The run has {counted(total_steps, 'step')}, which is too few for {warmup:,} of "
+            f"warm-up and {decay:,} of decay. Lower --decay-steps, or make the run longer."
+        )
+    return warmup, decay
 
 
 def describe_plan(data: str, record: RunRecord) -> str:

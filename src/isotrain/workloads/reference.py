@@ -134,4 +134,4 @@ def _rows_in_use(feed: Feed) -> Stream:
     if feed.last_step is None or feed.last_step >= feed.stream.steps_per_epoch:
         return in_windows(feed.examples, _WINDOW)
     steps = map(feed.stream.draw, range(1, feed.last_step + 1))
-    return _Subset(np.sort(np.concatenate([draw.rows for draw in steps])))
+    return _Subset(np.unique(np.concatenate([draw.rows for draw in steps])))

@@ -8,7 +8,7 @@ import torch
 
 from isotrain.config.resolved import ResolvedRecipe
 from isotrain.engine.feed import Examples, Feed
-from isotrain.engine.order import RowOrder
+from isotrain.engine.order import Stream
 from isotrain.engine.plan import Budget, Sharing, cut_step
 from isotrain.engine.running_stats import RunningStatistics, gains_beside_statistics
 from isotrain.engine.schedule import Schedule
@@ -23,6 +23,7 @@ from isotrain.strategies.objective import Objective
 from isotrain.workers import group
 from isotrain.workers.process import kernels_for, prompt_release, reusing_memory
 from isotrain.workloads.base import Traits, Workload
+from isotrain.workloads.ordering import DataOrder
 
 _STEPS_SAMPLED_FOR_IDLING = 8
 
@@ -49,7 +50,7 @@ def open_stepper(
     """All workers call this together. It neither reads nor writes the run folder."""
     recipe, examples = record.recipe, workload.examples("train_data")
     assert examples is not None
-    order = RowOrder(len(examples), recipe.global_batch_size, recipe.seed)
+    order = DataOrder.of(record, len(examples)).stream
     autocast = torch.bfloat16 if recipe.precision == "bf16" else None
     announce = emit if group.rank() == 0 else lambda event: None
 
@@ -109,7 +110,7 @@ def open_stepper(
 
 
 def _why_the_cut_is_fixed(
-    recipe: ResolvedRecipe, traits: Traits, examples: Examples, order: RowOrder
+    recipe: ResolvedRecipe, traits: Traits, examples: Examples, order: Stream
 ) -> str | None:
     if traits.rows_interact:
         return traits.rows_interact
@@ -123,13 +124,13 @@ def _why_the_cut_is_fixed(
 
 
 def _warn_of_idle_workers(
-    examples: Examples, order: RowOrder, budget: Budget, sharing: Sharing, emit: Listener
+    examples: Examples, order: Stream, budget: Budget, sharing: Sharing, emit: Listener
 ) -> None:
-    workers, rows = group.world_size(), min(order.global_batch_size, order.rows)
+    workers, rows = group.world_size(), len(order.draw(1).rows)
     fewest, unit, settings = rows, "rows", ["--global-batch-size"] * (rows < workers)
     if not sharing.free_cut and workers > 1:
-        full_steps = max(1, order.rows // order.global_batch_size)
-        steps = map(order.rows_of, range(1, min(full_steps, _STEPS_SAMPLED_FOR_IDLING) + 1))
+        full_steps = min(max(1, len(examples) // rows), _STEPS_SAMPLED_FOR_IDLING)
+        steps = (order.draw(step).rows for step in range(1, full_steps + 1))
         fewest = min(len(cut_step(examples.lengths(each), budget, sharing)) for each in steps)
         unit, settings = "micro-batches", [*settings, "--min-micro-batches"]
     if fewest < workers:

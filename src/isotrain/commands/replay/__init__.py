@@ -7,6 +7,7 @@ from isotrain.commands.train import worker_modules
 from isotrain.config.commands import ReplayOptions, TrainOptions
 from isotrain.events import Activity, Event, Listener, Notice, Restarting
 from isotrain.results import ReplayResult
+from isotrain.runs.branching import origin_folder
 from isotrain.system.imports import importing
 from isotrain.system.scratch import scratch_folder
 from isotrain.system.signals import stopping_on_signals
@@ -52,7 +53,9 @@ def _replay(
         cleanup.enter_context(generators_restored())
         cleanup.enter_context(library_logs.captured())
         with launcher.preparing(), run.refusals_explained():
-            preparation = TextPreparation(training, run.record, show_activity, cleanup)
+            preparation = TextPreparation(
+                training, run.record, show_activity, cleanup, with_rows=True
+            )
         cleanup.enter_context(launcher)
         launcher.hardware()  # Outside the block, as too little hardware is not about the inputs.
         with launcher.preparing(), run.refusals_explained():
@@ -65,9 +68,9 @@ def _replay(
             options.gradient_checkpointing,
             options.micro_batch_tokens,
         )
-        job = ReplayJob(
-            run.folder, run.record, preparation.workload(launcher), execution, options.step
-        )
+        workload, origin = preparation.workload(launcher), run.record.origin
+        parent = origin_folder(origin, options.branch_from) if origin else None
+        job = ReplayJob(run.folder, run.record, workload, execution, options.step, parent)
         logs = cleanup.enter_context(scratch_folder())
         replayed = launcher.run(job, Supervision(logs, listen, max_failures=options.max_failures))
 

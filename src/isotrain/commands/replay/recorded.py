@@ -42,6 +42,11 @@ class RecordedRun:
             )
         if step > (steps := record.final_step or record.total_steps):
             raise InputError(f"--step is {step:,}, and the run has {counted(steps, 'step')}.")
+        if step < record.first_step:
+            raise InputError(
+                f"{folder} is a branch, whose first step is {record.first_step:,}. Replay step "
+                f"{step:,} of the run that it starts from."
+            )
         lines = (line for line in read_metrics(folder) if "loss" in line)
         log = {line["step"]: line for line in lines if line["step"] <= step}
         # The step at which a run diverged is not logged.
@@ -57,14 +62,14 @@ class RecordedRun:
                 "This run's micro-batch sizes are part of its recipe, because "
                 f"{self.record.fixed_cut or 'it is exact'}. Drop --micro-batch-tokens."
             )
-        if options.train_data is None and recipe.train_data.endswith(" from Python"):
+        if options.train_data is None and (recipe.train_data or "").endswith(" from Python"):
             raise InputError(
                 f"The run trained on {recipe.train_data}, which it doesn't store. Give the same "
                 "rows as train_data."
             )
         # What isotrain chose is left out, so that it is chosen in the same way again.
         chosen = Recipe.model_fields.keys() - self.record.defaulted - _EVALUATION
-        given = {name: getattr(recipe, name) for name in chosen}
+        given = self.record.reading | {name: getattr(recipe, name) for name in chosen}
         if recipe.device_type == "cpu":
             given["device"] = "cpu"
             if layout and recipe.exact:
@@ -74,8 +79,9 @@ class RecordedRun:
         return load_options(TrainOptions, None, given)
 
     def require_same_inputs(self, now: RunRecord) -> None:
-        for name, verb in (("model", "is not the model"), ("train_data", "doesn't give the rows")):
-            if now.fingerprints[name] != self.record.fingerprints[name]:
+        data = "mix" if "mix" in now.fingerprints else "train_data"
+        for name, verb in (("model", "is not the model"), (data, "doesn't give the rows")):
+            if now.fingerprints[name] != self.record.fingerprints.get(name):
                 raise InputError(
                     f"{flag(name)} {getattr(now.recipe, name)} {verb} that the run had, so its "
                     "steps can't be taken again."
@@ -87,9 +93,11 @@ class RecordedRun:
             yield
         except InputError as error:
             recipe, older = self.record.recipe, self.record.reading_version < READING_VERSION
+            mix = getattr(recipe, "mix", None)
+            data, option = (", ".join(mix), "--mix") if mix else (recipe.train_data, "--train-data")
             raise InputError(
-                f"{error}\nThe run trained {recipe.model} on {recipe.train_data}. Name the "
-                "originals with --model and --train-data if they have moved, or if a URL needs its "
+                f"{error}\nThe run trained {recipe.model} on {data}. Name the "
+                f"originals with --model and {option} if they have moved, or if a URL needs its "
                 "credentials. Repeat any option that the data was read with, such as --encoding."
                 + " An earlier version of isotrain made the run, and may read the data differently."
                 * older

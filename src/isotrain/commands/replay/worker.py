@@ -53,6 +53,8 @@ class ReplayJob:
     workload: Workload
     execution: Execution
     step: int
+    parent: Folder | None = None
+    """Where the checkpoint of `record.origin` is."""
 
     def __call__(self, worker: Worker) -> Replayed:
         emit = worker.emit if worker.rank == 0 else lambda event: None
@@ -108,6 +110,9 @@ class ReplayJob:
         start, origin = 0, "the starting weights, as no earlier checkpoint is left"
         if checkpoint:
             start, origin = checkpoint.step, f"the checkpoint of step {checkpoint.step:,}"
+        elif self.record.origin and self.parent:
+            resuming.restore_origin(stepper.strategy, self.record.origin, self.parent)
+            start, origin = self.record.origin.step, "the checkpoint that the branch starts from"
         elif self.step == 1:
             origin = "the starting weights"
         emit(Notice(f"Taking {counted(self.step - start, 'step')} from {origin}."))

@@ -17,7 +17,8 @@ from isotrain.engine.order import Indices
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.runs.checkpoints import Checkpoint
-from isotrain.runs.record import RunRecord
+from isotrain.runs.record import RunRecord, SourceUse
+from isotrain.runs.saved import SavedStep
 from isotrain.runs.storage import Folder
 from isotrain.strategies import strategy_class
 from isotrain.system.failures import error_context
@@ -28,6 +29,7 @@ from isotrain.workloads.custom.dataset import DatasetExamples
 from isotrain.workloads.custom.fingerprints import code_hash, content_hash, data_hash
 from isotrain.workloads.custom.model import summarize
 from isotrain.workloads.custom.workload import CustomWorkload, SharedDataset
+from isotrain.workloads.ordering import TrainingSource
 from isotrain.workloads.recipe import (
     SGD_LEARNING_RATE,
     Defaults,
@@ -71,10 +73,12 @@ class CustomPreparation:
             resolved |= {"optimizer": template.kind.__name__, "learning_rate": template.peak_rate}
         elif options.learning_rate is None:
             resolved["learning_rate"] = _LEARNING_RATES[options.optimizer]
+        source = SourceUse(name="train_data", content=fingerprints["train_data"], rows=len(train))
         self._record = make_record(
             options,
+            self._previous,
             hardware,
-            len(train),
+            [TrainingSource(source, train.lengths)],
             _DEFAULTS,
             fingerprints,
             task=OWN_MODEL,
@@ -88,8 +92,11 @@ class CustomPreparation:
             _warn_of_changed_code(folder, self._previous, self._code, self._emit)
         return self._record
 
+    def check_branch(self, parent: SavedStep) -> None:
+        """The record's fingerprints cover all that a checkpoint depends on."""
+
     def describe_data(self) -> str:
-        return self._record.recipe.train_data
+        return str(self._record.recipe.train_data)
 
     def workload(self, launcher: Launcher) -> CustomWorkload:
         options = self._options

@@ -23,12 +23,12 @@ from isotrain.models.source import Source
 from isotrain.runs.calibration import read_calibration
 from isotrain.runs.publishing import publish
 from isotrain.runs.record import ADAPTER, BLUEPRINT
+from isotrain.runs.saved import SavedStep
 from isotrain.runs.state import WEIGHT
 from isotrain.runs.storage import Folder
 from isotrain.system.files import writing
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers.machine import torch_threads
-from isotrain.workloads.text.saved import SavedStep
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import task_of_model
 from isotrain.workloads.text.workload import adapt, frozen_dtype, load

@@ -20,14 +20,14 @@ from isotrain.events import Activity, Listener, Notice
 from isotrain.models import adapters
 from isotrain.models.sentence_encoder import copy_sentence_encoder
 from isotrain.models.source import ADAPTER_CONFIG, Source, fetch, is_small_file, load_tokenizer
-from isotrain.runs.checkpoints import Checkpoint, digest
+from isotrain.runs.checkpoints import digest
 from isotrain.runs.record import ADAPTER, BLUEPRINT, MODEL, WEIGHTS, RunRecord, read_record
+from isotrain.runs.saved import SavedStep, chosen_step, named_step
 from isotrain.runs.storage import Folder
 from isotrain.system.files import writing
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers.machine import torch_threads
 from isotrain.workloads.text.export import Outputs, copy_companions, export_checkpoint
-from isotrain.workloads.text.saved import SavedStep, chosen_step, named_step
 from isotrain.workloads.text.tasks.base import SETTINGS_FILE
 
 
@@ -152,7 +152,7 @@ class ModelFinder:
                 export_checkpoint(saved, base, Outputs(Folder.at(folder)))
         else:
             (saved.run / BLUEPRINT).download(folder)
-        return Source(checkpoint.folder.url, folder, None, _identity(checkpoint))
+        return Source(checkpoint.folder.url, folder, None, checkpoint.identity)
 
     def _from_adapter(self, adapter: Source, *, weights: bool) -> Source:
         settings = adapters.read_adapter_config(adapter)
@@ -253,10 +253,6 @@ def _run_of_adapter(folder: Folder) -> RunRecord | None:
     with suppress(InputError):  # Another program may have written a run.json there.
         return read_record(folder.parent) if folder.name == ADAPTER else None
     return None
-
-
-def _identity(checkpoint: Checkpoint) -> str:
-    return digest([checkpoint.recipe_fingerprint, checkpoint.step, checkpoint.files])
 
 
 def _require_same_base(adapter: Source, base: Source, checksum: str) -> None:

@@ -1,28 +1,35 @@
 """Prepare a built-in task on the driver: fetch the model, tokenise, choose the defaults."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 
 from isotrain.config.commands import TrainOptions
 from isotrain.config.recipe import Columns
 from isotrain.config.resolved import TextRecipe
+from isotrain.config.sources import named_sources
 from isotrain.credentials import public
-from isotrain.data.cache import TokenCache
+from isotrain.data.joined import joined
+from isotrain.data.tokens import Tokens
 from isotrain.errors import InputError, did_you_mean
 from isotrain.events import Listener, Notice
 from isotrain.models import MODELING_MODULES
 from isotrain.models.configs import narrowness
 from isotrain.models.heads import HeadChange, trains_any
 from isotrain.models.needed_files import needed_files
-from isotrain.models.source import Source
+from isotrain.models.source import Source, load_config
 from isotrain.runs.checkpoints import Checkpoint, digest
-from isotrain.runs.record import ADAPTER, MODEL, RunRecord
+from isotrain.runs.record import ADAPTER, BLUEPRINT, MODEL, RunRecord
+from isotrain.runs.saved import SavedStep
 from isotrain.runs.storage import Folder
 from isotrain.system.imports import import_all
+from isotrain.system.scratch import scratch_folder
 from isotrain.workers.base import Launcher
 from isotrain.workloads.base import Split
+from isotrain.workloads.branching import not_a_branch
+from isotrain.workloads.ordering import describe_repeats, shares_of
 from isotrain.workloads.recipe import SGD_LEARNING_RATE, make_record, with_earlier_defaults
+from isotrain.workloads.text.data_reader import DataReader
 from isotrain.workloads.text.export import Outputs, save_blueprint, write_model
 from isotrain.workloads.text.finding import (
     ModelFinder,
@@ -30,18 +37,15 @@ from isotrain.workloads.text.finding import (
     names_a_checkpoint,
     refuse_as_output,
 )
-from isotrain.workloads.text.inputs import open_inputs, tokenize, tokenize_all
-from isotrain.workloads.text.saved import SavedStep
 from isotrain.workloads.text.starting_model import save_starting_model
 from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.tokenized import Tokenized, shared, training_sources
 from isotrain.workloads.text.weights import WeightPlanner
-from isotrain.workloads.text.workload import TextWorkload
+from isotrain.workloads.text.workload import TextWorkload, metrics_of
 
 
 class TextPreparation:
-    train_cache: TokenCache
-    eval_cache: TokenCache | None
-    calibration_cache: TokenCache | None = None
+    data: Tokenized
 
     def __init__(
         self,
@@ -52,12 +56,20 @@ class TextPreparation:
         *,
         downloads: bool = True,
         vet: Callable[[Source], None] | None = None,
+        with_rows: bool = False,
     ) -> None:
+        """Without `with_rows`, the inputs have no tables if an earlier run read the same files."""
         self._options, self._previous, self._emit = options, previous, emit
         if options.output_dir is not None:
             refuse_as_output(options.model, options.output_dir)
         find = ModelFinder(cleanup, emit, downloads, vet)
-        self.inputs = open_inputs(_on_pinned_revision(options, previous), emit, find)
+        pinned = _on_pinned_revision(options, previous)
+        self._reader = DataReader(pinned, emit, find, recalls=not with_rows)
+        self._set_up_task()
+
+    def _set_up_task(self) -> None:
+        options, previous, emit = self._options, self._previous, self._reader.emit
+        self.inputs = self._reader.open()
         import_all(MODELING_MODULES)  # After the quick checks of the data and the options.
         task, model = self.inputs.task, self.inputs.model
         self._weights = None if options.from_scratch else model.folder
@@ -77,32 +89,24 @@ class TextPreparation:
 
     def read_data(self, launcher: Launcher, cleanup: ExitStack) -> RunRecord:
         options = with_earlier_defaults(self._options, self._previous)
-        task, model, hardware = self.inputs.task, self.inputs.model, launcher.hardware()
-        train, held_out = tokenize_all(self.inputs, launcher, options, self._emit)
-        self.train_cache, self.eval_cache = train, held_out
-        calibration = []
-        if (table := self.inputs.calibration_table) is not None:
-            self.calibration_cache = tokenize(
-                task,
-                table,
-                launcher,
-                self._emit,
-                training=False,
-                decimal=options.decimal,
-                title="Rows held out for thresholds",
-            )
-            calibration = [self.calibration_cache.summary.content_hash]
-        labels = list(task.label_counts() and task.config.id2label.values())
+        hardware = launcher.hardware()
+        while (data := self._reader.tokenize(launcher)) is None:
+            self._set_up_task()
+        task, model, self.data = self.inputs.task, self.inputs.model, data
+        sources, held_out = training_sources(task, data, options), [*data.held_out.values()]
         fingerprints = {
             "model": model.fingerprint(weights=not options.from_scratch),
-            "train_data": digest([train.summary.content_hash, labels, *calibration]),
-            "eval_data": held_out.summary.content_hash if held_out else None,
+            "train_data": None if options.mix else sources[0].use.content,
+            "eval_data": joined(held_out).summary.content_hash if held_out else None,
         }
+        if options.mix:
+            fingerprints["mix"] = digest(shares_of([source.use for source in sources]))
         columns, rate = task.settings.columns, options.learning_rate
         self._record = make_record(
             options,
+            self._previous,
             hardware,
-            len(train),
+            sources,
             task.defaults,
             fingerprints,
             model=model.name,
@@ -119,30 +123,47 @@ class TextPreparation:
             **{name: columns.get(name.removesuffix("_column")) for name in Columns.model_fields},
         )
         self._record.coupled = task.coupling is not None
-        _check_best_metric(self._record.recipe.best_metric, task)
-        caches = [each for each in (train, held_out, self.calibration_cache) if each is not None]
-        self._record.weight_plan = self._planner.finish(caches, self._emit)
+        _check_metrics(self._record.recipe.best_metric, task, data.held_out)
+        self._record.weight_plan = self._planner.finish(data, self._emit)
         if task.needs_reference:
             save_starting_model(task, self._record)
+        for line in describe_repeats(self._record) if options.mix else ():
+            self._emit(Notice(line))
         return self._record
 
+    def check_branch(self, parent: SavedStep) -> None:
+        task = self.inputs.task
+        with scratch_folder() as folder:
+            before = Source(str(parent.run), (parent.run / BLUEPRINT).download(folder), None)
+            labels = load_config(before).id2label if task.label_counts() else None
+            vocabulary = task.load_processor(before).get_vocab() if task.reads_text else None
+        if labels and labels != task.config.id2label:
+            raise not_a_branch(parent, "this data has other labels than its head has.")
+        if vocabulary and vocabulary != task.tokenizer.get_vocab():
+            raise not_a_branch(parent, "this tokenizer has other tokens than its embeddings have.")
+
     def describe_data(self) -> str:
-        tokens = f" with {self.train_cache.summary.tokens:,} tokens" * self.inputs.task.reads_text
-        return f"{len(self.train_cache):,} examples{tokens}"
+        train = joined([*self.data.train.values()])
+        tokens = f" with {train.summary.tokens:,} tokens" * self.inputs.task.reads_text
+        return f"{len(train):,} examples{tokens}"
 
     def workload(self, launcher: Launcher) -> TextWorkload:
         assert isinstance(self._record.recipe, TextRecipe)
-        caches: dict[Split, TokenCache | None] = {
-            "train_data": self.train_cache,
-            "eval_data": self.eval_cache,
-            "calibration_data": self.calibration_cache,
+        calibration = self.data.calibration
+        splits: dict[Split, dict[str, Tokens]] = {
+            "train_data": self.data.train,
+            "eval_data": self.data.held_out,
+            "calibration_data": {} if calibration is None else {"": calibration},
         }
         return TextWorkload(
             self.inputs.task,
             self._record.recipe,
             self._record.weight_plan,
             launcher.share(self._weights, needed_files) if self._weights else None,
-            {split: launcher.share(cache.folder) for split, cache in caches.items() if cache},
+            {
+                split: {name: shared(tokens, launcher) for name, tokens in sources.items()}
+                for split, sources in splits.items()
+            },
             self._options.gradient_checkpointing,
         )
 
@@ -199,17 +220,25 @@ def _learning_rate(options: TrainOptions, task: Task) -> float:
     return float(f"{rate:.1e}")
 
 
-def _check_best_metric(metric: str | None, task: Task) -> None:
-    if metric is not None and metric not in task.higher_is_better:
+def _check_metrics(best: str | None, task: Task, sources: Collection[str]) -> None:
+    known = metrics_of(task, sources)
+    if len(known) != len(task.higher_is_better) * len({"", *sources}):
         raise InputError(
-            f"--best-metric can't be {metric!r}: {task.name} has "
-            f"{', '.join(task.higher_is_better)}.{did_you_mean(metric, task.higher_is_better)}"
+            f"With the evaluation sources {', '.join(sources)}, two metrics would have one name. "
+            "Rename a source, with --eval-data NAME=PATH."
+        )
+    if best is not None and best not in known:
+        raise InputError(
+            f"--best-metric can't be {best!r}: {task.name} has "
+            f"{', '.join(known)}.{did_you_mean(best, known)}"
         )
 
 
-def _location(source: object) -> str | None:
+def _location(source: object) -> str | dict[str, object] | None:
     if source is None:
         return None
     if isinstance(source, str | os.PathLike):
         return os.fsdecode(source)
+    if named := named_sources(source):
+        return {name: _location(each) for name, each in named.items()}
     return f"a {type(source).__name__} from Python"

@@ -6,7 +6,8 @@ from torch import nn
 
 from isotrain.config.commands import TrainOptions
 from isotrain.config.resolved import NO_PLAN, WeightPlan
-from isotrain.data.cache import TokenCache
+from isotrain.data.joined import joined
+from isotrain.data.tokens import Tokens
 from isotrain.events import Listener, Notice
 from isotrain.models.building import Loaded, enable_gradient_checkpointing
 from isotrain.models.loading_report import describe_loading
@@ -14,6 +15,7 @@ from isotrain.models.source import Source
 from isotrain.models.tokens import embedding_tables
 from isotrain.runs.record import RunRecord
 from isotrain.workloads.text.tasks.base import Task
+from isotrain.workloads.text.tokenized import Tokenized
 from isotrain.workloads.text.vocabulary import find_added_tokens, survey_tokens
 from isotrain.workloads.text.workload import adapt
 
@@ -57,16 +59,20 @@ class WeightPlanner:
             enable_gradient_checkpointing(model)
         return adapt(Loaded(model), options, self.plan)
 
-    def finish(self, caches: list[TokenCache], emit: Listener) -> WeightPlan:
-        """Return the plan. `caches` has the training tokens first."""
-        new = self._settle_vocabulary(caches)
+    def finish(self, data: Tokenized, emit: Listener) -> WeightPlan:
+        train = joined([*data.train.values()])
+        others = [
+            *data.held_out.values(),
+            *([] if data.calibration is None else [data.calibration]),
+        ]
+        new = self._settle_vocabulary([train, *others])
         if self._previous is not None:
             return self.plan
-        for notice in self._survey(new, caches[0]):
+        for notice in self._survey(new, train):
             emit(Notice(notice))
         return self.plan
 
-    def _settle_vocabulary(self, caches: list[TokenCache]) -> set[int]:
+    def _settle_vocabulary(self, caches: list[Tokens]) -> set[int]:
         """Keep the larger vocabulary only if the run needs it. Return the new tokens."""
         stored, new = self._stored_size, self._added.ids
         if not stored or self._config.vocab_size == stored:
@@ -80,7 +86,7 @@ class WeightPlanner:
             self._config.vocab_size = stored
         return new
 
-    def _survey(self, new: set[int], train: TokenCache) -> list[str]:
+    def _survey(self, new: set[int], train: Tokens) -> list[str]:
         options, name = self._options, self._model.name
         # Only a local folder is known to have no weights. Any other may not be fetched yet.
         if name == str(self._model.folder) and not self._model.weight_files():

@@ -1,7 +1,7 @@
 """A built-in task as a workload: a Hugging Face model, a token cache and the task's loss."""
 
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -10,20 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from isotrain.config.recipe import ModelChoice
 from isotrain.config.resolved import ResolvedRecipe, TextRecipe, WeightPlan
-from isotrain.data.cache import TokenCache
+from isotrain.data.joined import joined
+from isotrain.data.tokens import Tokens
 from isotrain.engine.evaluation import Evaluation
-from isotrain.engine.order import Draw, Indices
 from isotrain.engine.seeds import generators_restored
+from isotrain.engine.utilization import ModelFlops
 from isotrain.events import Listener, Notice
 from isotrain.models.building import Architecture, Loaded, enable_gradient_checkpointing, freeze
 from isotrain.models.dropout import RowMasks
 from isotrain.models.experts import asks_for_balance
 from isotrain.models.fast import packer_of, speed_up
+from isotrain.models.flops import count_flops
 from isotrain.models.heads import trained_in
 from isotrain.models.tokens import grow, start_rows
 from isotrain.runs.checkpoints import digest
@@ -39,10 +40,12 @@ from isotrain.workers.base import SharedFolder
 from isotrain.workloads.base import Metrics, ModelAndLoss, Split, Traits
 from isotrain.workloads.text import sizing
 from isotrain.workloads.text.examining import Examiner
-from isotrain.workloads.text.facts import describe_tokens, model_facts
+from isotrain.workloads.text.examples import TextExamples
+from isotrain.workloads.text.facts import model_facts
 from isotrain.workloads.text.footprint import Settings, count_weights
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.batches import Batch
+from isotrain.workloads.text.tokenized import SharedTokens, title_of
 
 _TITLES = {
     "train_data": "the training data",
@@ -52,39 +55,13 @@ _TITLES = {
 
 
 @dataclass(frozen=True)
-class TextExamples:
-    task: Task
-    cache: TokenCache
-    name: Split
-    seed: int = 0
-
-    def __len__(self) -> int:
-        return len(self.cache)
-
-    def lengths(self, rows: Indices) -> Indices:
-        return self.task.lengths(self.cache, rows)
-
-    def target_counts(self, rows: Indices) -> NDArray[np.float64] | None:
-        return None if self.task.loss_counts_targets else self.cache.target_counts(rows)
-
-    def read(self, draw: Draw) -> list[Any]:
-        examples, training = self.cache.read(draw.rows), self.name == "train_data"
-        for example, row, epoch in zip(examples, draw.rows, draw.epochs, strict=True):
-            seed = (self.seed, int(epoch), int(row)) if training else (int(row),)
-            example.update(seed=seed, training=training)
-        return examples
-
-    def collate(self, items: list[Any], draw: Draw) -> Batch:
-        return self.task.collate(items)
-
-
-@dataclass(frozen=True)
 class TextWorkload:
     task: Task
     recipe: TextRecipe
     plan: WeightPlan
     weights: SharedFolder | None
-    caches: Mapping[Split, SharedFolder]
+    data: Mapping[Split, Mapping[str, SharedTokens]]
+    """Each split's sources, by name."""
     gradient_checkpointing: bool
     loader_processes: int = 0
 
@@ -93,15 +70,25 @@ class TextWorkload:
         return self.task.needs_reference
 
     def examples(self, split: Split) -> TextExamples | None:
-        if split not in self.caches:
+        if not (sources := self.data.get(split)):
             return None
-        return TextExamples(self.task, self._cache(split), split, self.recipe.seed)
+        return TextExamples.of(self.task, [*sources.values()], split, self.recipe.seed)
 
-    def _cache(self, split: Split) -> TokenCache:
-        return TokenCache(self.caches[split].local_path())
+    def evaluation_examples(self) -> dict[str, TextExamples]:
+        return {
+            name: TextExamples.of(self.task, [tokens], f"eval_data{number or ''}")
+            for number, (name, tokens) in enumerate(self.data["eval_data"].items())
+        }
+
+    def _training_tokens(self) -> Tokens:
+        return joined([source.open() for source in self.data["train_data"].values()])
 
     def facts(self) -> Facts:
-        data = {_TITLES[split]: describe_tokens(c.local_path()) for split, c in self.caches.items()}
+        data = {
+            title_of(_TITLES[split], name): tokens.describe()
+            for split, sources in self.data.items()
+            for name, tokens in sources.items()
+        }
         model = model_facts(self.task, self.weights.local_path() if self.weights else None)
         plan = content(digest(self.plan.model_dump()))
         return data | model | recipe_facts(self.recipe) | {"the new and adapted weights": plan}
@@ -112,7 +99,7 @@ class TextWorkload:
         if self.gradient_checkpointing:
             enable_gradient_checkpointing(loaded.model)
         model = adapt(loaded, self.recipe, self.plan)
-        if (bias := self.task.initial_bias(self._cache("train_data"))) is not None:
+        if (bias := self.task.initial_bias(self._training_tokens())) is not None:
             self._start_new_head(model, loaded.new_weights, bias)
         if self.recipe.quantize:
             from isotrain.models.quantization import quantize_layers
@@ -150,7 +137,7 @@ class TextWorkload:
         sharers = hosts.count(hosts[group.rank()]) if device.type == "cpu" else 1
         reserved = sizing.reserved_bytes(count_weights(model), settings)
         free = free_memory(device) // sharers - reserved
-        cache = self._cache("train_data")
+        cache = self._training_tokens()
         sample = np.arange(0, len(cache), len(cache) // 10_000 + 1)
         longest = int(self.task.lengths(cache, sample).max())
         per_token = sizing.token_bytes(model, settings, longest)
@@ -165,6 +152,10 @@ class TextWorkload:
             if name.endswith(".bias"):
                 parameter.data = torch.tensor(bias, dtype=torch.float32)
 
+    def flops(self, model: nn.Module) -> ModelFlops | None:
+        # The work of attention within documents depends on where each block's documents end.
+        return None if self.recipe.document_attention else count_flops(model, self.task.name)
+
     def update_rule(self, recipe: ResolvedRecipe) -> UpdateRule:
         return UpdateRule(recipe)
 
@@ -178,7 +169,13 @@ class TextWorkload:
         return Metrics(scores(self.task, evaluation), Confusions(counts=counts) if counts else None)
 
     def higher_is_better(self, metric: str) -> bool:
-        return self.task.higher_is_better[metric]
+        return metrics_of(self.task, self.data["eval_data"])[metric]
+
+
+def metrics_of(task: Task, sources: Iterable[str]) -> dict[str, bool]:
+    """Like `Task.higher_is_better`, with the metrics of each named source of evaluation rows."""
+    overall = task.higher_is_better
+    return overall | {f"{s}_{name}": overall[name] for s in sources if s for name in overall}
 
 
 def load(architecture: Architecture, weights: Path | None, plan: WeightPlan, seed: int) -> Loaded:

@@ -8,7 +8,8 @@ from isotrain.config.commands import TrainOptions
 from isotrain.config.layout import Placement
 from isotrain.events import Notice
 from isotrain.workers.in_process import InProcessLauncher
-from isotrain.workloads.text.inputs import open_inputs, tokenize_all
+from isotrain.workloads.text.inputs import open_inputs
+from isotrain.workloads.text.tokenized import tokenize_all
 from tests.support.tiny import byte_tokenizer
 from tests.workloads.text.chat.templates import EVERYTHING
 
@@ -51,7 +52,8 @@ def prepare(byte_model):
         given = {"model": byte_model, "train_data": rows, "chat_template": template}
         options, events = TrainOptions(**given | changes), []
         inputs = open_inputs(options, events.append)
-        cache, _ = tokenize_all(inputs, InProcessLauncher(Placement()), options, events.append)
+        launcher = InProcessLauncher(Placement())
+        cache = tokenize_all(inputs, launcher, options, events.append).train[""]
         notices = [event.text for event in events if isinstance(event, Notice)]
         return Prepared(inputs.task, cache.read(np.arange(len(cache))), notices)
 

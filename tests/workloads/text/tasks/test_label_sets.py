@@ -36,7 +36,7 @@ def read(tiny):
         events = []
         options = TrainOptions(**{"model": tiny.model("bert"), "train_data": data} | options)
         inputs = open_inputs(options, events.append)
-        task, table = inputs.task, inputs.train_table
+        task, table = inputs.task, inputs.train[""]
         encoded = task.encoder(table, training=True, decimal=None)(next(table.batches(1000)))
         sets = [[task.describe_label(n) for n in e.get("label", ())] for e in encoded.examples]
         notices = [event.text for event in events if isinstance(event, Notice)]

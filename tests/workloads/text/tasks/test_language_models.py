@@ -12,7 +12,8 @@ from isotrain.config.layout import Placement
 from isotrain.data.sources import open_table
 from isotrain.data.views import Roles
 from isotrain.workers.in_process import InProcessLauncher
-from isotrain.workloads.text.inputs import open_inputs, tokenize_all
+from isotrain.workloads.text.inputs import open_inputs
+from isotrain.workloads.text.tokenized import tokenize_all
 from tests.support.runs import assert_same_run
 from tests.support.tiny import make_rows
 
@@ -30,7 +31,7 @@ def encode(model, rows, **options):
     """The task, and the examples that it makes of `rows`."""
     settings = TrainOptions(model=model, train_data=rows, **options)
     inputs = open_inputs(settings, print)
-    cache, _ = tokenize_all(inputs, InProcessLauncher(Placement()), settings, print)
+    cache = tokenize_all(inputs, InProcessLauncher(Placement()), settings, print).train[""]
     return inputs.task, cache.read(np.arange(len(cache)))
 
 
