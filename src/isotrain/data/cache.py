@@ -31,6 +31,7 @@ A column whose name starts with "_" has no effect on training, and is not part o
 _FORMAT = 2
 _SUMMARY = "summary.json"
 _INPUTS = "_inputs"
+_CHECKSUM = "checksum"
 
 
 @dataclass
@@ -140,9 +141,9 @@ class TokenCache:
     def verified(self) -> "TokenCache":
         """Raise ValueError if a byte has changed. A large file is hashed once, until it changes."""
         files = [self.folder / name for name in self.summary.file_bytes if not name.startswith("_")]
-        if hashlib.sha256(bytes.fromhex("".join(digests(files)))).hexdigest() != (
-            self.summary.content_hash
-        ):
+        found = hashlib.sha256(bytes.fromhex("".join(digests(files)))).hexdigest()
+        others = (self.folder / _CHECKSUM).read_text(encoding="ascii")
+        if found != self.summary.content_hash or others != _checksum(self.folder, self.summary):
             raise ValueError(f"{self.folder} is damaged")
         return self
 
@@ -269,5 +270,12 @@ def _write(folder: Path, dtypes: dict[str, str], batches: Iterable[Encoded], sou
         file_bytes={name: (folder / name).stat().st_size for name in names},
         source=source,
     )
+    (folder / _CHECKSUM).write_text(_checksum(folder, summary), encoding="ascii")
     # The summary is written last, so a cache that was left unfinished is rebuilt.
     (folder / _SUMMARY).write_text(json.dumps(asdict(summary)), encoding="utf-8")
+
+
+def _checksum(folder: Path, summary: Summary) -> str:
+    """A hash of all that the content hash leaves out."""
+    files = [folder / name for name in summary.file_bytes if name.startswith("_")]
+    return hashlib.sha256(json.dumps([asdict(summary), digests(files)]).encode()).hexdigest()

@@ -1,12 +1,14 @@
 """List a source's files in one place, and read each of them once in another."""
 
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from isotrain.config.reading import Reading
-from isotrain.credentials import remember
+from isotrain.credentials import public, remember
+from isotrain.data.locations import find_files
 from isotrain.data.readers.base import DataFile, FileTable
 from isotrain.data.readers.files import open_file
 from isotrain.data.readers.guesses import guess_tables, guess_texts, is_vague
@@ -15,7 +17,8 @@ from isotrain.data.readers.sniffing import Guess
 from isotrain.data.readers.splits import notes_on_list
 from isotrain.data.sources import are_images, choose_files, locations_of
 from isotrain.data.spool import MisjudgedError, Spool
-from isotrain.data.stamps import Stamp
+from isotrain.data.stamps import Stamp, stamp_if_there
+from isotrain.errors import InputError
 
 Result = TypeVar("Result")
 
@@ -107,3 +110,26 @@ def list_source(
     )
     heads.release()
     return Listing(name, [SourceFile(f, f.stamp, guesses.get(f.name)) for f in files], notes)
+
+
+def files_state(source: object, reading: Reading) -> str | None:
+    """A hash that changes when a file of `source` is written to, added or removed.
+
+    It covers the files that are skipped too, since the notes name them. Returns None if that can't
+    be told without reading, or if the source can't be listed, which opening it then reports.
+    """
+    digest = hashlib.sha256()
+    try:
+        if (locations := locations_of(source, reading)) is None:
+            return None
+        for location in locations:
+            found, kind = find_files(location)
+            digest.update(ascii([public(location), kind]).encode())
+            for path, file in found.items():
+                stamp = stamp_if_there(file.filesystem, file.path, file.listed)
+                if stamp is not None and stamp.version is None:
+                    return None
+                digest.update(ascii([path, public(file.path), stamp]).encode())
+    except InputError:
+        return None
+    return digest.hexdigest()

@@ -50,7 +50,7 @@ class Spool:
         """The files that cells name, by file system and path. A missing one has no stamp."""
         self._files: dict[tuple[Any, str], SpooledFile] = {}
         self._scratch: IO[bytes] | None = None
-        self._end = 0
+        self._end, self._attempts = 0, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spool, ()
@@ -67,6 +67,12 @@ class Spool:
             yield
         finally:
             self.keeping = before
+
+    def start_again(self) -> None:
+        """Forget the tables, which are about to be opened again. Heads get only a second chance."""
+        self._attempts += self.outdated
+        self.misjudged |= self._attempts > 1
+        self.unchecked, self.outdated, self.faulty = [], False, False
 
     def release(self) -> None:
         """Free the disk. A later pass fetches the blocks again, and notices if they differ."""
@@ -218,6 +224,14 @@ class _Reader(io.RawIOBase):
         super().close()
 
     def fetch(self, index: int) -> None:
+        try:
+            self._fetch(index)
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # Each object store's client has its own exception classes.
+            raise OSError(str(error) or type(error).__name__) from error
+
+    def _fetch(self, index: int) -> None:
         file = self._file
         if file.is_stream:
             if self._source is None or self._next > index:
@@ -245,9 +259,9 @@ class _Reader(io.RawIOBase):
         if self._file.is_stream:
             from aiohttp import ClientTimeout
 
-            # The default limit of five minutes is for the whole request.
+            # The default limit of five minutes is for the whole request. Any size saves a HEAD.
             limit = ClientTimeout(total=None, sock_connect=30, sock_read=300)
-            stream = filesystem.open(path, block_size=0, timeout=limit)
+            stream = filesystem.open(path, block_size=0, size=1, timeout=limit)
         elif filesystem.protocol == ("file", "local"):
             stream = Path(path).open("rb", buffering=0)  # noqa: SIM115
         else:

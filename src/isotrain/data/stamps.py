@@ -42,10 +42,12 @@ def stamp_of(filesystem: Any, path: str, listed: Mapping[str, Any] | None = None
     return Stamp(size, None)
 
 
-def stamp_if_there(filesystem: Any, path: str) -> Stamp | None:
+def stamp_if_there(
+    filesystem: Any, path: str, listed: Mapping[str, Any] | None = None
+) -> Stamp | None:
     """None for a missing file. One that can't be looked up has a stamp without a version."""
     try:
-        return stamp_of(filesystem, path)
+        return stamp_of(filesystem, path, listed)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception:  # Each object store's client has its own exception classes.

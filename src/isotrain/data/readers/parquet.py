@@ -21,6 +21,8 @@ _COLUMNS_AT_ONCE = 256
 class ParquetTable(StreamedTable):
     """The footer gives the columns, so all that is left for the end of a pass is the hash."""
 
+    has_head = False
+
     def __init__(self, file: DataFile, reading: Reading, expected: Sequence[str]) -> None:
         super().__init__(file, reading, expected)
         with self._open() as parquet:
@@ -29,7 +31,7 @@ class ParquetTable(StreamedTable):
         self.columns = self._arrow.names
         self.arrow_types = self._arrow.types
         self.notes += self._arrow.notes
-        self.begin(has_head=False)
+        self.begin()
 
     def batches(self, size: int) -> Iterator[Rows]:
         return self.batches_of(self.columns, size)

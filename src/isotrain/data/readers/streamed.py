@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 from isotrain.config.reading import Reading
 from isotrain.data import memory
@@ -37,6 +39,9 @@ class _Remembered(NamedTuple):
 
 class StreamedTable(FileTable):
     """If its file allows one pass, the columns and notes are those of its head until that ends."""
+
+    has_head = True
+    """False if the format declares its columns, so that no row can disprove them."""
 
     def __init__(self, file: DataFile, reading: Reading, expected: Sequence[str]) -> None:
         super().__init__(file, reading, expected)
@@ -69,7 +74,7 @@ class StreamedTable(FileTable):
         self._remember(None)
         return MisjudgedError(self.name)
 
-    def begin(self, *, has_head: bool = True) -> None:
+    def begin(self) -> None:
         """A subclass calls this once it can `read`."""
         if self._spool is not None and self.recall():
             return
@@ -78,7 +83,7 @@ class StreamedTable(FileTable):
             with closing(self.read(head)) as rows:
                 head.rows = sum(1 for _ in islice(rows, _HEAD_ROWS))
             self.adopt(head)
-            if not has_head or (head.rows == _HEAD_ROWS and self.columns):
+            if not self.has_head or (head.rows == _HEAD_ROWS and self.columns):
                 self._spool.unchecked.append(self)
                 return
         self.check()
@@ -144,3 +149,21 @@ class StreamedTable(FileTable):
             found = findings and [findings.rows, findings.keys]
             known = [self.file.stamp.version, self.content_hash if findings else "", found]
             memory.remember(self.key, json.dumps(known).encode())
+
+
+@contextmanager
+def sole_reader(spool: Spool) -> Iterator[None]:
+    """Wait for another process that is reading the unchecked files, and take what it found.
+
+    Under torchrun, each process of a host gets here at the same time.
+    """
+    with ExitStack() as held:
+        if spool.unchecked:
+            lock = memory.path_of([table.key for table in spool.unchecked]).with_suffix(".lock")
+            with suppress(OSError):  # Writing the tokens reports a cache folder that is unusable.
+                lock.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(lock))
+            with spool.last_pass():
+                for table in [*spool.unchecked]:
+                    table.recall()
+        yield
