@@ -34,7 +34,8 @@ def is_corpus(source: object) -> bool:
 
     It looks at the first bytes of a manifest or a .bin file, and opens nothing else.
     """
-    return any(_is_prepared(name) or _has_token_files(name) for name in _locations(source))
+    listed = ((name, _names_inside(name)) for name in _locations(source))
+    return any(_is_prepared(*each) or _has_token_files(*each) for each in listed)
 
 
 def open_corpus(
@@ -46,7 +47,7 @@ def open_corpus(
 ) -> Corpus:
     """Open a source for which `is_corpus` holds. `split_option` names `split` in messages."""
     names, purpose = _locations(source), Purpose(split_option=split_option)
-    if prepared := [*filter(_is_prepared, names)]:
+    if prepared := [name for name in names if _is_prepared(name, _names_inside(name))]:
         if len(names) > 1:
             raise InputError(
                 f"{prepared[0]} is a prepared corpus, which can't be one of a list. To train on "
@@ -99,11 +100,10 @@ def _names_inside(name: str) -> list[str]:
     return [each for each in inside if not is_hidden(each)]
 
 
-def _is_prepared(name: str) -> bool:
-    inside = set(_names_inside(name))
+def _is_prepared(name: str, inside: list[str]) -> bool:
     if MANIFEST not in inside:
         return UNFINISHED in inside
-    others = inside - {MANIFEST, UNFINISHED}
+    others = set(inside) - {MANIFEST, UNFINISHED}
     if others and all(map(_is_bin, others)):  # Even if the manifest is damaged.
         return True
     # Plain data may have a manifest.json too.
@@ -112,9 +112,9 @@ def _is_prepared(name: str) -> bool:
         return KIND.encode() in filesystem.cat_file(posixpath.join(path, MANIFEST), 0, 256)
 
 
-def _has_token_files(name: str) -> bool:
+def _has_token_files(name: str, inside: list[str]) -> bool:
     is_pattern = re.search(r"[*?[]", _path_of(name)) and not format_of(name)
-    in_folder = any(map(_is_bin, _names_inside(name)))
+    in_folder = any(map(_is_bin, inside))
     if not (_is_bin(name) or is_pattern or in_folder):
         return False
     try:

@@ -15,7 +15,7 @@ from isotrain.system.scratch import cache_root
 SIZE_VARIABLE = "ISOTRAIN_CORPUS_CACHE_GIB"
 _DEFAULT_GIB = 8
 _KEPT_SHARE = 0.9
-_TURN_SECONDS = 30
+_WAIT_SECONDS = 20
 
 
 def most_bytes() -> int:
@@ -52,7 +52,7 @@ class PageCache:
             with self._errors(), suppress(filelock.Timeout):
                 # Keys share locks, so that the lock files are bounded too.
                 lock = filelock.FileLock(self.folder / "locks" / key[:3])
-                stack.enter_context(lock.acquire(_TURN_SECONDS, poll_interval=0.01))
+                stack.enter_context(lock.acquire(_WAIT_SECONDS, poll_interval=0.01))
             progress.advance()
             yield
 
@@ -61,7 +61,8 @@ class PageCache:
             return
         count, staging = self.folder / "bytes", self.folder / "partial"
         lock = filelock.FileLock(self.folder / "lock")
-        with self._errors(), lock.acquire(poll_interval=0.005):
+        # If a frozen process holds the lock, the page is used without being kept.
+        with self._errors(), suppress(filelock.Timeout), lock.acquire(_WAIT_SECONDS, 0.005):
             self.path(key).parent.mkdir(exist_ok=True)
             # The count saves a listing for each page. It is raised first, so it is never too low.
             try:
