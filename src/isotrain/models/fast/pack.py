@@ -134,7 +134,8 @@ class DocumentPack(Pack):
         self._repeats_tokens = True
 
     def positions(self) -> Tensor:
-        return self._positions[None]
+        positions: Tensor = self._positions[None]
+        return positions
 
     def grouped(self, padded: Tensor) -> list[Tensor]:
         return self.split(self.packed(padded)[0])

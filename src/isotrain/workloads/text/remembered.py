@@ -30,7 +30,7 @@ from isotrain.workloads.text import corpora
 from isotrain.workloads.text.inputs import TrainingInputs, find_model
 from isotrain.workloads.text.rows import Spools, all_sources
 from isotrain.workloads.text.tasks.base import Task
-from isotrain.workloads.text.tasks.choosing import _tokenizer, add_tokens, task_class
+from isotrain.workloads.text.tasks.choosing import add_tokens, load_tokenizer_for, task_class
 from isotrain.workloads.text.tokenized import Tokenized, stored
 
 _LIBRARIES = (
@@ -179,7 +179,7 @@ def recall(
 def _restored(opening: Opening, options: TrainOptions, model: Source, vocabulary: Source) -> Task:
     """The tokenizer is loaded afresh: it is large, and it knows the folder that it came from."""
     kind = task_class(opening.task_name)
-    tokenizer = _tokenizer(kind, vocabulary, options)
+    tokenizer = load_tokenizer_for(kind, vocabulary, options)
     add_tokens(tokenizer, options.add_tokens or [])
 
     class Unpickler(pickle.Unpickler):

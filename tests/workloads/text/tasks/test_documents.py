@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers.processors import TemplateProcessing
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import isotrain
@@ -158,6 +159,16 @@ def test_a_token_that_both_opens_and_ends_documents_stays_with_its_own():
     assert starts([0, 5, 0, 0, 6], also_starts=False) == [0, 1, 3, 4]
 
 
+def test_a_tokenizer_that_opens_with_its_end_token_is_recognised():
+    model = build("opt", "CausalLM")
+    task = task_for(model)
+    task.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<end> $A", special_tokens=[("<end>", END)]
+    )
+    batch = task.collate([{"input_ids": np.array([END, 5, END, END, 6, 7, END])}])
+    assert batch["targets"].tolist() == [5, END, 6, 7, END]
+
+
 def test_a_packed_path_that_mixes_documents_is_turned_off(monkeypatch):
     model = sped_up(build("gpt2", "CausalLM"))
     monkeypatch.setattr(pack.DocumentPack, "positions", pack.Pack.positions)
@@ -192,8 +203,9 @@ def test_training_and_evaluation_follow_the_stock_loss_of_each_document(train, t
     assert isotrain.evaluate(run, data)["loss"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_replay_divides_by_the_targets_within_documents(train):
+def test_replay_divides_by_the_targets_within_documents(train, capsys):
     run = train("causal-lm", document_attention=True, max_steps=1)
+    assert "each document, which ends with '<end>' (id 0)" in capsys.readouterr().err
     replayed = isotrain.replay(run, step=1)
     assert replayed.matches
     assert sum(row.loss for row in replayed.rows) == pytest.approx(run.column("loss")[0])

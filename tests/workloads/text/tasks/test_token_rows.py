@@ -97,7 +97,7 @@ def test_under_sft_overlong_applies(tiny):
     assert encode(tiny.model("llama"), rows, overlong="drop", **options)[1] == rows[:1]
     with pytest.raises(InputError, match="row 2: the row has 6 tokens"):
         encode(tiny.model("llama"), rows, overlong="error", **options)
-    assert "so its prompts are learnt too" in encode(tiny.model("llama"), [GOOD], **options)[2]
+    assert "prompts are learnt too" in encode(tiny.model("llama"), [GOOD], **options)[2]
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,9 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Tally, TokenCache
+from isotrain.data.cache import Encoded, Tally
 from isotrain.data.table import Rows, Table
+from isotrain.data.tokens import Tokens
 from isotrain.engine.evaluation import Evaluation
 from isotrain.engine.order import Indices
 from isotrain.engine.seeds import scrambled
@@ -165,7 +166,7 @@ class Task(ABC):
         """Run encoding steps that need the batches in order, such as joining text into blocks."""
         return batches
 
-    def lengths(self, cache: TokenCache, rows: Indices) -> Indices:
+    def lengths(self, cache: Tokens, rows: Indices) -> Indices:
         """Each row's cost in a forward pass, in tokens."""
         return cache.lengths(rows)
 
@@ -239,7 +240,7 @@ class Task(ABC):
         self.tokenizer.save_pretrained(folder)
         (folder / SETTINGS_FILE).write_text(self.settings.model_dump_json(indent=2) + "\n", "utf-8")
 
-    def initial_bias(self, examples: TokenCache) -> list[float] | None:
+    def initial_bias(self, examples: Tokens) -> list[float] | None:
         """The bias that a new head starts with, or None to leave it as it is."""
         return None
 

@@ -68,6 +68,13 @@ class CausalLanguageModel(GenerativeTask):
     def by_document(self) -> bool:
         return bool(self.settings.details.get("document_attention"))
 
+    def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
+        notices = super().scan_data(table, recipe)
+        if self.by_document:  # Tokens from elsewhere may end their documents with another.
+            end = f"{self.tokenizer.eos_token!r} (id {self.tokenizer.eos_token_id})"
+            notices.append(f"Attention stays inside each document, which ends with {end}.")
+        return notices
+
     @property
     def dtypes(self) -> dict[str, str]:
         return {"input_ids": "<i4"}
@@ -90,12 +97,12 @@ class CausalLanguageModel(GenerativeTask):
         return encoded
 
     def _encode_documents(self, rows: Rows) -> Encoded:
-        encoded = Encoded()
+        encoded, end = Encoded(), self.tokenizer.eos_token_id
         for ids, place in zip(self.prompts(rows), rows.places, strict=True):
             if len(ids) == len(self.enclosing_tokens[0]):
                 encoded.tally.add("skipped for having no text", place)
             else:
-                ids.append(self.tokenizer.eos_token_id)
+                ids.append(end)
                 encoded.add({"input_ids": ids}, 0)
                 encoded.rows_used += 1
         return encoded

@@ -42,7 +42,7 @@ def task_for_training(
         if getattr(recipe, name):
             raise InputError(f"{flag(name)} is for text, and the task is {kind.name}. Drop it.")
 
-    tokenizer = _tokenizer(kind, tokenizer_source, recipe)
+    tokenizer = load_tokenizer_for(kind, tokenizer_source, recipe)
     add_tokens(tokenizer, recipe.add_tokens or [])
     settings = TaskSettings(
         task=kind.name,
@@ -76,7 +76,7 @@ def task_of_model(model: Source, options: Encoding, guesser: ColumnGuesser | Non
             "overlong": options.overlong or "truncate",
         }
     )
-    task = _checked(kind(settings, config, _tokenizer(kind, model, options)))
+    task = _checked(kind(settings, config, load_tokenizer_for(kind, model, options)))
     task.trained_elsewhere = elsewhere
     task.configure(model, None)
     return task
@@ -184,7 +184,7 @@ def _checked(task: Task) -> Task:
     return task
 
 
-def _tokenizer(kind: type[Task], source: Source, options: Encoding) -> Any:
+def load_tokenizer_for(kind: type[Task], source: Source, options: Encoding) -> Any:
     tokenizer = kind.load_processor(source)
     if (template := options.chat_template) is None:
         return tokenizer

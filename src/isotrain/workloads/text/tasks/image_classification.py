@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Example, Tally, TokenCache
+from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.pictures import Picture, looks_like_image
 from isotrain.data.pixels import UnusableImageError
 from isotrain.data.readers.image_files import ImageFiles
 from isotrain.data.table import Rows, Table
+from isotrain.data.tokens import Tokens
 from isotrain.data.values import is_blank
 from isotrain.engine.feed import to_device
 from isotrain.engine.order import Indices
@@ -146,7 +147,7 @@ class ImageClassification(SingleLabelTask):
         pixels = np.asarray(image)
         return {"pixels": pixels.ravel(), "shape": pixels.shape}
 
-    def lengths(self, cache: TokenCache, rows: Indices) -> Indices:
+    def lengths(self, cache: Tokens, rows: Indices) -> Indices:
         return np.full(len(rows), self.length_of({}))
 
     def length_of(self, example: Example) -> int:

@@ -15,8 +15,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Example, Tally, TokenCache
+from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, Table
+from isotrain.data.tokens import Tokens
 from isotrain.data.values import looks_like_number
 from isotrain.data.views import BATCH_ROWS
 from isotrain.engine.evaluation import Evaluation
@@ -173,7 +174,7 @@ class MultiLabel(LabelledTask, SequenceTask):
         parsed = Rows(rows.columns | {"label": _read(sets, rows)}, rows.places)
         return self.encode_labelled(parsed, read_label)
 
-    def initial_bias(self, examples: TokenCache) -> list[float]:
+    def initial_bias(self, examples: Tokens) -> list[float]:
         """Each label's log-odds. From 0, the first steps would only learn that labels are rare."""
         counts = [self._counts[name] for _, name in sorted(self.config.id2label.items())]
         rows = self._labelled_rows

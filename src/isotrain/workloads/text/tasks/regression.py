@@ -11,8 +11,9 @@ import torch
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Example, Tally, TokenCache
+from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, Table
+from isotrain.data.tokens import Tokens
 from isotrain.data.values import NumberReader, is_blank, looks_like_number
 from isotrain.data.views import BATCH_ROWS
 from isotrain.engine.evaluation import Evaluation
@@ -91,7 +92,7 @@ class Regression(SequenceTask):
 
         return self.encode_labelled(rows, read_label)
 
-    def initial_bias(self, examples: TokenCache) -> list[float]:
+    def initial_bias(self, examples: Tokens) -> list[float]:
         rows = np.linspace(0, len(examples) - 1, min(len(examples), _ROWS_FOR_MEAN)).round()
         sample = examples.read(rows.astype(np.int64))
         return [statistics.fmean(float(example["label"][0]) for example in sample)]

@@ -60,10 +60,8 @@ class SupervisedFineTuning(GenerativeTask):
 
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
         notices = super().scan_data(table, recipe)
-        if IDS in table.columns and "labels" not in table.columns:
-            notices.append(f"{table.name} has no labels, so its prompts are learnt too.")
         if not self._had_template:
-            use = "is used in prediction" if IDS in table.columns else "is used"
+            use = "is used" if "prompt" in table.columns else "is used in prediction"
             notices.append(
                 f'The model has no chat template, so a plain "User:" and "Assistant:" one {use}.'
             )
@@ -120,6 +118,8 @@ class SupervisedFineTuning(GenerativeTask):
             elif len(row[IDS]) <= limit or self.keep_long_row(len(row[IDS]), place, encoded.tally):
                 encoded.add(as_example(kept), count_targets(kept))
                 encoded.rows_used += 1
+                if "labels" not in row:
+                    encoded.tally.add("without labels, so that prompts are learnt too", place)
         return encoded
 
     def _add_chat(self, chat: Chat, encoded: Encoded) -> None:
