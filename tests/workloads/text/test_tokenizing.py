@@ -118,3 +118,27 @@ def test_a_text_that_cannot_be_cut_is_whole_up_to_a_limit(monkeypatch):
     monkeypatch.setattr(tokenizing, "MAX_UNCUT_CHARACTERS", 30_000)
     with pytest.raises(InputError, match=r"line 7: .* limit of 30,000 characters"):
         next(tokenizing.token_ids(tokenizer, [text], ["line 7"]))
+
+
+@pytest.mark.parametrize("split_special_tokens", [False, True])
+def test_settings_that_an_earlier_call_left_do_not_change_the_tokens(split_special_tokens):
+    backend = Tokenizer.from_str(tokenizer_of("bytes").backend_tokenizer.to_str())
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<unk>", split_special_tokens=split_special_tokens
+    )
+    texts = ["the cat</s> sat on the cat", "on"]
+    expected = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    other = {"max_length": 5, "split_special_tokens": not split_special_tokens}
+    tokenizer(texts, padding=True, truncation=True, **other)
+    assert [ids.tolist() for ids in tokenizing.token_ids(tokenizer, texts, texts)] == expected
+
+
+def test_a_tokenizer_with_its_own_way_to_encode_is_not_bypassed():
+    class Shouting(transformers.PreTrainedTokenizerFast):
+        def _encode_plus(self, text, **options):
+            return super()._encode_plus([each.upper() for each in text], **options)
+
+    plain = tokenizer_of("bytes")
+    tokenizer = Shouting(tokenizer_object=plain.backend_tokenizer)
+    found = next(tokenizing.token_ids(tokenizer, ["the cat"], [""])).tolist()
+    assert found == plain("THE CAT", add_special_tokens=False)["input_ids"]

@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from isotrain.corpus.manifest import Shard
+from isotrain.credentials import redact
 from isotrain.data.cache import Tally
 from isotrain.errors import RunError
 from isotrain.events import Activity, Listener, Notice
@@ -36,7 +37,7 @@ class Ledger:
         self._title, self._emit = title, emit
         self._receipts: dict[str, Receipt] = {}
         self._outlines: dict[int, list[str]] = {}
-        self._said, self._notes_left = set(said), _MOST_NOTES
+        self._said, self._notes_left = set(map(redact, said)), _MOST_NOTES
         self._tokens = self._documents = 0
 
     def receive(self, report: Receipt | Outline) -> None:

@@ -1,9 +1,13 @@
 """Open the source on the driver: list its files for the workers, or else open it as a table."""
 
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+
+from fsspec.utils import glob_translate
 
 from isotrain.commands.prepare.reader import FileReader, files_key
 from isotrain.config.commands import TrainOptions
@@ -132,12 +136,14 @@ def _refuse_misplaced(source: object, output: Folder) -> None:
         raise InputError(
             "--train-data holds token files already. Give it to `isotrain train` as it is."
         )
-    if isinstance(source, str | os.PathLike) and (name := os.fspath(source)):
-        root = name.partition("**")[0] or "."
-        if ("://" in root) == (output.local_path is None) and output.url.startswith(
-            f"{root.rstrip('/') if '://' in root else Folder.at(root).url}/"
-        ):
+    if not isinstance(source, str | os.PathLike) or not (name := os.fspath(source)):
+        return
+    place = name.rstrip("/") if "://" in name else Folder.at(name).url
+    shard = f"{output.url}/0.bin"
+    # The source is a folder above the output, or a pattern that its shards would match.
+    with suppress(ValueError):  # The reader reports a pattern that is not valid.
+        if shard.startswith(f"{place}/") or re.match(glob_translate(place), shard):
             raise InputError(
-                f"--output {output} is inside --train-data, so its files would be taken for data. "
-                "Name a folder elsewhere."
+                f"--output {output} is inside --train-data, so its files would be taken for "
+                "data. Name a folder elsewhere."
             )

@@ -18,6 +18,7 @@ from isotrain.commands.prepare.pieces import Cutter, Lane, Piece
 from isotrain.commands.prepare.reader import FileReader, files_key
 from isotrain.commands.prepare.receipts import Outline, Receipt
 from isotrain.corpus.manifest import PAGE_TOKENS, Shard
+from isotrain.credentials import redact
 from isotrain.data.cache import Tally
 from isotrain.data.table import Rows
 from isotrain.errors import InputError
@@ -86,6 +87,7 @@ class Job:
         for file in lane.files:
             cutter = self.reader.read(file, partial(cut, cutter), notes) or cutter
         take(cutter.close())
+        notes = [*map(redact, notes)]  # They are stored, and may name a URL.
         outline = Outline(group=lane.group, receipts=cutter.receipts, notes=notes)
         if name := self._outline_name(lane):
             self._store(name, outline)
