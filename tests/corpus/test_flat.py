@@ -47,7 +47,7 @@ def with_header(magic, version, ids):
 def test_nanogpts_folder_has_two_splits(opened, tmp_path):
     folder = written(tmp_path / "data" / "train.bin").parent
     written(folder / "val.bin", IDS[:200] + 1)
-    for name in ("input.txt", "prepare.py", "readme.md", "meta.pkl"):
+    for name in ("prepare.py", "readme.md", "meta.pkl"):
         (folder / name).write_text("Not to be read.")
     assert is_corpus(folder)
     assert read_all(opened(folder).blocks(10)) == IDS.tolist()
@@ -55,13 +55,15 @@ def test_nanogpts_folder_has_two_splits(opened, tmp_path):
         assert read_all(opened(folder, split).blocks(10)) == (IDS[:200] + 1).tolist()
     assert len(opened(folder, "all").blocks(10)) == 120
     notes = " ".join(opened(folder).notes)
-    assert "skipped 4 files" in notes
+    assert "skipped 3 files" in notes
     assert "read the train split ('train.bin'), and not 'val.bin'" in notes
     assert "1,000 token ids of 16 bits, the highest of which is 89" in notes
     with pytest.raises(InputError, match="no split 'test'"):
         opened(folder, "test")
     with pytest.raises(InputError, match="has no splits"):
         opened(folder / "train.bin", "validation")
+    (folder / "input.txt").write_text("A released run of this folder trained on its text.")
+    assert not is_corpus(folder)
 
 
 def test_files_are_joined_in_natural_order_or_as_listed(opened, tmp_path):

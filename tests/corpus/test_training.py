@@ -1,5 +1,6 @@
 """Whole runs on corpora, against the same text as raw files and against each other."""
 
+import copy
 import json
 
 import numpy as np
@@ -97,3 +98,11 @@ def test_nodes_of_a_ray_cluster_read_the_corpus_themselves(cluster, train, large
     run = train("causal-lm", address=cluster.address, workers=2, **options)
     assert [(use["launcher"], use["workers"]) for use in run.record["layouts"]] == [("ray", 2)]
     assert_same_run(run, train("causal-lm", **options))
+
+
+def test_documents_that_end_with_another_token_cant_be_kept_apart(train, tokenizer, tmp_path):
+    other = copy.deepcopy(tokenizer)
+    other.eos_token = other.convert_ids_to_tokens(7)
+    corpus = write_corpus(tmp_path / "corpus", random_ids(100), other)
+    with pytest.raises(InputError, match="end with another token"):
+        train("causal-lm", train_data=corpus, document_attention=True)

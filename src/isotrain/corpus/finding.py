@@ -23,7 +23,7 @@ from isotrain.events import Listener
 
 # What nanoGPT and others leave beside token files. With any other file, the folder is plain data.
 _COMPANION = re.compile(
-    r".*\.(py|sh|pkl|idx|log|ya?ml)|(readme|licen[sc]e)(\.\w+)?|input\.txt|merges\.txt"
+    r".*\.(py|sh|pkl|idx|log|ya?ml)|(readme|licen[sc]e)(\.\w+)?|merges\.txt"
     r"|(meta|metadata|config|vocab|added_tokens|special_tokens_map)\.json|tokenizer.*",
     re.IGNORECASE,
 )

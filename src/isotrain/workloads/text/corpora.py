@@ -50,6 +50,14 @@ def open_blocks(
         {name: opened_for(task, source, split, flag, emit) for name, source in sources.items()}
         for sources, split, flag in splits
     ]
+    for corpus in [*opened[0].values(), *opened[1].values()] if options.document_attention else ():
+        stored = corpus.manifest.vocabulary
+        if stored and stored.end_token != task.tokenizer.eos_token_id:
+            raise InputError(
+                f"--document-attention finds documents by {task.tokenizer.eos_token!r}, and those "
+                f"of {corpus.name} end with another token. Give the --tokenizer that it was "
+                "prepared with."
+            )
     sizes = sorted({size for each in opened[0].values() if (size := each.manifest.block_size)})
     if sizes and options.max_length is None:
         if len(sizes) > 1:
