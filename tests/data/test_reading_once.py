@@ -6,15 +6,25 @@ import json
 import os
 import random
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import isotrain
+from isotrain.config.commands import TrainOptions
+from isotrain.config.layout import Placement
 from isotrain.data.readers import streamed
 from isotrain.data.spool import Spool
 from isotrain.errors import InputError
+from isotrain.models.source import fetch
+from isotrain.workers.in_process import InProcessLauncher
+from isotrain.workloads.text.data_reader import DataReader
 from isotrain.workloads.text.tasks.causal_lm import CausalLanguageModel
 from tests.support import counting, photographs
 from tests.support.runs import rewind
@@ -174,6 +184,19 @@ def test_a_late_row_that_disproves_the_head_gives_the_result_of_a_full_check(
     assert describe(path, **options) == expected
 
 
+@pytest.mark.full
+def test_on_ray_a_late_byte_that_is_not_utf8_starts_the_pass_again(
+    cluster, train, data, monkeypatch
+):
+    with write_rows(path := data / "a.jsonl", large_rows()).open("ab") as file:
+        file.write(b'{"text": "w1 caf\xe9 cr\xe8me", "id": "1"}')
+    options = {"train_data": path, "max_steps": 2}
+    run = train("causal-lm", address=cluster.address, workers=1, **options)
+    monkeypatch.setenv("ISOTRAIN_CACHE", str(data.parent / "other-cache"))
+    expected = train("causal-lm", encoding="cp1252", **options)
+    assert run.record["fingerprints"] == expected.record["fingerprints"]
+
+
 @pytest.mark.slow
 def test_a_column_that_a_second_file_gains_late_is_not_cached_as_blank(
     describe, checked_first, data
@@ -207,6 +230,7 @@ def test_a_moved_corpus_is_hashed_and_not_tokenised_and_an_edited_one_is(describ
     assert (counting.read_bytes, sum(tokenised)) == ({"b.jsonl": size}, 2200)
 
 
+@pytest.mark.slow
 def test_a_resume_opens_no_file_and_notices_any_change(train, data):
     rows = make_rows("classification", 37)
     for name in ("train-1.jsonl", "train-2.jsonl", "test.jsonl"):
@@ -238,6 +262,97 @@ def test_a_resume_opens_no_file_and_notices_any_change(train, data):
         change()
         with pytest.raises(InputError, match=r"train.data|training data"):
             resume()
+
+
+def rows_for(task):
+    if task == "multi-label":
+        rows = make_rows("classification", 90)
+        return [
+            {"text": r["text"], "labels": [r["label"], "any"][: 1 + n % 2]}
+            for n, r in enumerate(rows)
+        ]
+    if task == "dpo":
+        rows = make_rows("sft", 37)
+        return [
+            {"prompt": r["prompt"], "chosen": r["completion"], "rejected": "w9 w9 w9"} for r in rows
+        ]
+    return make_rows(task, 37)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("task", "like", "changes"),
+    [
+        ("regression", None, {}),
+        ("token-classification", None, {}),
+        ("causal-lm", None, {"from_scratch": True}),
+        ("sft", None, {"add_tokens": ["<new>"], "lora_rank": 2}),
+        ("seq2seq", None, {}),
+        ("masked-lm", None, {}),
+        ("embedding", None, {}),
+        ("multi-label", "classification", {"threshold_fraction": 0.2}),
+        ("dpo", "sft", {}),
+    ],
+)
+def test_a_remembered_task_trains_and_exports_the_same_bytes(train, data, task, like, changes):
+    path, exports = write_rows(data / "a.jsonl", rows_for(task)), []
+    options = {"task": task, "train_data": path, "eval_fraction": 0.2, "max_steps": 2}
+    for _ in range(2):
+        counting.watch(data)
+        run = train(like or task, **options, **changes)
+        files = (file for file in run.model.rglob("*") if file.is_file())
+        exports.append({file.relative_to(run.model): file.read_bytes() for file in files})
+    assert not counting.opens
+    assert exports[0] == exports[1]
+
+
+@pytest.mark.parametrize("evaluation", ["eval_data", "eval_fraction"])
+def test_rows_are_remembered_beside_a_corpus(describe, checked_first, data, tmp_path, evaluation):
+    path = write_rows(data / "a.jsonl", make_rows("causal-lm", 90))
+    (np.arange(3000, dtype="<u2") % 50).tofile(tokens := tmp_path / "tokens.bin")
+    options = {"mix": {str(path): 1, str(tokens): 2}, "max_length": 8}
+    options[evaluation] = {"eval_data": tokens, "eval_fraction": 0.2}[evaluation]
+    first = describe(None, **options)
+    assert describe(None, **options) == first
+    assert not counting.opens
+    (np.arange(4000, dtype="<u2") % 50).tofile(tokens)
+    assert first != describe(None, **options) == checked_first(None, **options)
+
+
+def test_two_readers_of_one_corpus_tokenise_it_once(tiny, data, tokenised):
+    path = write_rows(data / "a.jsonl", large_rows()[:1100])
+    options = TrainOptions(model=tiny.model("gpt2"), train_data=path)
+    readers = [DataReader(options, print, fetch, recalls=True) for _ in range(2)]
+    assert all(reader.open().train for reader in readers)
+    with ThreadPoolExecutor(2) as pool:
+        one, other = pool.map(lambda r: r.tokenize(InProcessLauncher(Placement())), readers)
+    assert one.train[""].summary == other.train[""].summary
+    assert sum(tokenised) == 1100
+
+
+def test_an_etag_is_trusted_and_the_credential_is_not_stored(describe, data):
+    requests, tag = [], ['"1"']
+
+    class Handler(SimpleHTTPRequestHandler):
+        def end_headers(self):
+            self.send_header("ETag", tag[0])
+            super().end_headers()
+
+        def log_message(self, *_):
+            requests.append(self.command)
+
+    write_rows(data / "a.jsonl", [*make_rows("classification", 37), {"text": "w1"}])
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=data)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.jsonl?token="
+        try:
+            for secret, tag[0], fetches in (("a", '"1"', 1), ("b", '"1"', 1), ("b", '"2"', 2)):
+                assert "token=***" in describe(f"{url}very-secret-{secret}", "bert")
+                assert requests.count("GET") == fetches
+        finally:
+            server.shutdown()
+    stored = [path for path in (data.parent / "cache").rglob("*") if path.is_file()]
+    assert not [path for path in stored if b"very-secret" in path.read_bytes()]
 
 
 def test_what_decides_the_outcome_is_part_of_the_key(describe, checked_first, tiny, data, tmp_path):

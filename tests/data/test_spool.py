@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isotrain.config.reading import Reading
-from isotrain.data import spool, stamps
+from isotrain.data import fetching, spool, stamps
 from isotrain.data.listing import files_state, list_source
 from isotrain.data.locations import find_files
 from isotrain.data.readers.purpose import Purpose
@@ -40,7 +40,7 @@ def test_any_reads_give_the_bytes_and_the_same_hash(tmp_path_factory, size, read
         os.utime(path)
     content = path.read_bytes()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spool, "BLOCK", 8)
+        patch.setattr(fetching, "BLOCK", 8)
         patch.setattr(stamps, "_FINE_TICK", 0)
         expected = spooled(path, spool.Spool()).digest()
         counting.watch(path.parent)

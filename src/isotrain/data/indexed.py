@@ -19,6 +19,7 @@ from isotrain.data.readers.purpose import Purpose
 from isotrain.data.readers.split_names import splits_in
 from isotrain.data.readers.splits import HELD_OUT
 from isotrain.data.sources import is_a, open_table
+from isotrain.data.spool import Spool
 from isotrain.data.table import Table, by_row
 from isotrain.errors import InputError
 from isotrain.system.files import writing
@@ -83,7 +84,7 @@ def write_rows(
 def _open_for_code(source: Any, name: str, say: Callable[[str], None] | None) -> Table:
     """Open data for a user's own code. A `name` such as "eval_data" selects a held-out split."""
     split = HELD_OUT if set(splits_in(name)) - {"train"} else None
-    table = open_table(source, split=split, purpose=Purpose(has_options=False))
+    table = open_table(source, split=split, purpose=Purpose(has_options=False, spool=Spool()))
     if say:
         for note in table.notes:
             # The options that a note advises, after a semicolon, are those of the built-in tasks.

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from isotrain.config.reading import Reading
+from isotrain.data.fetching import SpooledFile
 from isotrain.data.readers.compression import decompressed
-from isotrain.data.spool import Spool, SpooledFile
+from isotrain.data.spool import Spool
 from isotrain.data.stamps import Stamp, stamp_of
 from isotrain.data.table import Table
 from isotrain.errors import InputError

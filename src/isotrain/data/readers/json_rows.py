@@ -37,7 +37,7 @@ class JsonLinesTable(StreamedTable):
         if findings is None:
             yield from self._rows(check=False)
             return
-        count, row = 0, {}
+        count, row = 0, dict[str, Any]()
         for line, row in self._rows(check=True):
             count += 1
             findings.keys.update(iter(row))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from isotrain.config.reading import Reading
+from isotrain.credentials import public
 from isotrain.data import memory
 from isotrain.data.readers.base import DataFile, FileTable
 from isotrain.data.spool import MisjudgedError, Spool
@@ -112,7 +113,7 @@ class StreamedTable(FileTable):
         """Take an earlier pass's findings. A file that may be a copy is hashed to make sure."""
         if not (known := self._remembered()) or known.findings is None:
             return False
-        if known.version is None or known.version != self.file.stamp.version:
+        if known.version is None or known.version != self._version():
             if self.content_hash != known.digest:
                 return False
             self._remember(known.findings)
@@ -137,6 +138,14 @@ class StreamedTable(FileTable):
                 spool.misjudged = True
                 raise MisjudgedError(self.name)
 
+    def _version(self) -> str | None:
+        """Two files may have the same ETag, so a version counts only at its own path."""
+        version = self.file.stamp.version
+        return (
+            version
+            and hashlib.sha256(ascii([public(self.file.path), version]).encode()).hexdigest()
+        )
+
     def _remembered(self) -> _Remembered | None:
         stored = self._spool and self._spool.remembers and memory.recall(self.key)
         if not stored:
@@ -147,7 +156,7 @@ class StreamedTable(FileTable):
     def _remember(self, findings: Findings | None) -> None:
         if self._spool is not None and self._spool.remembers:
             found = findings and [findings.rows, findings.keys]
-            known = [self.file.stamp.version, self.content_hash if findings else "", found]
+            known = [self._version(), self.content_hash if findings else "", found]
             memory.remember(self.key, json.dumps(known).encode())
 
 

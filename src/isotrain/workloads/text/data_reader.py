@@ -92,7 +92,8 @@ class DataReader:
     def _attempt(self) -> TrainingInputs:
         for spool in self._spools.values():
             spool.start_again()
-        self._notices, waiting = ([], []), []
+        self._notices = [], []
+        waiting: list[str] = []
 
         def emit(event: Event) -> None:
             if isinstance(event, Notice):

@@ -70,6 +70,8 @@ def tokenize_all(
         for name, rows in inputs.train.items():
             if isinstance(rows, Blocks) or "text" in rows.columns:
                 train[name] = FullBlocks(train[name], task.settings.max_length)
+    if backend := getattr(task.tokenizer, "backend_tokenizer", None):
+        backend.no_truncation()  # Or only a run that did tokenise would export the last call's.
     return Tokenized(train, held_out, calibration)
 
 
