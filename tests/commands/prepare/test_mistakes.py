@@ -6,6 +6,7 @@ from click.testing import CliRunner
 import isotrain
 from isotrain import InputError
 from isotrain.cli.main import program
+from isotrain.config.preparing import load_prepare_options
 from tests.commands.prepare.cases import manifest, reference, stream, texts, write
 
 _WIDE = {"input_ids": [7], "id": "x" * 10_000}
@@ -24,6 +25,7 @@ def test_a_training_runs_config_is_taken_as_it_is(tiny, tmp_path, monkeypatch):
         f"model: {model}\ntrain-data: {list(map(str, paths))}\nmax_length: 12\nworkers: 2:8\n"
         "output_dir: run\nlearning_rate: 1e-3\neval_fraction: 0.1\ndevice: cuda\n"
     )
+    assert load_prepare_options("run.yaml", {"output": "out"}).workers is None  # All cores.
     result = cli("run.yaml", "--output", "my corpus", "--workers", 1)
     expected = reference(model, rows)
     assert result.stdout == (

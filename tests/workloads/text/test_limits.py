@@ -47,13 +47,19 @@ def peak_memory():
 @pytest.fixture
 def given_to_tokenizer(monkeypatch):
     """The characters of each call, which is what a tokenizer's own memory follows."""
-    sizes, real = [], transformers.PreTrainedTokenizerBase.__call__
+    sizes = []
 
-    def call(tokenizer, *texts, **options):
-        sizes.append(len(json.dumps(texts)))
-        return real(tokenizer, *texts, **options)
+    def watch(owner, name):
+        real = getattr(owner, name)
 
-    monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "__call__", call)
+        def call(tokenizer, *texts, **options):
+            sizes.append(len(json.dumps(texts)))
+            return real(tokenizer, *texts, **options)
+
+        monkeypatch.setattr(owner, name, call)
+
+    watch(transformers.PreTrainedTokenizerBase, "__call__")
+    watch(tokenizing, "_only_ids")  # It goes straight to the backend.
     return sizes
 
 

@@ -9,7 +9,6 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeAlias
 
 from isotrain.errors import InputError
@@ -126,7 +125,6 @@ def _only_ids(tokenizer: Any, texts: list[str]) -> Iterable[list[int]]:
     return (each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False))
 
 
-@cache
 def _is_plain(kind: type) -> bool:
     """Whether a tokenizer hands texts to its backend as they are. Code Llama's doesn't."""
     from transformers import PreTrainedTokenizerFast
