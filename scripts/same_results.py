@@ -68,7 +68,8 @@ def describe_run(run: Path) -> dict[str, Any]:
     kept = ("recipe", "fingerprint", "fingerprints", "total_steps", "exported_step")
     return {name: record[name] for name in kept} | {
         "defaulted": sorted(record["defaulted"]),
-        "log": [line | {"seconds": None} for line in lines],
+        # Older commits don't log tokens_seen, which follows from the steps' tokens.
+        "log": [line | {"seconds": None, "tokens_seen": None} for line in lines],
         "files": {
             str(file.relative_to(run)): hashlib.sha256(file.read_bytes()).hexdigest()
             for file in files
