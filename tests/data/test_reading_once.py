@@ -375,6 +375,23 @@ def test_what_decides_the_outcome_is_part_of_the_key(describe, checked_first, ti
     assert "'new'" in describe(path, **options, seed=5)
 
 
+def test_a_copy_of_a_file_is_recorded_under_its_own_name(train, data):
+    for name in ("first", "second"):
+        path = write_rows(data / f"{name}.jsonl", make_rows("causal-lm", 9))
+        run = train("causal-lm", train_data=path, max_steps=1)
+        assert [source["name"] for source in run.record["sources"]] == [name]
+
+
+def test_a_tokenizer_that_now_splits_special_tokens_gives_new_tokens(
+    describe, checked_first, tiny, data, tmp_path
+):
+    path = write_rows(data / "a.jsonl", [{"text": "w1 <end> w2"}] * 20)
+    model = shutil.copytree(tiny.model("llama"), tmp_path / "llama")
+    first, config = describe(path, model=model), model / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"split_special_tokens": True}))
+    assert first != describe(path, model=model) == checked_first(path, model=model)
+
+
 @pytest.mark.parametrize("damaged", ["readings/*", "tokens/*/input_ids.values", "tokens/*/*.json"])
 def test_a_damaged_cache_is_not_used(describe, data, damaged):
     first = describe(path := write_rows(data / "a.jsonl", make_rows("causal-lm", 37)))

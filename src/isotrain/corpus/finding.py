@@ -9,7 +9,7 @@ from isotrain.corpus.base import Corpus
 from isotrain.corpus.flat import HEAD_BYTES, open_flat, other_content
 from isotrain.corpus.manifest import MANIFEST, UNFINISHED
 from isotrain.corpus.page_cache import size_advice
-from isotrain.corpus.prepared import KIND, open_prepared
+from isotrain.corpus.prepared import KIND, open_prepared, unfinished
 from isotrain.credentials import public
 from isotrain.data.locations import find_files, resolve, storage_errors
 from isotrain.data.readers.base import DataFile
@@ -153,6 +153,7 @@ def _files_of_split(
     if kind == "file":
         refuse_split(split, name, purpose)
         return [*found.values()]
+    _refuse_unfinished([found[path] for path in paths])
     chosen, picked, remarks = files_of_split(
         paths, split, name, purpose, classes={}, pattern=kind is None, alone=True
     )
@@ -164,3 +165,11 @@ def _files_of_split(
     if others := set(paths) - set(chosen):
         notes.append(note_on_split(name, picked, chosen, others, purpose))
     return [found[path] for path in chosen]
+
+
+def _refuse_unfinished(files: list[DataFile]) -> None:
+    """A pattern would take the shards that `prepare` has written so far, and any stale ones."""
+    for file in {posixpath.dirname(file.path): file for file in files}.values():
+        inside = _names_inside(folder := posixpath.dirname(file.name) or ".")
+        if UNFINISHED in inside and MANIFEST not in inside:
+            raise unfinished(public(folder))

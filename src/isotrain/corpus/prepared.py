@@ -34,15 +34,19 @@ def open_prepared(location: str, tokenizer: Any) -> Corpus:
     return Corpus(name, manifest, stream, notes)
 
 
+def unfinished(name: str) -> InputError:
+    return InputError(
+        f"{name} is an unfinished corpus. Wait for `isotrain prepare` to end or, if it has "
+        "stopped, run the same command again."
+    )
+
+
 def _read_manifest(folder: Folder) -> Manifest:
     damaged = f"{folder / MANIFEST} is damaged"
     try:
         stored = json.loads(folder.read(MANIFEST))
     except FileNotFoundError:
-        raise InputError(
-            f"{folder} is an unfinished corpus. Wait for `isotrain prepare` to end or, if it has "
-            "stopped, run the same command again."
-        ) from None
+        raise unfinished(str(folder)) from None
     except ValueError as error:
         raise InputError(f"{damaged}: {error}. {_REMEDY}") from None
     if not isinstance(stored, dict) or stored.get("kind") != KIND:

@@ -1,16 +1,21 @@
 """The command line, a training run's config file, and what is refused."""
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
 import isotrain
 from isotrain import InputError
 from isotrain.cli.main import program
+from isotrain.commands.prepare.output import Output
 from isotrain.config.preparing import load_prepare_options
+from isotrain.runs.storage import Folder
 from tests.commands.prepare.cases import manifest, reference, stream, texts, write
 
 _WIDE = {"input_ids": [7], "id": "x" * 10_000}
 """Enough of these make a file that is streamed, and not checked as a whole first."""
+_TEXT = {"text": "w1", "id": _WIDE["id"]}
 
 
 def cli(*arguments):
@@ -71,6 +76,10 @@ def test_a_config_of_a_mixture_or_another_task_is_refused(tmp_path, line, advice
         ([[{"input_ids": [7]}, {"input_ids": [70_000]}]], "line 2: input_ids holds 70000"),
         ([["w1"], [{"body": "w2"}]], r"1.jsonl has the columns 'body', and not 'text'"),
         ([["w1"], [{"text": "w2", "split": "test"}]], "1.jsonl: 'split' says which split"),
+        ([[_TEXT] * 150 + [_TEXT | {"split": "test"}]], "0.jsonl: 'split' says which split"),
+        ([["w1"], [{"text": "w2", "loss_mask": [0]}]], "'loss_mask' of .*1.jsonl says which tok"),
+        ([[_TEXT] * 150 + [_TEXT | {"loss_mask": [0]}]], "'loss_mask' of .*0.jsonl says which"),
+        ([[{"content": "w1"}], [{"content": "w1", "text": "w2"}]], "seems to be in 'text'"),
         ([["", ""]], "Nothing in .* is left to prepare. 2 rows skipped"),
     ],
 )
@@ -80,6 +89,34 @@ def test_rows_that_would_give_a_wrong_corpus_are_refused(prepare, tmp_path, file
     with pytest.raises(InputError, match=problem):
         prepare(tmp_path / "data")
     assert not list(tmp_path.rglob("manifest.json"))
+
+
+def test_new_columns_that_are_harmless_or_settled_are_passed_over(prepare, tmp_path):
+    write(tmp_path / "data" / "0.jsonl", [{"content": "w1"}])
+    write(tmp_path / "data" / "1.jsonl", [{"content": "w2", "text": "w3 w4", "url": "a"}])
+    expected = stream(prepare(["w1", "w2"]))
+    for options in ({"text_column": "content"}, {"ignore_columns": ["text"]}):
+        assert stream(prepare(tmp_path / "data", **options)) == expected
+
+
+def test_a_table_without_an_extension_is_not_called_plain_text(prepare, tmp_path, capsys):
+    pq.write_table(pa.table({"text": ["w1"]}), tmp_path / "part-0")
+    prepare(tmp_path / "part-0")
+    said = "".join(capsys.readouterr())
+    assert "text from 'text'" in said
+    assert "plain text" not in said
+
+
+def test_a_corpuss_own_files_are_never_read_as_rows(prepare, tiny, tmp_path):
+    folder = prepare(["w1 w2"], output=tmp_path / "all" / "web")
+    for source in (folder.parent, folder / "manifest.json"):
+        with pytest.raises(InputError, match="is the manifest of a prepared corpus"):
+            isotrain.dry_run(model=tiny.model("llama"), train_data=source)
+    (folder / "manifest.json").unlink()
+    Output(Folder.at(str(folder)), "token").begin()
+    for source in (folder.parent, folder / "*.bin"):
+        with pytest.raises(InputError, match="an unfinished corpus"):
+            isotrain.dry_run(model=tiny.model("llama"), train_data=source)
 
 
 def test_a_model_of_another_kind_or_too_long_a_block_is_refused(prepare, tiny):

@@ -4,17 +4,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from isotrain.config.commands import TrainOptions
 from isotrain.config.reading import Reading
 from isotrain.credentials import public
 from isotrain.data.columns import find_column, list_names
 from isotrain.data.listing import SourceFile
-from isotrain.data.selection import ignoring
+from isotrain.data.selection import Selection, ignoring
 from isotrain.data.split_column import find_split_column
 from isotrain.data.table import Rows, Table
-from isotrain.data.views import Renamed
+from isotrain.data.views import Renamed, Roles
 from isotrain.errors import InputError
 from isotrain.runs.checkpoints import digest
-from isotrain.workloads.text.tasks.guessing import LABEL_NAMES
+from isotrain.workloads.text.accounting import refuse_meaningful
+from isotrain.workloads.text.tasks.causal_lm import CausalLanguageModel
+from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, ColumnGuesser
 
 BATCH_ROWS = 64
 """Few, since a row may be a whole book."""
@@ -23,12 +26,23 @@ _TOKEN_ROLES = ("labels", "attention_mask")
 Result = TypeVar("Result")
 
 
+def with_roles(data: Selection, named: dict[str, str], reading: Reading) -> Roles:
+    """Choose the columns, and refuse the rows, as training would."""
+    guesser = ColumnGuesser(data.usable, named)
+    columns = CausalLanguageModel.choose_columns(guesser, labelled=True)
+    as_training = TrainOptions.model_construct(task="causal-lm", **dict(reading))
+    refuse_meaningful(guesser, columns, as_training)
+    return Roles(guesser.table, columns)
+
+
 @dataclass(frozen=True)
 class FileReader:
     reading: Reading
     named: dict[str, str]
     """The columns that the user named, by role."""
     columns: dict[str, str]
+    seen: list[str]
+    """The columns that the driver chose from."""
 
     @property
     def key(self) -> str:
@@ -40,14 +54,16 @@ class FileReader:
         """Return None for an empty file. `consume` may be called twice, and must start afresh."""
 
         def stream(table: Table) -> Result:
-            columns = self._columns_of(table)
-            self._refuse_splits(table, columns)
+            columns, at_first = self._columns_of(table), [*table.columns]
+            self._check(table, columns)
             result = consume(Renamed(table, columns).batches(BATCH_ROWS))
             if late := self._columns_of(table).keys() - columns.keys():
                 raise InputError(
                     f"{table.name}: later rows have {list_names(sorted(late))}, and the first rows "
                     "don't. Give it in every row, or in none."
                 )
+            if table.columns != at_first:
+                self._check(table, columns)
             notes.extend(table.notes)
             return result
 
@@ -67,8 +83,26 @@ class FileReader:
             )
         others = () if role == "text" else _TOKEN_ROLES
         found = {other: find_column(table, self.columns.get(other, other)) for other in others}
-        ignored = {find_column(table, name) for name in self.reading.ignore_columns or ()}
+        ignored = self._ignored(table)
         return {role: own} | {r: name for r, name in found.items() if name and name not in ignored}
+
+    def _ignored(self, table: Table) -> list[str]:
+        found = (find_column(table, name) for name in self.reading.ignore_columns or ())
+        return [name for name in found if name]
+
+    def _check(self, table: Table, columns: dict[str, str]) -> None:
+        """Training sees the columns of all rows, so one that the driver didn't see may matter."""
+        self._refuse_splits(table, columns)
+        if {*table.columns} <= {*self.seen, *columns.values()}:
+            return
+        data = Selection(table, table, self._ignored(table), None, [])
+        chosen = with_roles(data, self.named, self.reading).sources
+        if (other := chosen.get("text")) not in (None, columns.get("text")):
+            raise InputError(
+                f"{table.name}: the text seems to be in {other!r}, which the source's first rows "
+                f"lack, and not in {next(iter(columns.values()))!r}. Name it with --text-column, "
+                f"or give {ignoring(self.reading, [other])}."
+            )
 
     def _refuse_splits(self, table: Table, columns: dict[str, str]) -> None:
         """Which rows a split column selects depends on all files, and a worker sees only some."""

@@ -9,8 +9,7 @@ from functools import partial
 
 from fsspec.utils import glob_translate
 
-from isotrain.commands.prepare.reader import FileReader, files_key
-from isotrain.config.commands import TrainOptions
+from isotrain.commands.prepare.reader import FileReader, files_key, with_roles
 from isotrain.config.preparing import PrepareOptions
 from isotrain.config.reading import Reading
 from isotrain.corpus.finding import is_corpus
@@ -20,16 +19,14 @@ from isotrain.data.listing import Listing, SourceFile, list_source
 from isotrain.data.readers.objects import ListTable
 from isotrain.data.readers.purpose import Purpose
 from isotrain.data.readers.splits import MissingSplitError
-from isotrain.data.selection import Selection, ignoring, select
+from isotrain.data.selection import ignoring, select
 from isotrain.data.split_column import find_split_column, kind_of
 from isotrain.data.table import Table, by_row
-from isotrain.data.views import Roles
 from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.runs.storage import Folder
-from isotrain.workloads.text.accounting import check_ignored, name_unused, refuse_meaningful
-from isotrain.workloads.text.tasks.causal_lm import CausalLanguageModel
-from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, ColumnGuesser, describe
+from isotrain.workloads.text.accounting import check_ignored, name_unused
+from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, describe
 
 _SAMPLE_ROWS = 100
 
@@ -87,21 +84,13 @@ def open_source(options: PrepareOptions, output: Folder, emit: Listener) -> Sour
         check_ignored(reading, named, data.whole)
     for note in dict.fromkeys(notes):
         emit(Notice(note))
-    sample = _with_roles(data, named, reading, emit)
-    reader = FileReader(reading, named, sample.sources)
+    sample = with_roles(data, named, reading)
+    emit(Notice(f"Preparing for causal-lm, with {describe(sample.sources)}."))
+    name_unused(data, sample.sources, emit)
+    reader = FileReader(reading, named, sample.sources, data.whole.columns)
     if listing and head:
         return Source(public(listing.name), reader, notes, sample, listing.files, list_files)
     return Source(public(sample.name), reader, notes, sample)
-
-
-def _with_roles(data: Selection, named: dict[str, str], reading: Reading, emit: Listener) -> Roles:
-    guesser = ColumnGuesser(data.usable, named)
-    columns = CausalLanguageModel.choose_columns(guesser, labelled=True)
-    emit(Notice(f"Preparing for causal-lm, with {describe(columns)}."))
-    as_training = TrainOptions.model_construct(task="causal-lm", **dict(reading))
-    refuse_meaningful(guesser, columns, as_training)
-    name_unused(data, columns, emit)
-    return Roles(guesser.table, columns)
 
 
 def _first_rows(listing: Listing, reading: Reading, named: dict[str, str]) -> Table:

@@ -14,6 +14,10 @@ _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password. Save it as plain .xlsx",
     b"%PDF-": "a PDF. Extract its text first",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
+    b'{\n "kind": "isotrain-corpus"': "the manifest of a prepared corpus, which has no rows. To "
+    "train or evaluate on a corpus, give its own folder. To train on several, give each as --mix",
+    b"This corpus is not whole yet.": "the mark of an unfinished corpus. Let `isotrain prepare` "
+    "finish it, and give its own folder",
 }
 
 
@@ -79,7 +83,8 @@ def guess_texts(
                 f"{_subject(alike, name)} read as plain text, though it looks like "
                 f"{guess.description}; to read it as that, give --data-format {guess.format}."
             )
-    if unnamed := [f for f in vague if not format_of(typed_name(f)) and f.name not in found]:
+    unnamed = [f for f in vague if not format_of(typed_name(f)) and f.name not in found]
+    if unnamed := [*filter(_may_be_text, unnamed)]:
         notes.append(
             f"{_subject(unnamed, name)} read as plain text; if that is wrong, give --data-format."
         )
@@ -88,6 +93,11 @@ def guess_texts(
 
 def is_vague(file: DataFile) -> bool:
     return not is_table_name(typed_name(file))
+
+
+def _may_be_text(file: DataFile) -> bool:
+    """A listing has not ruled out empty and binary files, since that takes opening them all."""
+    return bool(file.signature) and not signed_format(file)
 
 
 def _misnamed(file: DataFile, reading: Reading, expected: Sequence[str]) -> Guess | None:
@@ -112,7 +122,7 @@ def _structured(
     """Guess the formats of files whose extension says "text", or nothing."""
     guesses = {}
     for file in files:
-        if not file.signature or signed_format(file):  # A listing has not ruled these out.
+        if not _may_be_text(file):
             continue
         named = format_of(typed_name(file))
         if named and not purpose.has_options:

@@ -1,5 +1,6 @@
 """Tokenise a run's sources, and pass the tokens to its workers."""
 
+import os
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -81,9 +82,11 @@ def training_sources(task: Task, data: Tokenized, options: TrainOptions) -> list
     calibration = [] if data.calibration is None else [data.calibration.summary.content_hash]
     weights, sources = [*options.mix.values()] if options.mix else [1.0], []
     for (name, tokens), weight in zip(data.train.items(), weights, strict=True):
-        blocks = stored(tokens)
+        blocks, given = stored(tokens), options.train_data
+        # A token cache has the name of the first file that had these rows.
+        place = os.fsdecode(given) if isinstance(given, str | os.PathLike) else None
         use = SourceUse(
-            name=name or short_names([tokens.summary.source]).popitem()[1],
+            name=name or short_names([place or tokens.summary.source]).popitem()[1],
             content=digest([tokens.summary.content_hash, labels, *calibration]),
             rows=len(tokens),
             weight=weight,
@@ -176,6 +179,8 @@ def _cached(
         return [table.fingerprint(), encoding, decimal]
 
     encoding, dtypes = task.encoding_key(training=training), task.dtypes_of(table)
+    if task.reads_text:  # tokenizer_config.json sets these, and the fingerprint may not show them.
+        encoding = [encoding, task.enclosing_tokens, task.tokenizer.split_special_tokens]
     if spool is None or not task.reads_text:  # The fingerprint of images takes a pass of its own.
         return cached(key(), dtypes, examples, table.name)
     with sole_reader(spool):
