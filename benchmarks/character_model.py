@@ -33,16 +33,16 @@ PEAK_RATE, LAST_RATE, WARMUP_STEPS = 1e-3, 1e-4, 100
 class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH, bias=False) for _ in range(2))
-        self.qkv, self.up = matrix(3 * WIDTH, WIDTH), matrix(4 * WIDTH, WIDTH)
+        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(2))
+        self.qkv, self.up = dense(WIDTH, 3 * WIDTH), dense(WIDTH, 4 * WIDTH)
         scale = (2 * LAYERS) ** -0.5  # GPT-2's start for what is added to the residual stream.
-        self.out, self.down = matrix(WIDTH, WIDTH, scale), matrix(WIDTH, 4 * WIDTH, scale)
+        self.out, self.down = dense(WIDTH, WIDTH, scale), dense(4 * WIDTH, WIDTH, scale)
 
     def forward(self, states: Tensor) -> Tensor:
-        qkv = linear(self.norms[0](states), self.qkv).unflatten(2, (3, HEADS, -1))
+        qkv = self.qkv(self.norms[0](states)).unflatten(2, (3, HEADS, -1))
         attended = scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
-        states = states + linear(attended.transpose(1, 2).flatten(2), self.out)
-        return states + linear(gelu(linear(self.norms[1](states), self.up)), self.down)
+        states = states + self.out(attended.transpose(1, 2).flatten(2))
+        return states + self.down(gelu(self.up(self.norms[1](states))))
 
 
 class Model(nn.Module):
@@ -50,7 +50,7 @@ class Model(nn.Module):
         super().__init__()
         self.tokens, self.positions = matrix(vocabulary, WIDTH), matrix(CONTEXT, WIDTH)
         layers = [Layer() for _ in range(LAYERS)]
-        self.layers = nn.Sequential(*layers, nn.LayerNorm(WIDTH, bias=False))
+        self.layers = nn.Sequential(*layers, nn.LayerNorm(WIDTH))
 
     def forward(self, blocks: Tensor) -> Tensor:
         """The summed loss of every character but each block's first."""
@@ -62,6 +62,12 @@ class Model(nn.Module):
 
 def matrix(rows: int, columns: int, scale: float = 1.0) -> nn.Parameter:
     return nn.Parameter(torch.randn(rows, columns) * 0.02 * scale)
+
+
+def dense(inputs: int, outputs: int, scale: float = 1.0) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, device="meta")
+    layer.weight, layer.bias = matrix(outputs, inputs, scale), nn.Parameter(torch.zeros(outputs))
+    return layer
 
 
 def learning_rate(done: int, steps: int) -> float:

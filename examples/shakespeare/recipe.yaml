@@ -1,9 +1,9 @@
 # nanoGPT's small character model, with the settings that its README gives for a CPU.
+# Its layers keep GPT-2's biases, as with nanoGPT's --bias=True. `freeze: bias` holds them at 0.
 # Run prepare.py first. The paths are relative to the folder that you run both in.
 task: causal-lm
 model: runs/shakespeare/untrained
 from_scratch: true
-freeze: bias  # nanoGPT's layers have no biases. These start at 0, and so stay there.
 train_data: runs/shakespeare/train.bin
 eval_data: runs/shakespeare/val.bin
 output_dir: runs/shakespeare/run

@@ -27,4 +27,3 @@ def test_the_recipe_trains_on_what_the_script_prepares(tmp_path, monkeypatch):
     assert tokenizer.decode(held_out.tolist()) == TEXT[int(0.9 * len(TEXT)) :]
     assert run.column("tokens")[0] == 12 * 65
     assert run.column("eval_loss")[-1] < math.log(len(tokenizer)) - 0.3
-    assert not any(values.any() for name, values in run.weights.items() if name.endswith("bias"))

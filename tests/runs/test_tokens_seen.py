@@ -96,3 +96,14 @@ def test_each_source_reaches_the_report_and_tensorboard_under_its_own_name(train
     assert titles[0] == "Evaluation loss"
     assert set(titles[1:3]) == {f"Evaluation {name} loss" for name in held_out}
     assert not any(title.endswith("tokens") for title in titles)
+
+
+def test_a_branch_counts_on_from_its_parent_also_after_its_own_resume(train, tmp_path):
+    options = {"lr_scheduler": "constant", "save_steps": 2, "max_steps": 6}
+    whole = train("causal-lm", keep_checkpoints=3, **options)
+    options |= {"branch_from": whole.checkpoint(2), "output_dir": tmp_path / "branch"}
+    rewind(train("causal-lm", **options), 4)
+    branch = train("causal-lm", **options)
+    assert branch.steps == [3, 4, 5, 6]
+    assert branch.column("tokens_seen") == list(accumulate(whole.column("tokens")))[2:]
+    assert value_after("tokens seen", branch) == str(sum(whole.column("tokens")))
