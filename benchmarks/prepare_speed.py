@@ -2,8 +2,9 @@
 
     python benchmarks/prepare_speed.py [--data FOLDER_OF_TEXT_FILES]
 
-The input is ONE file of zstd JSON Lines, which is the hardest to share between cores. The times
-of `prepare` are those of the whole command, start-up included. It needs Linux, to pin cores.
+The input is one file of zstd JSON Lines, which is the hardest to share between cores. `prepare`
+is timed as a whole command, and without its start-up, which is its time on one row. The ratios
+are medians over the rounds. It needs Linux, to pin cores.
 """
 
 import argparse
@@ -80,14 +81,17 @@ def tokenizer_rates(tokenizer, path, megabytes):
     return [float(rate) for rate in process.communicate()[0].split()]
 
 
-def prepare(tokenizer, path, cores):
-    """Return the seconds, and the peak of the summed proportional memory of all processes."""
+def prepare(tokenizer, path, cores, watch_memory=False):
+    """Return the seconds, and the peak of the summed proportional memory of all processes.
+
+    Watching the memory takes CPU time, which only a run on all cores would lose.
+    """
     output, peak, started = path.with_name("corpus"), 0, time.perf_counter()
     options = ["--tokenizer", tokenizer, "--train-data", path, "--output", output, "--quiet"]
     process = start(["-m", "isotrain", "prepare", *options, "--workers", cores], cores)
     while True:
         with contextlib.suppress(psutil.TimeoutExpired):
-            status = process.wait(timeout=1)
+            status = process.wait(timeout=1 if watch_memory else None)
             break
         with contextlib.suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
@@ -99,36 +103,50 @@ def prepare(tokenizer, path, cores):
     return seconds, peak / 2**20
 
 
+def timed_round(tokenizer, path, megabytes, one_row):
+    """Return the three ratios for the whole command, and for the time after its start-up."""
+    usual, bare = tokenizer_rates(tokenizer, path, min(megabytes, 20))
+    whole, start_up = (
+        np.array([prepare(tokenizer, source, cores)[0] for cores in (1, 2)])
+        for source in (path, one_row)
+    )
+    print(
+        f"tokenizer(texts) {usual:.2f} MB/s, encode_batch_fast {bare:.2f} MB/s. prepare on one "
+        f"core and two: {whole.round(1)} s, of which start-up {start_up.round(1)} s",
+        flush=True,
+    )
+    rates = megabytes / whole, megabytes / (whole - start_up)
+    return [[one / usual, one / bare, two / one] for one, two in rates]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="A folder of text. Default: made-up words.")
     parser.add_argument("--tokenizer", default="gpt2")
     parser.add_argument("--megabytes", type=float, default=200, help="The input that is timed.")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", type=float, nargs="*", default=[100, 1000], metavar="MB")
     options = parser.parse_args()
     lines, size, tokenizer = sentences(options.data), options.megabytes, options.tokenizer
     with tempfile.TemporaryDirectory() as folder:
         path = write_input(Path(folder) / "rows.jsonl.zst", size, lines)
-        ratios = []
-        for _ in range(options.rounds):
-            usual, bare = tokenizer_rates(tokenizer, path, min(size, 20))
-            one, two = (size / prepare(tokenizer, path, cores)[0] for cores in (1, 2))
-            ratios.append([one / usual, one / bare, two / one])
-            print(
-                f"MB/s: tokenizer(texts) {usual:.2f}, encode_batch_fast {bare:.2f}, "
-                f"prepare on one core {one:.2f} and on two {two:.2f}",
-                flush=True,
-            )
+        one_row = write_input(Path(folder) / "row.jsonl.zst", 1e-6, lines)
+        ratios = [timed_round(tokenizer, path, size, one_row) for _ in range(options.rounds)]
         if ratios:
-            usual, bare, scaling = np.median(ratios, axis=0)
-            print(f"One core: {usual:.0%} of tokenizer(texts), {bare:.0%} of encode_batch_fast.")
-            print(f"Two cores: {scaling:.2f} times one core.", flush=True)
+            for title, (usual, bare, scaling) in zip(
+                ["The whole command", "Without start-up"], np.median(ratios, axis=0), strict=True
+            ):
+                print(
+                    f"{title}: on one core {usual:.0%} of tokenizer(texts) and {bare:.0%} of "
+                    f"encode_batch_fast, and on two cores {scaling:.2f} times that.",
+                    flush=True,
+                )
         for megabytes in options.memory:
-            seconds, peak = prepare(tokenizer, write_input(path, megabytes, lines), cores=2)
+            write_input(path, megabytes, lines)
+            _, peak = prepare(tokenizer, path, cores=2, watch_memory=True)
             print(
                 f"{megabytes:,.0f} MB ({path.stat().st_size / 1e6:,.0f} compressed) on two cores: "
-                f"peak {peak:,.0f} MiB, {megabytes / seconds:.2f} MB/s",
+                f"peak {peak:,.0f} MiB",
                 flush=True,
             )
 
