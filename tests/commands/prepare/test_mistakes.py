@@ -16,6 +16,8 @@ from tests.commands.prepare.cases import manifest, reference, stream, texts, wri
 _WIDE = {"input_ids": [7], "id": "x" * 10_000}
 """Enough of these make a file that is streamed, and not checked as a whole first."""
 _TEXT = {"text": "w1", "id": _WIDE["id"]}
+_WEIGHED = _TEXT | {"weight": 1}
+_CHAT = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
 
 
 def cli(*arguments):
@@ -80,6 +82,9 @@ def test_a_config_of_a_mixture_or_another_task_is_refused(tmp_path, line, advice
         ([["w1"], [{"text": "w2", "loss_mask": [0]}]], "'loss_mask' of .*1.jsonl says which tok"),
         ([[_TEXT] * 150 + [_TEXT | {"loss_mask": [0]}]], "'loss_mask' of .*0.jsonl says which"),
         ([[{"content": "w1"}], [{"content": "w1", "text": "w2"}]], "seems to be in 'text'"),
+        ([[_WEIGHED] * 150 + [_WEIGHED | {"weight": 0}]], "'weight' of .*0.jsonl looks like a w"),
+        ([[_WEIGHED], [_WEIGHED | {"weight": 0}]], "'weight' of .*1.jsonl looks like a weight"),
+        ([[{"messages": _CHAT, "system": "w1 w2 w3"}]], "holds chats .* only the column 'system'"),
         ([["", ""]], "Nothing in .* is left to prepare. 2 rows skipped"),
     ],
 )
@@ -97,6 +102,14 @@ def test_new_columns_that_are_harmless_or_settled_are_passed_over(prepare, tmp_p
     expected = stream(prepare(["w1", "w2"]))
     for options in ({"text_column": "content"}, {"ignore_columns": ["text"]}):
         assert stream(prepare(tmp_path / "data", **options)) == expected
+
+
+def test_equal_weights_an_empty_part_and_a_chats_own_text_are_taken(prepare, tmp_path):
+    rows = pa.Table.from_pylist([{"text": "w1", "weight": 1, "messages": _CHAT}] * 2)
+    (tmp_path / "data").mkdir()
+    for name, part in (("0", rows), ("1", rows[:0])):
+        pq.write_table(part, tmp_path / "data" / f"{name}.parquet")
+    assert stream(prepare(tmp_path / "data")) == stream(prepare(["w1", "w1"]))
 
 
 def test_a_table_without_an_extension_is_not_called_plain_text(prepare, tmp_path, capsys):

@@ -7,7 +7,7 @@ from typing import TypeVar
 from isotrain.config.commands import TrainOptions
 from isotrain.config.reading import Reading
 from isotrain.credentials import public
-from isotrain.data.columns import find_column, list_names
+from isotrain.data.columns import find_column, list_names, name_key
 from isotrain.data.listing import SourceFile
 from isotrain.data.selection import Selection, ignoring
 from isotrain.data.split_column import find_split_column
@@ -17,7 +17,8 @@ from isotrain.errors import InputError
 from isotrain.runs.checkpoints import digest
 from isotrain.workloads.text.accounting import refuse_meaningful
 from isotrain.workloads.text.tasks.causal_lm import CausalLanguageModel
-from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, ColumnGuesser
+from isotrain.workloads.text.tasks.chat_columns import has_answers
+from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
 
 BATCH_ROWS = 64
 """Few, since a row may be a whole book."""
@@ -30,6 +31,13 @@ def with_roles(data: Selection, named: dict[str, str], reading: Reading) -> Role
     """Choose the columns, and refuse the rows, as training would."""
     guesser = ColumnGuesser(data.usable, named)
     columns = CausalLanguageModel.choose_columns(guesser, labelled=True)
+    # Otherwise a system prompt or a list of tools would be taken for the text.
+    if "text" in columns and not guesser.by_name("text", TEXT_NAMES) and has_answers(guesser):
+        raise InputError(
+            f"{guesser.table.name} holds chats or prompts with answers, and only running text can "
+            "be prepared. Give the files to `isotrain train` directly. To prepare only the column "
+            f"{columns['text']!r}, name it with --text-column."
+        )
     as_training = TrainOptions.model_construct(task="causal-lm", **dict(reading))
     refuse_meaningful(guesser, columns, as_training)
     return Roles(guesser.table, columns)
@@ -91,11 +99,14 @@ class FileReader:
         return [name for name in found if name]
 
     def _check(self, table: Table, columns: dict[str, str]) -> None:
-        """Training sees the columns of all rows, so one that the driver didn't see may matter."""
+        """Training sees all rows, so a column or a weight that the driver didn't see may matter."""
         self._refuse_splits(table, columns)
-        if {*table.columns} <= {*self.seen, *columns.values()}:
+        ignored = self._ignored(table)
+        unused = {*table.columns} - {*columns.values(), *ignored}
+        settled = all(name in self.seen and "weight" not in name_key(name) for name in unused)
+        if settled or next(table.batches(1), None) is None:
             return
-        data = Selection(table, table, self._ignored(table), None, [])
+        data = Selection(table, table, ignored, None, [])
         chosen = with_roles(data, self.named, self.reading).sources
         if (other := chosen.get("text")) not in (None, columns.get("text")):
             raise InputError(
