@@ -369,6 +369,8 @@ def test_what_decides_the_outcome_is_part_of_the_key(describe, checked_first, ti
         assert counting.opens
     with pytest.raises(InputError, match="--dpo-beta is for dpo"):
         describe(path, **options, seed=5, dpo_beta=0.5)
+    with pytest.raises(InputError, match="no column 'None'"):
+        describe(path, **options, seed=5, text_column="None")
     rewrite(tmp_path / "bert" / "tokenizer.json", b'"w0"', b'"x0"')
     assert describe(path, **options, seed=5) == checked_first(path, **options, seed=5)
     rewrite(path, b"top", b"new")

@@ -122,7 +122,8 @@ def key_of(options: TrainOptions) -> object | None:
         if (state := files_state(source, options.only(Reading))) is None:
             return None
         states.append([label, state])
-    values = {name: public(str(getattr(options, name))) for name in _KEYED - _SOURCES}
+    given = ((name, getattr(options, name)) for name in _KEYED - _SOURCES)
+    values = {name: public(str(value)) for name, value in given if value is not None}
     return [states, values, options.mix is None, sys.version, [*map(_version, _LIBRARIES)]]
 
 
