@@ -7,9 +7,11 @@ import fsspec
 import numpy as np
 import pytest
 
+import isotrain
 from isotrain.corpus.finding import is_corpus
-from isotrain.corpus.page_cache import SIZE_VARIABLE
+from isotrain.corpus.page_cache import SIZE_VARIABLE, size_advice
 from isotrain.errors import InputError, RunError
+from tests.support import counting  # noqa: F401  # It registers counted://.
 from tests.support.corpora import flipped, random_ids, read_all, write_corpus
 from tests.support.runs import wait_until
 from tests.support.servers import guarded_files
@@ -75,7 +77,7 @@ def test_a_small_cache_keeps_its_bound_and_gives_the_right_tokens(
 ):
     monkeypatch.setenv(SIZE_VARIABLE, str(pages * PAGE_BYTES / 2**30))
     corpus = opened(url)
-    assert SIZE_VARIABLE in corpus.notes[0]
+    assert SIZE_VARIABLE in size_advice([corpus.stream])[0]
     blocks, most = corpus.blocks(40), 0
     for rows in np.random.default_rng(0).permutation(32).reshape(-1, 4):
         blocks.fetch_ahead(rows)
@@ -84,6 +86,23 @@ def test_a_small_cache_keeps_its_bound_and_gives_the_right_tokens(
         )
         most = max(most, len(cached_pages(tmp_path)))
     assert pages - 1 <= most <= pages
+
+
+def test_the_advice_counts_a_whole_mixture_and_is_not_remembered(
+    opened, url, tiny, tokenizer, monkeypatch, tmp_path
+):
+    def warns(pages, **data):
+        monkeypatch.setenv(SIZE_VARIABLE, str(pages * PAGE_BYTES / 2**30))
+        return SIZE_VARIABLE in isotrain.dry_run(model=tiny.model("gpt2"), **data)
+
+    other = write_corpus(f"{url}/other", IDS[::-1], tokenizer)
+    assert not warns(30, train_data=other)
+    assert warns(30, mix={url: 1, other: 1})
+    assert not warns(1, train_data=tiny.data("causal-lm"), eval_data=other)
+    # Files on a disk have versions, so the reading of these is remembered.
+    folder = write_corpus(tmp_path / "corpus", IDS, tokenizer)
+    data = {"train_data": f"counted://{folder}", "eval_data": tiny.data("causal-lm")}
+    assert [warns(pages, **data) for pages in (1, 30, 1)] == [True, False, True]
 
 
 def test_a_bad_bound_or_cache_folder_is_explained(opened, url, monkeypatch, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,6 +68,15 @@ def test_a_resume_accepts_a_moved_corpus_and_refuses_a_changed_one(train, tokeni
         train("causal-lm", **options, output_dir=rewind(run, 2).folder)
     resumed = train("causal-lm", **options | {"train_data": moved}, output_dir=run.folder)
     assert resumed.model_bytes == expected
+
+
+def test_a_mixture_of_remote_corpora_trains_as_local_ones_do(train, large, tokenizer, tmp_path):
+    def on(place):
+        small = write_corpus(place(f"{tmp_path}/small"), LARGE[:-999:-1], tokenizer)
+        mix = {str(large(place(f"{tmp_path}/large"))): 7, str(small): 3}
+        return train("causal-lm", train_data=None, mix=mix, max_steps=3)
+
+    assert on("memory://{}".format).model_bytes == on(Path).model_bytes
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from typing import Any
 from isotrain.corpus.base import Corpus
 from isotrain.corpus.flat import HEAD_BYTES, open_flat, other_content
 from isotrain.corpus.manifest import MANIFEST, UNFINISHED
-from isotrain.corpus.page_cache import size_advice
+from isotrain.corpus.page_cache import most_bytes
 from isotrain.corpus.prepared import KIND, open_prepared, unfinished
 from isotrain.credentials import public
 from isotrain.data.locations import find_files, resolve, storage_errors
@@ -62,7 +62,7 @@ def open_corpus(
         name = public(names[0]) + " and the other files" * (len(names) > 1)
         corpus = open_flat(name, files, tokenizer, notes, emit)
     if corpus.stream.is_remote:
-        corpus.notes.extend(size_advice(corpus.name, corpus.stream.window_bytes))
+        most_bytes()  # Refuse a bad bound before the workers start.
     return corpus
 
 

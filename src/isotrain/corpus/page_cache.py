@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
+from isotrain.corpus.stream import TokenStream
 from isotrain.errors import InputError, RunError, gibibytes
 from isotrain.system import progress
 from isotrain.system.scratch import cache_root
@@ -26,13 +27,15 @@ def most_bytes() -> int:
     raise InputError(f"{SIZE_VARIABLE} is {given!r}. Set it to a number of GiB, such as 8 or 0.5.")
 
 
-def size_advice(name: str, window_bytes: int) -> list[str]:
-    if most_bytes() * _KEPT_SHARE >= window_bytes:
+def size_advice(streams: Iterable[TokenStream]) -> list[str]:
+    """For all of a run's training corpora together, since they share the cache."""
+    needed = sum(stream.window_bytes for stream in streams if stream.is_remote)
+    if not needed or most_bytes() * _KEPT_SHARE >= needed:
         return []
     return [
-        f"{name} is shuffled over up to {gibibytes(window_bytes)} at a time, and the cache holds "
-        f"{gibibytes(most_bytes())}. Training will be slow if a node's share doesn't fit, because "
-        f"pages are then fetched again and again. Raise {SIZE_VARIABLE}."
+        f"The remote training data is shuffled over up to {gibibytes(needed)} at a time, and the "
+        f"cache holds {gibibytes(most_bytes())}. Training will be slow if a node's share doesn't "
+        f"fit, because pages are then fetched again and again. Raise {SIZE_VARIABLE}."
     ]
 
 

@@ -5,6 +5,8 @@ from functools import cache
 from typing import Any, cast
 
 from isotrain.config.commands import TrainOptions
+from isotrain.corpus.blocks import Blocks
+from isotrain.corpus.page_cache import size_advice
 from isotrain.data.spool import MisjudgedError
 from isotrain.data.table import Table
 from isotrain.errors import InputError
@@ -14,7 +16,7 @@ from isotrain.workers.base import Launcher
 from isotrain.workloads.text import remembered
 from isotrain.workloads.text.inputs import TrainingInputs, find_model, open_inputs
 from isotrain.workloads.text.rows import Spools
-from isotrain.workloads.text.tokenized import Tokenized, tokenize_all
+from isotrain.workloads.text.tokenized import Tokenized, stored, tokenize_all
 
 
 class DataReader:
@@ -64,7 +66,7 @@ class DataReader:
 
     def tokenize(self, launcher: Launcher) -> Tokenized | None:
         if self._recalled is not None:
-            self._show(self._notices[1])
+            self._show([*self._notices[1], *_cache_advice(self._recalled)])
             return self._recalled
 
         def emit(event: Event) -> None:
@@ -87,6 +89,7 @@ class DataReader:
         # The key is checked again, because a file may have changed since it was listed.
         if self._opening and self._key == remembered.key_of(self._options):
             remembered.remember(self._key, self._opening, data, self._spools, self._notices)
+        self._show(_cache_advice(data))
         return data
 
     def _attempt(self) -> TrainingInputs:
@@ -141,3 +144,9 @@ class DataReader:
     def _show(self, notices: list[str]) -> None:
         for text in notices:
             self.emit(Notice(text))
+
+
+def _cache_advice(data: Tokenized) -> list[str]:
+    """It depends on the environment, so it is not among the notices that are remembered."""
+    sources = map(stored, data.train.values())
+    return size_advice(each.stream for each in sources if isinstance(each, Blocks))
