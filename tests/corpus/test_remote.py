@@ -143,6 +143,15 @@ def test_a_web_server_with_a_login_serves_both_kinds(opened, tokenizer, tmp_path
             assert "sesame" not in str([corpus.name, corpus.notes, corpus.manifest, blocks.summary])
 
 
+def test_a_page_is_asked_for_again_if_a_web_server_is_busy(opened, tokenizer, tmp_path):
+    write_corpus(tmp_path / "corpus", IDS[:200], tokenizer, shard_sizes=(200,))
+    with guarded_files(tmp_path, ["open-sesame"], failures := []) as host:
+        blocks = opened(f"http://user:open-sesame@{host}/corpus").blocks(10)
+        failures += [503, 429]
+        assert read_all(blocks) == IDS[:200].tolist()
+    assert not failures
+
+
 def read_in_own_order(blocks, seed):
     for rows in np.random.default_rng(seed).permutation(32).reshape(-1, 4):
         blocks.fetch_ahead(rows)

@@ -43,10 +43,15 @@ def _serving(answer):
             server.shutdown()
 
 
-def guarded_files(folder, accepted):
-    """Yields HOST:PORT. A request needs one of `accepted` as its password or a query's value."""
+def guarded_files(folder, accepted, failures=()):
+    """Yields HOST:PORT. A request needs one of `accepted` as its password or a query's value.
+
+    While the list `failures` has a status, a request gets that instead of its answer.
+    """
 
     def answer(request):
+        if failures:
+            return failures.pop(), b"", {}
         url = urlsplit(request.path)
         login = base64.b64decode(request.headers.get("Authorization", "").removeprefix("Basic "))
         given = {login.decode().partition(":")[2], *(v[0] for v in parse_qs(url.query).values())}

@@ -81,6 +81,7 @@ def _may_pass(error: Exception) -> bool:
         return status in _STATUSES or code in _CODES
     return any(
         getattr(cause, "errno", None) in _ERRNOS
+        or getattr(cause, "status", None) in _STATUSES  # A web server's answer, from aiohttp.
         or any(kind.__name__ in _CLASSES for kind in type(cause).__mro__)
         for cause in _causes(error)
     )
