@@ -6,6 +6,8 @@ import torch
 import transformers
 
 import isotrain
+from isotrain.config.commands import TrainOptions
+from isotrain.config.loading import load_options
 from isotrain.errors import InputError
 from tests.support import plain_loops
 from tests.support.promise import assert_one_model_through_a_kill
@@ -78,6 +80,16 @@ def test_the_labels_come_from_every_source(train, tmp_path):
     assert sorted(config["label2id"]) == ["low", "mid", "top"]
 
 
+@pytest.mark.parametrize("labels", ["x,z", [0, 0, 1]])
+def test_sets_of_labels_in_different_forms_are_refused(train, tmp_path, labels):
+    mix = {
+        write_rows(tmp_path / f"{name}.jsonl", [{"text": "w1", "label": label}] * count): 1
+        for name, label, count in (("a", ["x", "y"], 5), ("b", labels, 3))
+    }
+    with pytest.raises(InputError, match=r"b\.jsonl writes its labels in another form"):
+        train("classification", task="multi-label", train_data=None, mix=mix)
+
+
 def test_a_resume_refuses_other_weights_and_takes_moved_files(train, sources, tmp_path):
     a, b = sources("causal-lm", a=20, b=9)
     options = {"train_data": None, "max_steps": 4, "save_steps": 2, "mix": {a: 2, b: 1}}
@@ -132,7 +144,7 @@ def test_train_data_and_mix_exclude_each_other(train):
         train("causal-lm", mix={"a.txt": 1})
 
 
-@pytest.mark.parametrize("task", ["causal-lm", "classification"])
+@pytest.mark.parametrize("task", ["causal-lm", "classification", "token-classification"])
 def test_each_evaluation_source_has_its_own_scores(train, sources, task, tmp_path):
     a, b = sources(task, a=9, b=4)
     options = train.options(task, max_steps=2, best_metric="second_loss")
@@ -146,10 +158,30 @@ def test_each_evaluation_source_has_its_own_scores(train, sources, task, tmp_pat
         del alone["rows"]
         assert {m: line[f"eval_{name}_{m}"] for m in alone} == pytest.approx(alone, rel=1e-5)
     assert min(line["eval_a_loss"], line["eval_second_loss"]) < line["eval_loss"]
-    if task == "classification":
+    if task != "causal-lm":
         both = isotrain.evaluate(run.folder, [a, b])
         del both["rows"]
         assert {m: line[f"eval_{m}"] for m in both} == pytest.approx(both, rel=1e-5)
+
+
+def test_a_sources_entity_score_falls_back_to_accuracy_without_entities(train):
+    rows = [{"tokens": ["w1", "w2"], "tags": ["NOUN", "VERB"]}] * 3
+    options = {"train_data": rows, "eval_data": {"a": rows}, "best_metric": "a_entity_f1"}
+    run = train("token-classification", **options, max_steps=1)
+    assert run.column("eval_a_entity_f1") == run.column("eval_a_accuracy")
+
+
+@pytest.mark.parametrize("path", ["val.jsonl", "**/val.jsonl"])
+def test_one_named_source_is_a_path_in_yaml_and_in_python(tmp_path, path):
+    (config := tmp_path / "recipe.yaml").write_text(f"eval_data: web={path}")
+    needed = {"model": "gpt2", "train_data": "train.jsonl"}
+    for file, given in ((config, {}), (None, {"eval_data": f"web={path}"})):
+        assert load_options(TrainOptions, file, needed | given).eval_data == {"web": path}
+
+
+def test_a_percentage_is_the_decimal_that_it_stands_for():
+    options = load_options(TrainOptions, None, {"model": "gpt2", "mix": ["a=33.3%", "b=66.7 %"]})
+    assert options.mix == {"a": 0.333, "b": 0.667}
 
 
 def test_a_path_with_an_equals_sign_is_not_a_name(train, tmp_path, monkeypatch):

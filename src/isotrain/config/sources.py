@@ -45,18 +45,18 @@ def _pairs(item: object) -> list[tuple[object, object]]:
 
 def _weight(value: object, location: str) -> float:
     try:
-        weight = float(str(value).strip().removesuffix("%"))
+        weight = float(re.sub(r"\s*%$", "e-2", str(value).strip()))  # Dividing would round.
     except ValueError:
         weight = math.nan
     if not 0 < weight < math.inf:
         raise ValueError(f"the weight of {public(location)} must be a number above 0, such as 0.7")
-    return weight / 100 if str(value).strip().endswith("%") else weight
+    return weight
 
 
 def parse_eval_data(value: object) -> object:
     """Turn NAME=PATH, or a list with those, into a dict of sources. Leave anything else alone."""
     if isinstance(value, str) and _split_name(value):
-        value = [value]
+        value = Repeated([value])
     if isinstance(value, Repeated) and len(value) == 1 and not _split_name(value[0]):
         return value[0]
     if isinstance(value, Repeated) or _lists_named_sources(value):
@@ -93,7 +93,7 @@ def _lists_named_sources(value: object) -> bool:
 def _split_name(text: str) -> tuple[str, str] | None:
     """A path such as lang=en/part-0.parquet has no name, which its folder on disk shows."""
     match = re.fullmatch(rf"({_NAME})=(.+)", text, re.DOTALL)
-    if match is None or next(Path().glob(text.partition("/")[0]), None):
+    if match is None or next(Path().glob(re.sub(r"\*+", "*", text.partition("/")[0])), None):
         return None
     return match[1], match[2]
 

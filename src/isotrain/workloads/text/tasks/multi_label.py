@@ -156,12 +156,23 @@ class MultiLabel(LabelledTask, SequenceTask):
 
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
         sets = LabelSets.of(table, self.config.id2label.values())
+        if training and self._was_misread(table, sets):
+            raise InputError(
+                f"{table.name} writes its labels in another form than the mixture's other sources. "
+                "Use one form in all of them, such as a JSON list of names."
+            )
         if not training and sets.width not in (None, self.config.num_labels):
             raise InputError(
                 f"{table.name} has a 0 or a 1 for each of {sets.width} labels, and the model has "
                 f"{self.config.num_labels}. Give a value for each of the model's, or give names."
             )
         return partial(self._encode, sets=sets, numbers=self.label_numbers(training=training))
+
+    def _was_misread(self, source: Table, sets: LabelSets) -> bool:
+        """`scan_data` reads all sources in one way, so it may take "a,b" for one label."""
+        unsplit = {mark for name in self._counts for mark in DELIMITERS if mark in name}
+        misread = bool(unsplit) and LabelSets.of(source).delimiter in unsplit
+        return misread or sets.width != self._sets.width
 
     def _encode(self, rows: Rows, sets: LabelSets, numbers: labels.LabelNumbers) -> Encoded:
         def read_label(flags: dict[str, bool], place: str, tally: Tally) -> tuple[list[int], float]:

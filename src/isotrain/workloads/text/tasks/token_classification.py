@@ -76,7 +76,8 @@ class TokenClassification(LabelledTask, PredictingTask):
                 counts.update(tag for tag in tags_of(value, place) if tag)
             labels.check_class_count(counts, table.name)
         notices = self.use_labels(counts, table.name)
-        self._best_metric = recipe.best_metric and recipe.best_metric.removeprefix("eval_")
+        best = recipe.best_metric or ""  # It may start with the name of an evaluation source.
+        self._best_metric = next(filter(best.endswith, _ENTITY_METRICS), None)
         return [*notices, *self._scheme_notices()]
 
     @property
@@ -88,7 +89,7 @@ class TokenClassification(LabelledTask, PredictingTask):
             yield "The tags are numbers. Entity scores need names such as B-PER and O."
         if self._scheme.joins_neighbours:
             yield "The tags have no B- or I-, so neighbouring words with one tag are one entity."
-        if not self._scheme.has_entities and self._best_metric in _ENTITY_METRICS:
+        if not self._scheme.has_entities and self._best_metric:
             yield f"The tags mark no entities, so {self._best_metric} is the accuracy per word."
 
     @property
@@ -124,7 +125,7 @@ class TokenClassification(LabelledTask, PredictingTask):
         return encoded
 
     def regroup(self, batches: Iterable[Encoded]) -> Iterator[Encoded]:
-        """Add each example's position, with which `measure` joins the parts of a long sentence."""
+        """Add each example's position in its source. Stored runs' fingerprints include it."""
         positions = count()
         for encoded in batches:
             for example in encoded.examples:
@@ -192,7 +193,7 @@ class TokenClassification(LabelledTask, PredictingTask):
         pairs, scheme, names = evaluation.outputs["pairs"], self._scheme, self.config.id2label
         accuracy = int((pairs[:, 0] == pairs[:, 1]).sum()) / len(pairs)
         if not scheme.has_entities:
-            asked = [name for name in _ENTITY_METRICS if name == self._best_metric]
+            asked = [self._best_metric] if self._best_metric else []
             return dict.fromkeys([*asked, "accuracy"], accuracy)
         true_count = found_count = correct = 0
         for sentence in _sentences(evaluation):
@@ -254,7 +255,8 @@ def _sentences(evaluation: Evaluation) -> Iterator[torch.Tensor]:
     """Each sentence's pairs of a true and a predicted tag, joined again if it was split."""
     pieces = evaluation.outputs["pairs"].split(evaluation.outputs["words"].tolist())
     sentences: list[list[torch.Tensor]] = []
-    for (_, part), piece in sorted(zip(evaluation.outputs["parts"].tolist(), pieces, strict=True)):
+    parts = evaluation.outputs["parts"][:, 1].tolist()
+    for _, part, piece in sorted(zip(evaluation.rows.tolist(), parts, pieces, strict=True)):
         if part == 0:
             sentences.append([])
         sentences[-1].append(piece)
