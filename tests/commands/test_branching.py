@@ -2,10 +2,13 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import isotrain
 from isotrain.checks.compare import compare
+from isotrain.commands.branching import inherited_options
+from isotrain.config.commands import TrainOptions
 from isotrain.errors import InputError
 from isotrain.runs.storage import Folder
 from tests.support.runs import Run, flags, invoke, largest_difference, rewind
@@ -43,7 +46,7 @@ def test_an_annealed_branch_is_the_run_that_was_planned_so(train, two_sources, t
 
     words = flags(anneal | {"branch_from": parent.checkpoint(4), "output_dir": tmp_path / "new"})
     shown, annealed = invoke("train", *words, "--threads-per-worker", 1), Run(tmp_path / "new")
-    assert "other learning rates" not in shown.stderr
+    assert "planned from the start" not in shown.stderr
     assert logged(annealed) == logged(planned, after=4)
     assert annealed.model_bytes == planned.model_bytes
     found = compare(Folder.at(annealed), Folder.at(planned))
@@ -69,6 +72,58 @@ def test_a_schedule_that_disagrees_so_far_is_followed_with_a_notice(train, tmp_p
     more = branch(parent.folder, tmp_path / "more", max_steps=8)
     assert "The rate goes from 0.0125 to 0.025." in capsys.readouterr().err
     assert more.column("learning_rate") == pytest.approx([0.025, 0.01875, 0.0125, 0.00625])
+
+
+def test_a_branch_of_the_same_length_goes_on_with_the_default_decay(train, tmp_path):
+    parent = train("causal-lm", max_steps=21, lr_scheduler="wsd", save_steps=19)
+    same = branch(parent.checkpoint(19), tmp_path / "same", threads_per_worker=1)
+    assert logged(same) == logged(parent, after=19)
+
+
+def test_other_settings_are_named_and_later_branches_know_of_them(train, tmp_path, capsys):
+    parent = train("causal-lm", epochs=1, global_batch_size=20, lr_scheduler="constant")
+    other = branch(parent.folder, tmp_path / "other", global_batch_size=37)
+    shown = capsys.readouterr().err
+    assert "planned from the start: --global-batch-size was 20, now 37." in shown
+    assert "--epochs 1 counts from step 2" in shown
+    assert other.column("epoch") == [1]
+    branch(other.folder, tmp_path / "later", epochs=2)
+    assert "The steps up to 2 had other rates or settings" in capsys.readouterr().err
+
+
+def test_a_branch_says_if_the_parents_model_is_from_an_earlier_step(train, tiny, tmp_path, capsys):
+    options = {"eval_data": tiny.data("causal-lm", 3), "eval_steps": 1, "early_stopping": 1}
+    parent = train("causal-lm", **options, learning_rate=0, max_steps=3)
+    branch(parent.folder, tmp_path / "more")
+    assert f"give --branch-from {parent.checkpoint(1)}." in capsys.readouterr().err
+    given = {"branch_from": parent.folder, "eval_split": "test"}
+    assert inherited_options(TrainOptions, given)["eval_data"] == str(options["eval_data"])
+
+
+def test_a_refused_resume_offers_a_branch_if_one_would_do(train):
+    parent = train("causal-lm", max_steps=1)
+    with pytest.raises(InputError, match=f"also give --branch-from {parent.folder};"):
+        train("causal-lm", max_steps=2, output_dir=parent.folder)
+    with pytest.raises(InputError, match="--seed was 0, now 1") as refusal:
+        train("causal-lm", max_steps=2, seed=1, output_dir=parent.folder)
+    assert "--branch-from" not in str(refusal.value)
+
+
+def test_a_branch_replays_from_a_parent_that_has_moved(train, tmp_path):
+    parent = train("causal-lm", max_steps=1)
+    more = branch(parent.folder, tmp_path / "more", max_steps=2)
+    moved = parent.folder.rename(tmp_path / "moved")
+    assert isotrain.replay(more.folder, step=2, branch_from=moved).matches
+
+
+def test_data_with_a_token_that_has_no_embedding_is_refused(train, tiny, tmp_path):
+    model = shutil.copytree(tiny.model("gpt2"), tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["zzz"])
+    tokenizer.save_pretrained(model)
+    parent = train("causal-lm", model=model, max_steps=1)
+    with pytest.raises(InputError, match="the token 'zzz', for which the model has no embedding"):
+        branch(parent.folder, tmp_path / "new", max_steps=2, train_data=["w1 zzz w2"])
 
 
 def test_each_source_keeps_its_place_through_other_mixtures(train, two_sources, tmp_path):

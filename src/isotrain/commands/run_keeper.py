@@ -12,6 +12,7 @@ from isotrain.runs.record import MODEL, LayoutUse, RunRecord, library_versions, 
 from isotrain.runs.resume import OTHER_MASKS, changed_settings, check_resume
 from isotrain.runs.scrubbing import scrub
 from isotrain.runs.storage import PARTIAL, Folder
+from isotrain.workloads.branching import may_branch
 
 _LIBRARIES = ("isotrain", "torch", "transformers", "peft", "numpy")
 
@@ -89,7 +90,10 @@ class RunKeeper:
             self._emit(Notice(f"The earlier run in {self.folder} saved nothing, and is replaced."))
             return wanted
         refuse_other_examples(self.folder, previous, wanted)
-        remedy = "choose another --output-dir; to start from its weights, give its model as --model"
+        remedy = "choose another --output-dir; "
+        if may_branch(changes) and previous.checkpoints(self.folder).complete_steps():
+            remedy += f"to go on from its last checkpoint, also give --branch-from {self.folder}; "
+        remedy += "to start from its weights, give its model as --model"
         if getattr(wanted.recipe, "from_scratch", False):
             remedy += ", with --no-from-scratch"
         if {"train_data", "eval_data"} & changes.keys() and isinstance(wanted.recipe, TextRecipe):

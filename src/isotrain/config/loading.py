@@ -9,6 +9,7 @@ import yaml
 from pydantic import ValidationError
 
 from isotrain.config.options import Group, flag, yaml_problem
+from isotrain.config.recipe import Optimization
 from isotrain.credentials import remember
 from isotrain.errors import InputError, did_you_mean
 
@@ -43,7 +44,8 @@ def load_options(
             remember([item for item in value[:10_000] if isinstance(item, os.PathLike)])
         elif isinstance(value, str | os.PathLike) and name not in ("text", "text_pair"):
             remember(value)
-    if inherit and isinstance(values.get("branch_from") or None, str | os.PathLike):
+    trains = issubclass(group, Optimization)  # For a replay, it only says where the parent is.
+    if inherit and trains and isinstance(values.get("branch_from") or None, str | os.PathLike):
         values = inherit(group, values) | values
     try:
         return group.model_validate(values)

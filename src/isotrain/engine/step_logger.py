@@ -5,6 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
+from isotrain.engine.mixture import Mixture
 from isotrain.engine.order import Stream
 from isotrain.engine.step import PendingResult, StepResult, StopSaveRequest
 from isotrain.engine.utilization import Utilization
@@ -31,6 +32,7 @@ class StepLogger:
         `tokens_before` counts the steps before the log's first, which a branch has from its parent.
         """
         self._stream = stream
+        self._epochs_after = stream.after_step if isinstance(stream, Mixture) else 0
         self._log = log
         self._emit = emit
         self._steps_in_flight = steps_in_flight
@@ -71,7 +73,7 @@ class StepLogger:
         self._tokens_seen += result.tokens
         record: dict[str, Any] = {
             "step": result.step,
-            "epoch": round(result.step / self._stream.steps_per_epoch, 6),
+            "epoch": round((result.step - self._epochs_after) / self._stream.steps_per_epoch, 6),
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "learning_rate": result.learning_rate,

@@ -104,6 +104,8 @@ def inherited(record: RunRecord, given: Mapping[str, Any], *, resumes: bool) -> 
         chosen -= {"decay_steps", "min_learning_rate" if schedule == "constant" else ""}
     chosen -= {*given, *_replaced_by(given), "branch_from"}
     values = {name: value for name in chosen if (value := getattr(recipe, name)) is not None}
+    if values.get("best_metric", "").startswith("eval_"):  # A source's name, and not the prefix.
+        values["best_metric"] = f"eval_{recipe.best_metric}"
     for name in values.keys() & {"train_data", "eval_data"}:
         places = values[name].values() if isinstance(values[name], dict) else [values[name]]
         if lost := next((place for place in places if place.endswith(" from Python")), None):
@@ -115,4 +117,6 @@ def inherited(record: RunRecord, given: Mapping[str, Any], *, resumes: bool) -> 
 
 
 def _replaced_by(given: Collection[str]) -> set[str]:
-    return {name for group in _ALTERNATIVES if group & set(given) for name in group}
+    replaced = {name for group in _ALTERNATIVES if group & set(given) for name in group}
+    only_split = {"eval_data", "eval_fraction"}.isdisjoint(given)  # It is a split of --eval-data.
+    return replaced - {"eval_data"} if only_split else replaced

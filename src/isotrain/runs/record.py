@@ -80,6 +80,8 @@ class Origin(BaseModel):
     step: int
     tokens: int
     """The tokens seen up to that step."""
+    as_planned: bool = True
+    """Whether every step up to there had the rate and the settings that the branch gives it."""
 
 
 class RunRecord(BaseModel):

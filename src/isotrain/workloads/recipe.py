@@ -60,7 +60,7 @@ def make_record(
     """Make the record. `resolved` holds the workload's own choices, which override `options`."""
     order, epochs, total_steps = count_steps(options, sources, defaults, previous)
     origin = previous.origin if previous else None
-    warmup_steps, decay_steps = _phases(options, total_steps, origin.step if origin else 0)
+    warmup_steps, decay_steps = _phases(options, total_steps, previous)
     weight_decay = options.weight_decay
     if weight_decay is None and isinstance(options.optimizer, str):
         weight_decay = 0.01 if options.optimizer == "adamw" else 0.0
@@ -143,7 +143,7 @@ def count_steps(
 
 
 def _phases(
-    options: TrainOptions | CustomOptions, total_steps: int, steps_done: int
+    options: TrainOptions | CustomOptions, total_steps: int, previous: RunRecord | None
 ) -> tuple[int, int | None]:
     """The steps of the warm-up and, for wsd, of the decay."""
     warmup, decay = options.warmup_steps, options.decay_steps
@@ -154,7 +154,10 @@ def _phases(
         warmup = max(0, min(usual, total_steps - (decay or 0)))
     if options.lr_scheduler != "wsd":
         return warmup, None
+    if decay is None and previous and previous.total_steps == total_steps:
+        decay = previous.recipe.decay_steps  # A branch of the same length goes on with its decay.
     if decay is None:
+        steps_done = previous.origin.step if previous and previous.origin else 0
         left = total_steps - max(warmup, steps_done)
         return warmup, max(0, min(math.ceil(total_steps / _STEPS_PER_DECAY_STEP), left))
     if warmup + decay > total_steps:

@@ -8,6 +8,7 @@ from isotrain.config.commands import TrainOptions
 from isotrain.config.resolved import NO_PLAN, WeightPlan
 from isotrain.data.joined import joined
 from isotrain.data.tokens import Tokens
+from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
 from isotrain.models.building import Loaded, enable_gradient_checkpointing
 from isotrain.models.loading_report import describe_loading
@@ -83,6 +84,13 @@ class WeightPlanner:
             self.plan = self.plan.model_copy(update={"stored_vocab_size": stored})
             return new | set(range(stored, self._config.vocab_size))
         if self.plan.stored_vocab_size is None:
+            if self._previous and self._previous.origin and max(highest) >= stored:
+                token = self._task.tokenizer.convert_ids_to_tokens(max(highest))
+                raise InputError(
+                    f"This data has the token {token!r}, for which the model has no embedding, "
+                    "and a branch can't add one. Give the earlier run as --model, without "
+                    "--branch-from."
+                )
             self._config.vocab_size = stored
         return new
 
