@@ -71,6 +71,29 @@ def test_a_config_file_and_python_give_the_same_mixture(train, sources, tmp_path
     )
 
 
+@pytest.mark.parametrize(
+    "task",
+    [
+        "classification",
+        "regression",
+        "token-classification",
+        "sft",
+        "seq2seq",
+        "masked-lm",
+        "embedding",
+    ],
+)
+def test_a_step_of_all_rows_is_the_same_from_two_sources_as_from_one(train, tmp_path, task):
+    rows, options = make_rows(task, 7), {"task": task, "max_steps": 2}
+    parts = {"a": rows[:4], "b": rows[4:]}
+    mix = {write_rows(tmp_path / f"{n}.jsonl", part): len(part) for n, part in parts.items()}
+    mixed = train(task, **options, train_data=None, mix=mix)
+    plain = train(task, **options, train_data=write_rows(tmp_path / "all.jsonl", rows))
+    assert mixed.column("tokens") == plain.column("tokens")
+    assert mixed.column("loss") == pytest.approx(plain.column("loss"), abs=1e-5)
+    assert largest_difference(mixed.weights, plain.weights) <= 1e-5
+
+
 def test_the_labels_come_from_every_source(train, tmp_path):
     rows = make_rows("classification", 40)
     rare = write_rows(tmp_path / "rare.jsonl", [r for r in rows if r["label"] == "top"])

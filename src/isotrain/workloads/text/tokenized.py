@@ -67,7 +67,7 @@ def tokenize_all(
     calibration = None
     if (table := inputs.calibration_table) is not None:
         calibration = encode(table, training=False, title="Rows held out for thresholds")
-    if options.mix and task.cuts_texts:
+    if options.mix and task.joins_texts:
         for name, rows in inputs.train.items():
             if isinstance(rows, Blocks) or "text" in rows.columns:
                 train[name] = FullBlocks(train[name], task.settings.max_length)

@@ -73,6 +73,8 @@ class Task(ABC):
     it must return that model's values as `outputs["reference"]`. Later examples have them."""
     reads_text: ClassVar[bool] = True
     """If False, `tokenizer` is whatever `load_processor` returns."""
+    joins_texts: ClassVar[bool] = False
+    """True if its examples are blocks of running text, of which only the last can be short."""
     takes_tokens: ClassVar[bool] = False
     """True if `choose_columns` and the encoder also take rows that are tokenised already."""
     tokenizer_settings: ClassVar[dict[str, Any]] = {}

@@ -36,6 +36,7 @@ class CausalLanguageModel(GenerativeTask):
     defaults = Defaults(global_batch_size=8, epochs=1, min_steps=100)
     default_new_tokens = 64
     cuts_texts = True
+    joins_texts = True
     takes_tokens = True
 
     @classmethod
