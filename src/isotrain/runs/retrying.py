@@ -28,7 +28,7 @@ _CODES = {
     *("RequestTimeout", "BadDigest", "XAmzContentSHA256Mismatch", "IncompleteBody"),
     *("ConditionalRequestConflict", "OperationAborted", "NoSuchUpload"),
 }
-# By name, because botocore and aiohttp are optional, and don't derive these from Python's own.
+# By name, to import neither botocore nor aiohttp, which don't derive these from Python's own.
 _CLASSES = {
     *("ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError"),
     *(
