@@ -7,7 +7,7 @@ from typing import TypeVar
 from isotrain.config.commands import TrainOptions
 from isotrain.config.reading import Reading
 from isotrain.credentials import public
-from isotrain.data.columns import find_column, list_names, name_key
+from isotrain.data.columns import find_column, list_names
 from isotrain.data.listing import SourceFile
 from isotrain.data.selection import Selection, ignoring
 from isotrain.data.split_column import find_split_column
@@ -15,7 +15,7 @@ from isotrain.data.table import Rows, Table
 from isotrain.data.views import Renamed, Roles
 from isotrain.errors import InputError
 from isotrain.runs.checkpoints import digest
-from isotrain.workloads.text.accounting import refuse_meaningful
+from isotrain.workloads.text.accounting import mentions_weight, refuse_meaningful
 from isotrain.workloads.text.tasks.causal_lm import CausalLanguageModel
 from isotrain.workloads.text.tasks.chat_columns import has_answers
 from isotrain.workloads.text.tasks.guessing import LABEL_NAMES, TEXT_NAMES, ColumnGuesser
@@ -103,7 +103,7 @@ class FileReader:
         self._refuse_splits(table, columns)
         ignored = self._ignored(table)
         unused = {*table.columns} - {*columns.values(), *ignored}
-        settled = all(name in self.seen and "weight" not in name_key(name) for name in unused)
+        settled = all(name in self.seen and not mentions_weight(name) for name in unused)
         if settled or next(table.batches(1), None) is None:
             return
         data = Selection(table, table, ignored, None, [])

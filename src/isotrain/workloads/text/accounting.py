@@ -47,7 +47,7 @@ def name_unused(
     unused = [name for name in data.whole.columns if name not in used]
     if set(unused) - set(known):
         subject = "the columns {} are" if unused[1:] else "the column {} is"
-        weights = [name for name in unused if _ANY_WEIGHT.search(name_key(name))]
+        weights = [name for name in unused if mentions_weight(name)]
         remark = f" Rows are not weighted by {weights[0]!r}." if weights else ""
         if IDS in unused and IDS in data.usable.columns:
             texts = ",".join(name for role, name in columns.items() if role != "label")
@@ -107,6 +107,11 @@ def _asks_about_it(guesser: ColumnGuesser, columns: dict[str, str]) -> bool:
     """A chat beside a picture is about that picture, and so is a prompt with a place for it."""
     prompts = guesser.samples[columns["prompt"]] if "prompt" in columns else []
     return any(is_chat(prompt) or _MEDIA_PLACE.search(str(prompt)) for prompt in prompts)
+
+
+def mentions_weight(column: str) -> bool:
+    """Only such a column can hold row weights. Its values decide whether it does."""
+    return bool(_ANY_WEIGHT.search(name_key(column)))
 
 
 def _holds_row_weights(table: Table, column: str) -> bool:
