@@ -14,6 +14,8 @@ from isotrain.errors import IsotrainError
 # A command is imported only when it is used, which keeps `--help` quick.
 COMMANDS = {
     "train": ("isotrain.cli.commands:train", "Train a model, or resume its training."),
+    "status": ("isotrain.cli.status:status", "Show how far runs are, and how to resume them."),
+    "sweep": ("isotrain.cli.sweep:sweep", "Try several settings, and rank the runs."),
     "prepare": ("isotrain.cli.prepare:prepare", "Tokenise text into a corpus to train on."),
     "plan": ("isotrain.cli.plan:plan", "Say whether a run fits in memory, and what would."),
     "evaluate": ("isotrain.cli.commands:evaluate", "Score a model on labelled rows."),
@@ -24,6 +26,7 @@ COMMANDS = {
     "replay": ("isotrain.cli.replay:replay", "Take one step again, and list its rows by loss."),
     "audit": ("isotrain.cli.audit:audit", "Find distributed bugs in any training script."),
     "report": ("isotrain.cli.checks:report", "Chart one or more runs on an HTML page."),
+    "cache": ("isotrain.cli.cache:cache", "List what the cache holds, or free it."),
 }
 
 

@@ -18,6 +18,7 @@ from isotrain.config.recipe import (
     Weights,
 )
 from isotrain.config.registry import TrackerName
+from isotrain.config.trust import Trust
 
 Function = Callable[..., Any]
 
@@ -60,7 +61,7 @@ class _Training(Optimization):
         return self
 
 
-class TrainOptions(Display, Reading, Layout, Bookkeeping, Recipe, _Training):
+class TrainOptions(Display, Reading, Layout, Bookkeeping, Trust, Recipe, _Training):
     needs_data: ClassVar[bool] = True
 
     @model_validator(mode="after")
@@ -120,7 +121,7 @@ class InferenceData(Options):
 
 
 class InferenceOptions(
-    Display, Reading, Placement, Batching, Columns, Encoding, InferenceData, TrainedModel
+    Display, Reading, Placement, Batching, Columns, Encoding, InferenceData, Trust, TrainedModel
 ):
     @model_validator(mode="after")
     def _check_workers(self) -> Self:
@@ -180,7 +181,7 @@ class ExportTarget(Options):
     adapter_only: bool = option(False, "Write only the LoRA adapter, as a peft folder.")
 
 
-class ExportOptions(Display, ExportTarget):
+class ExportOptions(Display, Trust, ExportTarget):
     pass
 
 
@@ -205,7 +206,7 @@ class MovedInputs(Options):
     chat_template: PathText | None = option(None, "The --chat-template that the run was given.")
 
 
-class ReplayOptions(Display, Reading, Layout, MovedInputs, ReplayTarget):
+class ReplayOptions(Display, Reading, Layout, Trust, MovedInputs, ReplayTarget):
     pass
 
 

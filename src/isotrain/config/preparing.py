@@ -13,6 +13,7 @@ from isotrain.config.options import Options, PathText, flag, option
 from isotrain.config.reading import Reading
 from isotrain.config.recipe import Columns, Names
 from isotrain.config.registry import TaskName
+from isotrain.config.trust import Trust
 from isotrain.errors import InputError
 
 _APART = "Prepare the held-out rows into a folder of their own, and give that to `isotrain train`"
@@ -57,7 +58,7 @@ class _Workers(Placement):
     workers: int | str | None = option(None, "Cores to use. Default: all, here or on the cluster.")
 
 
-class PrepareOptions(Display, Reading, _Workers, _Tokenizer, _Corpus):
+class PrepareOptions(Display, Reading, _Workers, Trust, _Tokenizer, _Corpus):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.train_data is None:
