@@ -1,5 +1,6 @@
 """The training loop: step, log, evaluate, save."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ class Intervals:
     eval_steps: int
     save_steps: int | None
     save_seconds: float
+    stop_after: int | None = None
+    """Save and stop at the first evaluation at or after this step."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Loop:
                 stop = True
             elif metrics:
                 evaluated = True
+                stop |= step >= (self.intervals.stop_after or math.inf)
                 self.logger.add_evaluation(step, metrics)
                 if self.best_metric:
                     state = self.best_metric.update(state, step, metrics)

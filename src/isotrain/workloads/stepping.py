@@ -37,6 +37,8 @@ class Execution:
     gradient_checkpointing: bool = False
     pass_tokens: int | None = None
     """After a pass has run out of memory, this replaces --micro-batch-tokens."""
+    stop_after: int | None = None
+    """For a sweep: save and stop at the first evaluation at or after this step."""
 
 
 @contextmanager
