@@ -99,11 +99,12 @@ class TrainingJob:
 
             eval_steps = settings.eval_steps or feed.stream.steps_per_epoch
             devices = group.gather(describe_device(worker.device))
+            seconds, stop_after = settings.save_minutes * 60, self.execution.stop_after
             loop = Loop(
                 stepper,
                 self._logger(stepper, log, devices, emit),
                 cleanup.enter_context(Saver(strategy, checkpoints, log, settings.keep_checkpoints)),
-                Intervals(eval_steps, settings.save_steps, settings.save_minutes * 60),
+                Intervals(eval_steps, settings.save_steps, seconds, stop_after),
                 evaluator,
                 best,
                 worker.stop_requested,

@@ -143,8 +143,19 @@ class Generation(Options):
 
     max_new_tokens: int | None = option(None, "Most tokens in an answer. Default: by task.", ge=1)
     temperature: float = option(0.0, "Sampling temperature; 0 takes the likeliest token.", ge=0)
+    top_k: int | None = option(
+        None,
+        "Sample from the N likeliest tokens. For predict's classes: list the N likeliest.",
+        ge=1,
+    )
     top_p: float = option(1.0, "Probability mass for nucleus sampling.", gt=0, le=1)
     seed: int = option(0, "Seed for sampling. It is combined with each row's position.", ge=0)
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        if self.top_p < 1 and not self.temperature:
+            raise ValueError("--top-p has no effect without sampling; add --temperature")
+        return self
 
 
 class PredictionTarget(Options):
@@ -165,8 +176,6 @@ class PredictOptions(Generation, PredictionTarget, InferenceOptions):
             raise ValueError("give either --data or --text")
         if self.text_pair is not None and self.text is None:
             raise ValueError("--text-pair goes with --text; for a file, use --text-pair-column")
-        if self.top_p < 1 and not self.temperature:
-            raise ValueError("--top-p has no effect without sampling; add --temperature")
         return self
 
 

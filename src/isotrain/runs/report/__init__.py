@@ -12,6 +12,8 @@ from typing import Any
 from isotrain.errors import RunError
 from isotrain.events import share_of_peak
 from isotrain.runs.confusions import read_confusions
+from isotrain.runs.error_rows import read_errors
+from isotrain.runs.liveness import state_of
 from isotrain.runs.metrics import counted_unit, read_metrics, with_tokens_seen
 from isotrain.runs.record import RunRecord, require_record
 from isotrain.runs.scrubbing import scrub
@@ -19,7 +21,12 @@ from isotrain.runs.speeds import read_slow_workers
 from isotrain.runs.storage import Folder
 
 REPORT = "report.html"
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#666666")
+_COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#666666"),
+    *("#6a3d9a", "#8c510a", "#a6b800", "#b2182b", "#35c4b5", "#1b2a49", "#f4a582"),
+)
+_MOST_SIDE_BY_SIDE = 4
+"""With more runs, each has a row in the tables, and only the first has its details open."""
 _CONFUSIONS_SHOWN = 15
 _NOT_CURVES = ("step", "epoch", "tokens", "tokens_seen", "seconds")
 _CONSTANT_METRICS = ("tokens", "majority_accuracy")
@@ -47,9 +54,21 @@ class _Run:
     sources: list[tuple[str, int, float]]
     """With --mix, each source's name, its tokens in the logged steps, and its share of them."""
     steps: range
+    state: str
 
 
-def write_report(folders: Sequence[Folder], to: Folder) -> None:
+@dataclass(frozen=True)
+class Ranking:
+    """A sweep's table, which heads its report."""
+
+    rows: list[list[str]]
+    """The first is the heading."""
+    runs: list[str]
+    """For each later row, the name of its run's folder."""
+    notes: list[str]
+
+
+def write_report(folders: Sequence[Folder], to: Folder, ranking: Ranking | None = None) -> None:
     """`to` is the page's own path or URL."""
     import jinja2
 
@@ -67,12 +86,17 @@ def write_report(folders: Sequence[Folder], to: Folder) -> None:
     environment.filters["figure"] = _figure
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     page = environment.from_string(template).render(
+        title=to.parent.name if ranking else ", ".join(names),
+        ranking=ranking,
+        colours={run.folder.name: run.colour for run in runs},
+        many=len(runs) > _MOST_SIDE_BY_SIDE,
         runs=runs,
         charts=_charts(runs),
         results=_side_by_side([run.totals | run.record.metrics for run in runs]),
         recipe=_side_by_side([run.record.recipe.model_dump() for run in runs]),
         slow=[(run, *found) for run in runs for found in read_slow_workers(run.folder)],
         classes=[(run, *found) for run in runs if (found := _classes(run))],
+        errors=[(run, found) for run in runs if (found := read_errors(run.folder, run.record))],
     )
     to.parent.write(to.name, page.encode(errors="replace"))
 
@@ -88,7 +112,8 @@ def _open_run(name: str, colour: str, folder: Folder) -> _Run:
         tokens.update(line.get("tokens_by_source", {}))
     sources = [(source, count, count / (tokens.total() or 1)) for source, count in tokens.items()]
     span = range(steps[0]["step"], steps[-1]["step"] + 1) if steps else range(0)
-    return _Run(name, colour, folder, record, _curves(lines, unit), totals, sources, span)
+    state = "died" if (found := state_of(folder, record)) == "dead" else found
+    return _Run(name, colour, folder, record, _curves(lines, unit), totals, sources, span, state)
 
 
 def _curves(lines: list[Line], unit: str) -> dict[str, list[tuple[int, float]]]:
@@ -111,15 +136,19 @@ def _charts(runs: list[_Run]) -> list[tuple[str, str]]:
     from isotrain.runs.report.charts import Curve, draw
 
     names = dict.fromkeys(name for run in runs for name in run.curves)
-    charts = []
+    charts, few = [], len(runs) <= _MOST_SIDE_BY_SIDE
     for name in sorted(names, key=_place):
         curves = [
-            Curve(run.curves[name], run.colour, [use.first_step for use in run.record.layouts[1:]])
-            for run in runs
+            Curve(run.curves[name], run.colour, _restarts(run) if few else [])
+            for run in reversed(runs)  # The first run is drawn on top.
             if name in run.curves
         ]
         charts.append((_title(name, names), draw(curves, smoothed=name in _SMOOTHED)))
     return charts
+
+
+def _restarts(run: _Run) -> list[int]:
+    return [use.first_step for use in run.record.layouts[1:]]
 
 
 def _place(name: str) -> tuple[bool, ...]:
