@@ -95,6 +95,7 @@ def test_an_unfinished_run_is_compared_at_a_checkpoint_and_never_called_identica
     found = compared(base, rewind(copy, 4))
     assert (found["verdict"], found["weights"]) == ("equal within rounding", 0)
     assert "those of step 4" in found["notes"][0]
+    assert found["notes"][1] == "B has not finished: it died."
     found = compared(base, rewind(copy, 0))
     assert found["weights"] is None
     assert "not compared" in found["notes"][0]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from isotrain.engine.bounds import BOUNDS, Bounds
 from isotrain.errors import InputError
+from isotrain.runs.liveness import advice, describe_state, state_of
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import MODEL, RunRecord, require_record, weight_hashes
 from isotrain.runs.storage import Folder
@@ -50,7 +51,7 @@ class _Run:
         record = require_record(folder)
         lines = [line for line in read_metrics(folder) if "loss" in line]
         if not lines:
-            raise InputError(f"The run in {folder} has logged no step. Let it train for longer.")
+            raise InputError(f"The run in {folder} has logged no step. {advice(folder, record)}.")
         first = record.first_step
         if [line["step"] for line in lines] != list(range(first, first + len(lines))):
             raise InputError(f"{folder}/metrics.jsonl has steps missing or repeated. Restore it.")
@@ -102,6 +103,9 @@ def compare(first: Folder, second: Folder) -> Comparison:
             )
     elif found.sha256:
         found.verdict = "identical"
+    for name, run in zip("AB", runs, strict=True):
+        if (state := state_of(run.folder, run.record)) != "finished":
+            found.notes.append(f"{name} has not finished: it {describe_state(state)}.")
     return found
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from isotrain.config.resolved import TextRecipe
+from isotrain.credentials import redact
 from isotrain.errors import IsotrainError, StoppedError
 from isotrain.events import Listener, Notice, TrainingStarted
 from isotrain.runs import lock
@@ -15,6 +16,7 @@ from isotrain.runs.storage import PARTIAL, Folder
 from isotrain.workloads.branching import may_branch
 
 _LIBRARIES = ("isotrain", "torch", "transformers", "peft", "numpy")
+_FAILURE_CHARACTERS = 2000
 
 
 def has_progress(folder: Folder, record: RunRecord) -> bool:
@@ -47,7 +49,7 @@ class RunKeeper:
             for name in self.folder.names():
                 if name.startswith(PARTIAL):
                     self.folder.remove(name)
-            self.update(status="running", invocation=self._token)
+            self.update(status="running", failure=None, invocation=self._token)
             cleanup.push(self._note_failure)
         return self.record
 
@@ -108,14 +110,24 @@ class RunKeeper:
             )
         for notice in notices:
             self._emit(Notice(notice))
-        renewed = ("recipe", "defaulted", "reading_version", "coupled")
+        renewed = ("recipe", "defaulted", "reading_version", "coupled", "reading", "start")
         return previous.model_copy(update={name: getattr(wanted, name) for name in renewed})
 
     def _note_failure(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if error is not None and self.record.status != "finished":
-            stopped = isinstance(error, StoppedError | KeyboardInterrupt)
             with suppress(IsotrainError):  # A failed write must not hide `error`.
-                self.update(status="stopped" if stopped else "failed")
+                if isinstance(error, StoppedError | KeyboardInterrupt):
+                    self.update(status="stopped")
+                else:
+                    self.update(status="failed", failure=_describe_failure(error))
+
+
+def _describe_failure(error: BaseException) -> str:
+    """The message, or both its ends: a worker's traceback has the cause in its last line."""
+    kind = "" if isinstance(error, IsotrainError) else f"{type(error).__name__}: "
+    text = redact(f"{kind}{error}").strip().encode(errors="replace").decode()
+    half = _FAILURE_CHARACTERS // 2
+    return text if len(text) <= _FAILURE_CHARACTERS else f"{text[:half]}\n...\n{text[-half:]}"
 
 
 def _exactness_warning(earlier: list[LayoutUse], now: LayoutUse) -> str | None:

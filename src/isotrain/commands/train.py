@@ -40,6 +40,7 @@ def _train(
         from isotrain.engine.seeds import generators_restored
         from isotrain.runs.older_reading import refusals_explained
         from isotrain.runs.record import read_output_folder
+        from isotrain.runs.starts import note_start
         from isotrain.runs.storage import Folder
         from isotrain.strategies import strategy_class
         from isotrain.system import library_logs
@@ -85,5 +86,6 @@ def _train(
             record = preparation.read_data(launcher, cleanup)
             for notice in check_branch(parent, record, preparation) if parent else ():
                 emit(Notice(notice))
+            note_start(record, options)
         supervisor = Supervisor(folder, launcher, options, preparation, interrupts, logs, emit)
         return supervisor.run(record)

@@ -10,6 +10,7 @@ from isotrain.credentials import openable, withhold
 from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
 from isotrain.runs.checkpoints import Checkpoint, DamagedCheckpointError
+from isotrain.runs.liveness import advice
 from isotrain.runs.metrics import METRICS, read_metrics, with_tokens_seen
 from isotrain.runs.record import Origin, RunRecord, read_record
 from isotrain.runs.saved import SavedStep, named_step
@@ -38,7 +39,7 @@ def open_parent(location: str, emit: Listener) -> SavedStep:
             return SavedStep(folder, record, checkpoints.open(step))
         except DamagedCheckpointError as error:
             emit(Notice(f"{error} Looking for an earlier checkpoint."))
-    raise InputError(f"{folder} has no intact checkpoint to branch from. Let it train for longer.")
+    raise InputError(f"{folder} has no intact checkpoint to branch from. {advice(folder, record)}.")
 
 
 def as_branch(parent: SavedStep, given: Collection[str]) -> RunRecord:

@@ -1,5 +1,6 @@
 """A lock that keeps two runs out of one folder, and that a dead run doesn't keep holding."""
 
+import fcntl
 import itertools
 import json
 import logging
@@ -21,7 +22,7 @@ from isotrain.runs.storage import Folder
 
 LOCK = ".lock"
 LEASE_SECONDS = 30.0
-_RENEWALS_PER_LEASE = 10
+RENEWALS_PER_LEASE = 10
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,25 @@ def require_held(folder: Folder, token: str, noted_in: str | None = None) -> Non
     )
 
 
+def is_locked(folder: Path) -> bool | None:
+    """Whether this machine's kernel knows of a holder. None if the disk can't say.
+
+    The test is a shared lock, held for an instant. A run that meets it waits: see `_acquire`.
+    """
+    try:
+        descriptor = os.open(folder / LOCK, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        return False if isinstance(error, FileNotFoundError) else None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child forked just now would keep it.
+    except OSError as error:
+        return True if isinstance(error, BlockingIOError | PermissionError) else None
+    finally:
+        os.close(descriptor)
+    return False
+
+
 def _in_use(folder: object, holder: str = "") -> InputError:
     return InputError(
         f"Another run{holder} is using {folder}. Wait for it, stop it, or choose another "
@@ -71,16 +91,41 @@ def _file_lock(folder: Path) -> Iterator[str]:
     lock = filelock.FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise _in_use(folder) from None
+        _acquire(lock, folder)
     except OSError as error:
         reason = f"Can't write to {folder}: {error.strerror}. Choose another --output-dir."
         raise InputError(reason) from None
+    released = threading.Event()
+    toucher = threading.Thread(target=_touch, args=(folder, released), name="lock", daemon=True)
     try:
+        toucher.start()
         yield uuid.uuid4().hex
     finally:
+        released.set()
         lock.release()
+        toucher.join(LEASE_SECONDS)
+
+
+def _acquire(lock: filelock.BaseFileLock, folder: Path) -> None:
+    """Give way to another run at once, but outwait those who only ask `is_locked`."""
+    deadline = time.monotonic() + LEASE_SECONDS
+    while True:
+        try:
+            lock.acquire()
+            return
+        except filelock.Timeout:
+            if is_locked(folder) is not False or time.monotonic() > deadline:
+                raise _in_use(folder) from None
+        time.sleep(0.01)
+
+
+def _touch(folder: Path, released: threading.Event) -> None:
+    """Show signs of life to other machines, from which some mounts hide a lock."""
+    while True:
+        with suppress(OSError):
+            os.utime(folder / LOCK)
+        if released.wait(LEASE_SECONDS / RENEWALS_PER_LEASE):
+            return
 
 
 class _Seen(NamedTuple):
@@ -117,7 +162,7 @@ class _Lease:
         self._folder = folder
         self._on_lost = on_lost
         self._token = uuid.uuid4().hex
-        self._interval = LEASE_SECONDS / _RENEWALS_PER_LEASE
+        self._interval = LEASE_SECONDS / RENEWALS_PER_LEASE
         self._released = threading.Event()
 
     @contextmanager
@@ -173,5 +218,5 @@ class _Lease:
 
     def _write(self, seen: _Seen, renewal: int) -> None:
         holder = f"process {os.getpid()} on {socket.gethostname()}"
-        content = json.dumps({"holder": holder, "token": self._token, "renewal": renewal})
-        self._folder.replace_if(LOCK, content.encode(), seen.etag)
+        content = {"holder": holder, "token": self._token, "renewal": renewal, "time": time.time()}
+        self._folder.replace_if(LOCK, json.dumps(content).encode(), seen.etag)

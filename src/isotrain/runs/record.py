@@ -1,9 +1,11 @@
 """run.json: a run's recipe, status and results."""
 
 import platform
+import re
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
@@ -84,9 +86,27 @@ class Origin(BaseModel):
     """Whether every step up to there had the rate and the settings that the branch gives it."""
 
 
+class Start(BaseModel):
+    """How a run was last started. None of this is part of the recipe."""
+
+    machine: str = ""
+    """See `liveness.this_machine`."""
+    directory: str | None = None
+    """The working directory, against which the recipe's relative paths were read."""
+    options: dict[str, Any] = {}
+    """The layout and bookkeeping options that were given, without credentials."""
+    path_lists: dict[str, Any] = {}
+    """`train_data` or `eval_data`, if it has a list of paths, which the recipe only mentions."""
+    ran_model_code: bool = False
+    """For telling the user only. Nothing that is read from a run folder may permit that again."""
+
+
 class RunRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     status: Literal["running", "stopped", "failed", "finished"] = "running"
+    """A killed run goes on saying "running". To show a run's state, ask `liveness.state_of`."""
+    failure: str | None = None
+    """Why it failed, without credentials."""
     fingerprint: str = ""
     """Ties checkpoints to this run's recipe. Fixed when the run starts."""
     recipe: Annotated[SerializeAsAny[ResolvedRecipe], BeforeValidator(parse_recipe)]
@@ -112,6 +132,10 @@ class RunRecord(BaseModel):
     layouts: list[LayoutUse] = []
     invocation: str = ""
     """The lock's token. Workers check by it that they see the folder, and that it is theirs."""
+    start: Start | None = None
+    """Older runs have none."""
+    base_model: str | None = None
+    """The model on the hub that the weights descend from, if that was known at the start."""
     final_step: int | None = None
     exported_step: int | None = None
     metrics: dict[str, Any] = {}
@@ -127,6 +151,20 @@ class RunRecord(BaseModel):
     @property
     def first_step(self) -> int:
         return self.origin.step + 1 if self.origin else 1
+
+    def locate(self, location: str) -> str:
+        """Make a relative path or glob of the recipe absolute, if it is still where it was.
+
+        Anything else is returned as it is: a URL, a name on the hub, a template.
+        """
+        directory = self.start and self.start.directory
+        if not directory or "://" in location or location.startswith(("/", "~")):
+            return location
+        with suppress(OSError, ValueError):  # A template may be too long for a file's name.
+            path = Path(directory, location)
+            if path.exists() or any(Path(directory).glob(re.sub(r"\*\*+(?!/)", "*", location))):
+                return str(path)
+        return location
 
     def differences(self, new: "RunRecord", form: str = WAS_NOW) -> dict[str, str]:
         """Describe each difference in `new`, by name. `form` takes a label and both values."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from isotrain.errors import InputError
 from isotrain.events import Listener, Notice
 from isotrain.runs.checkpoints import Checkpoint, DamagedCheckpointError
+from isotrain.runs.liveness import advice
 from isotrain.runs.record import RunRecord, read_record
 from isotrain.runs.storage import Folder
 
@@ -60,4 +61,4 @@ def chosen_step(
         if newest := intact(step, "Looking for an earlier checkpoint."):
             best = intact(newest.evaluation_state.best_step, "That step was the best.")
             return SavedStep(run, record, best or newest)
-    raise InputError(f"{run} has no intact checkpoint. Let it train for longer.")
+    raise InputError(f"{run} has no intact checkpoint. {advice(run, record)}.")
