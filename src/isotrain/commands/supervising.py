@@ -34,8 +34,8 @@ from isotrain.workloads.stepping import Execution
 class Interrupts:
     """The first signal during training saves a checkpoint and stops. Ctrl-C then stops at once."""
 
-    def __init__(self, emit: Listener) -> None:
-        self.stop = threading.Event()
+    def __init__(self, emit: Listener, stop: threading.Event | None = None) -> None:
+        self.stop = stop or threading.Event()
         self.training = False
         self._emit = emit
 
@@ -64,6 +64,7 @@ class Supervisor:
     interrupts: Interrupts
     library_logs: LibraryLogs
     emit: Listener
+    stop_after: int | None = None
 
     def run(self, wanted: RunRecord) -> TrainResult:
         keeper, launcher = RunKeeper(self.folder, self.emit), self.launcher
@@ -103,7 +104,12 @@ class Supervisor:
         self.emit(Activity("Starting the workers"))
         self.emit(Notice(describe_plan(self.preparation.describe_data(), record)))
         workload, kept = self.preparation.workload(launcher), options.only(Bookkeeping)
-        execution = Execution(options.strategy, options.compile, options.gradient_checkpointing)
+        execution = Execution(
+            options.strategy,
+            options.compile,
+            options.gradient_checkpointing,
+            stop_after=self.stop_after,
+        )
         parent = origin_folder(record.origin, options.branch_from) if record.origin else None
         supervision = Supervision(logs, listen, self.interrupts.stop, options.max_failures)
         # Only the leading driver gets TrainingStarted, so the others assume that training is on.

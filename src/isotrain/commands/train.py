@@ -1,7 +1,11 @@
 """`isotrain train`: train a built-in task or a user's own model, and write the run folder."""
 
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.errors import InputError
@@ -12,11 +16,24 @@ from isotrain.system.imports import importing
 from isotrain.workers.base import Launcher
 from isotrain.workers.launchers import open_launcher
 
+if TYPE_CHECKING:
+    from isotrain.commands.supervising import Supervisor
+    from isotrain.runs.record import RunRecord
 
-def train(options: TrainOptions | CustomOptions, emit: Listener) -> TrainResult:
+
+def train(
+    options: TrainOptions | CustomOptions,
+    emit: Listener,
+    stop: threading.Event | None = None,
+    stop_after: int | None = None,
+) -> TrainResult:
+    """A signal sets `stop`, and so may the caller. For `stop_after`, see `Execution`."""
     launcher = open_launcher(options, restartable=options.max_failures > 0)
-    with launcher.warming_up(worker_modules(options)):
-        return _train(options, launcher, emit)
+    with (
+        launcher.warming_up(worker_modules(options)),
+        prepared(options, launcher, emit, stop) as (supervisor, record),
+    ):
+        return replace(supervisor, stop_after=stop_after).run(record)
 
 
 def worker_modules(options: TrainOptions | CustomOptions) -> list[str]:
@@ -28,9 +45,14 @@ def worker_modules(options: TrainOptions | CustomOptions) -> list[str]:
     return [*modules, "isotrain.workloads.text.workload", *MODELING_MODULES, *lora]
 
 
-def _train(
-    options: TrainOptions | CustomOptions, launcher: Launcher, emit: Listener
-) -> TrainResult:
+@contextmanager
+def prepared(
+    options: TrainOptions | CustomOptions,
+    launcher: Launcher,
+    emit: Listener,
+    stop: threading.Event | None = None,
+) -> Iterator[tuple["Supervisor", "RunRecord"]]:
+    """Check the options and read the data. Nothing is written to the run folder yet."""
     with importing():  # Only now, so that the driver's and the workers' imports overlap.
         from isotrain.commands.branching import find_start
         from isotrain.commands.run_keeper import has_progress
@@ -68,7 +90,7 @@ def _train(
     strategy_class(options.strategy)  # These report a missing library before any slow work.
     if options.report_to:
         tracker_class(options.report_to)
-    interrupts = Interrupts(emit)
+    interrupts = Interrupts(emit, stop)
     with ExitStack() as cleanup:
         cleanup.enter_context(interrupts.handled())
         cleanup.enter_context(generators_restored())
@@ -88,4 +110,4 @@ def _train(
                 emit(Notice(notice))
             note_start(record, options)
         supervisor = Supervisor(folder, launcher, options, preparation, interrupts, logs, emit)
-        return supervisor.run(record)
+        yield supervisor, record

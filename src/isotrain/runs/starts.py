@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ def note_start(record: RunRecord, options: TrainOptions | CustomOptions) -> None
     record.start = Start(
         machine=this_machine(),
         directory=_working_directory(),
-        options={name: _without_credentials(value) for name, value in given.items()},
+        options={name: _without_credentials(name, value) for name, value in given.items()},
         path_lists={name: paths for name, paths in sources.items() if built_in and _lists(paths)},
         ran_model_code=getattr(options, "trust_remote_code", False),
     )
@@ -91,11 +90,7 @@ def _lists(paths: object) -> bool:
     return any(map(_lists, paths.values())) if isinstance(paths, dict) else isinstance(paths, list)
 
 
-def _without_credentials(value: object, name: str = "") -> Any:
-    if isinstance(value, Mapping):
-        if name == "env_vars":  # Any variable may hold one, whatever it is called.
-            return dict.fromkeys(value, MASK)
-        return {str(key): _without_credentials(item, key) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_credentials(item) for item in value]
-    return value if isinstance(value, int | float | None) else redact(public(str(value)))
+def _without_credentials(name: str, value: object) -> object:
+    if name == "runtime_env" and value is not None:  # Any part of it may be a credential.
+        return MASK
+    return redact(public(value)) if isinstance(value, str) else value
