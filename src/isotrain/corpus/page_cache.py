@@ -11,6 +11,7 @@ import filelock
 from isotrain.corpus.stream import TokenStream
 from isotrain.errors import InputError, RunError, gibibytes
 from isotrain.system import progress
+from isotrain.system.leases import Lease
 from isotrain.system.scratch import cache_root
 
 SIZE_VARIABLE = "ISOTRAIN_CORPUS_CACHE_GIB"
@@ -44,8 +45,11 @@ class PageCache:
 
     def __init__(self) -> None:
         self.folder, self.most_bytes = cache_root() / "corpus", most_bytes()
+        self._lease: Lease | None = None
 
     def path(self, key: str) -> Path:
+        # Only now, because a run on local files has a PageCache too.
+        self._lease = self._lease or Lease(self.folder / "pages")
         return self.folder / "pages" / key
 
     @contextmanager

@@ -19,6 +19,7 @@ from isotrain.credentials import redact
 from isotrain.data.copies import Hashes
 from isotrain.errors import RunError
 from isotrain.system.digests import digests
+from isotrain.system.leases import Lease
 from isotrain.system.scratch import cache_root, scratch_folder
 
 Indices = NDArray[np.int64]
@@ -96,7 +97,7 @@ class TokenCache:
     """Stores each column as two files: all of its values, and the offset where each row ends."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._lease = folder, Lease(folder)
         stored = json.loads((folder / _SUMMARY).read_text(encoding="utf-8"))
         self.summary = Summary(**stored | {"tally": Tally(**stored["tally"])})
         for name, size in self.summary.file_bytes.items():
@@ -189,7 +190,7 @@ def _cached(
 def _open_or_build(key: object, dtypes: dict[str, str], fill: Callable[[Path], None]) -> TokenCache:
     name = hashlib.sha256(json.dumps([_FORMAT, key, dtypes], sort_keys=True).encode()).hexdigest()
     folder = cache_root() / "tokens" / name[:32]
-    with _write_errors():
+    with _write_errors(), Lease(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
             try:

@@ -34,9 +34,14 @@ def recall(key: object) -> bytes | None:
     with suppress(OSError), path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid == os.getuid() and not status.st_mode & 0o022:
-            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
-            return content if checksum == _checksum(path, content) else None
+            return checked(path, file.read())
     return None
+
+
+def checked(path: Path, stored: bytes) -> bytes | None:
+    """The content of a file that `remember` wrote, or None if it is anything else."""
+    checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return content if checksum == _checksum(path, content) else None
 
 
 def path_of(key: object) -> Path:

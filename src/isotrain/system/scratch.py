@@ -12,7 +12,7 @@ import filelock
 
 from isotrain.system.files import writing
 
-_IN_USE = ".in-use"
+IN_USE = ".in-use"
 
 
 def cache_root() -> Path:
@@ -30,7 +30,7 @@ def scratch_folder() -> Iterator[Path]:
         _remove_abandoned(root)
         folder = Path(tempfile.mkdtemp(dir=root))
     try:
-        with filelock.FileLock(folder / _IN_USE):
+        with filelock.FileLock(folder / IN_USE):
             (folder / "files").mkdir()
             yield folder / "files"
     finally:
@@ -42,6 +42,6 @@ def _remove_abandoned(root: Path) -> None:
     for folder in root.iterdir():
         with suppress(OSError):
             # A folder without a lock was deleted while in use, and its owner has restored it.
-            if (folder / _IN_USE).exists() and time.time() - folder.stat().st_mtime > 60:
-                with filelock.FileLock(folder / _IN_USE, timeout=0):
+            if (folder / IN_USE).exists() and time.time() - folder.stat().st_mtime > 60:
+                with filelock.FileLock(folder / IN_USE, timeout=0):
                     shutil.rmtree(folder)

@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from isotrain.data.tokens import Tokens
 from isotrain.errors import InputError
 from isotrain.models.source import Source, is_small_file, load_config
 from isotrain.system.digests import digests
+from isotrain.system.leases import Lease
 from isotrain.system.scratch import cache_root
 from isotrain.workloads.text import corpora
 from isotrain.workloads.text.inputs import TrainingInputs, find_model
@@ -149,6 +151,7 @@ def remember(
         notices,
     )
     if (pickled := _pickled(outcome)) is not None:
+        _lease_for(data, key)
         memory.remember(key, pickled)
 
 
@@ -173,8 +176,14 @@ def recall(
         task = _restored(opening, options, *models)
         if task.encoding_key(training=True) == opening.encoding:
             data = _tokens(outcome, task, models[0], options)
+            _lease_for(data, key)
             return TrainingInputs(task, models[0], {}, {}), data, outcome.notices
     return None
+
+
+def _lease_for(data: Tokenized, key: object) -> None:
+    """While the run lives, pruning must not make its next start read the data again."""
+    weakref.finalize(data, Lease.__exit__, Lease(memory.path_of(key)))
 
 
 def _restored(opening: Opening, options: TrainOptions, model: Source, vocabulary: Source) -> Task:
