@@ -17,9 +17,17 @@ if TYPE_CHECKING:
         predict,
         prepare,
         replay,
+        sweep,
         train,
     )
-    from isotrain.results import LaunchResult, PlanResult, PrepareResult, ReplayResult, TrainResult
+    from isotrain.results import (
+        LaunchResult,
+        PlanResult,
+        PrepareResult,
+        ReplayResult,
+        SweepResult,
+        TrainResult,
+    )
 
 __all__ = [
     "InputError",
@@ -30,6 +38,7 @@ __all__ = [
     "ReplayResult",
     "RunError",
     "StoppedError",
+    "SweepResult",
     "TrainResult",
     "connect_ray",
     "current_worker",
@@ -41,6 +50,7 @@ __all__ = [
     "predict",
     "prepare",
     "replay",
+    "sweep",
     "train",
 ]
 

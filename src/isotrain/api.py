@@ -10,9 +10,17 @@ from isotrain.config import commands
 from isotrain.config.layout import Placement
 from isotrain.config.loading import load_options
 from isotrain.config.preparing import load_prepare_options
+from isotrain.config.sweeping import Grid, load_grid
 from isotrain.errors import InputError
 from isotrain.progress import watching
-from isotrain.results import LaunchResult, PlanResult, PrepareResult, ReplayResult, TrainResult
+from isotrain.results import (
+    LaunchResult,
+    PlanResult,
+    PrepareResult,
+    ReplayResult,
+    SweepResult,
+    TrainResult,
+)
 from isotrain.system.imports import importing, imports_frozen
 
 if TYPE_CHECKING:
@@ -31,6 +39,18 @@ def train(config: Location | None = None, **options: Any) -> TrainResult:
     """
     kind = commands.CustomOptions if _is_own_model(options) else commands.TrainOptions
     return cast(TrainResult, _run("train", kind, config, options))
+
+
+def sweep(config: Location | None = None, *, try_: Any = None, **options: Any) -> SweepResult:
+    """Train a run for each combination of the values in `try_`, and rank the runs.
+
+    isotrain.sweep("recipe.yaml", try_={"learning_rate": [1e-5, 3e-5]}, output_dir="sweep").best
+
+    The other keywords are those of `train`, and `stop_poor_trials`.
+    """
+    kind = commands.CustomOptions if _is_own_model(options) else commands.TrainOptions
+    grid = load_grid(kind, config, {"try": try_} | options, inherited_options)
+    return cast(SweepResult, _call("sweep", grid))
 
 
 def dry_run(config: Location | None = None, **options: Any) -> str:
@@ -171,7 +191,7 @@ def _run(
     return _call(command, load_options(kind, config, given, inherited_options))
 
 
-def _call(command: str, settings: commands.Display) -> Any:
+def _call(command: str, settings: commands.Display | Grid) -> Any:
     with watching(quiet=settings.quiet) as emit, imports_frozen():
         with importing():
             function = resolve_name(f"isotrain.commands.{command}:{command}")

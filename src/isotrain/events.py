@@ -90,6 +90,15 @@ class Printed:
     text: str
 
 
+@dataclass(frozen=True)
+class TrialEvent:
+    """An event from one of several trials that run at the same time."""
+
+    trial: str
+    event: "Event"
+
+
 TrainingEvent = TrainingStarted | StepFinished | Evaluated
-Event = Notice | Activity | TrainingEvent | Restarting | Reported | HistoryReplaced | Printed
+LaunchEvent = Reported | HistoryReplaced | Printed
+Event = Notice | Activity | TrainingEvent | Restarting | LaunchEvent | TrialEvent
 Listener = Callable[[Event], None]

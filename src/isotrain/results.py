@@ -20,6 +20,42 @@ class TrainResult:
     """With `exact`, the SHA-256 of each weights file in `model_dir`, by file name."""
 
 
+TrialStatus = Literal["finished", "stopped early", "diverged", "failed"]
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    output_dir: str
+    """The trial's run folder."""
+    settings: dict[str, Any]
+    """The values that it tried. None stands for an option that was left out."""
+    status: TrialStatus
+    score: float | None
+    """The sweep's metric at `step`. None if it is undefined, or the trial diverged or failed."""
+    step: int | None
+    """The step that was exported or, for a trial that was stopped early, would have been."""
+    total_steps: int
+    metrics: dict[str, float | None]
+    """Every `eval_*` metric at `step`."""
+    reason: str | None
+    """Why the trial has no score."""
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    output_dir: str
+    metric: str
+    """The name of the score in a trial's `metrics`, such as "eval_loss"."""
+    higher_is_better: bool
+    best: str | None
+    """The best run's folder. None if no trial finished with a score."""
+    report: str | None
+    trials: list[TrialResult]
+    """The best comes first."""
+    warnings: list[str]
+    """Why the trials' scores are not comparable, if they are not."""
+
+
 @dataclass(frozen=True)
 class PrepareResult:
     output: str

@@ -4,7 +4,15 @@ import sys
 import time
 
 from isotrain.errors import counted
-from isotrain.events import Activity, Evaluated, Event, Notice, StepFinished, TrainingStarted
+from isotrain.events import (
+    Activity,
+    Evaluated,
+    Event,
+    Notice,
+    StepFinished,
+    TrainingStarted,
+    TrialEvent,
+)
 from isotrain.progress.formatting import StepAverages, describe_metrics, printable
 
 _LINES_PER_RUN = 10
@@ -29,7 +37,11 @@ class Lines:
                 self._averages.add(record)
                 self._show_step(record["step"], self._averages.total_steps)
             case Evaluated():
-                self._print(f"Evaluation at step {event.step}: {describe_metrics(event.metrics)}")
+                self._print(_evaluation(event))
+            case TrialEvent(trial, Notice(text)):
+                self._print(f"{trial}: {text}")
+            case TrialEvent(trial, Evaluated() as evaluated):
+                self._print(f"{trial}: {_evaluation(evaluated)}")
 
     def _show_activity(self, text: str, rows: str) -> None:
         if rows and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_ACTIVITY_LINES:
@@ -50,3 +62,7 @@ class Lines:
     def _print(self, text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
         self._printed_at = time.monotonic()
+
+
+def _evaluation(event: Evaluated) -> str:
+    return f"Evaluation at step {event.step}: {describe_metrics(event.metrics)}"

@@ -63,6 +63,15 @@ def _shortage(shape: WorkerShape, wanted: int, granted: int, timeout: float) -> 
     )
 
 
+def workers_that_fit(shape: WorkerShape) -> int:
+    """The number of workers that the live nodes would hold if nothing else ran on them."""
+    return sum(
+        int(min(node["Resources"].get(name, 0) // need for name, need in shape.resources.items()))
+        for node in ray.nodes()
+        if node["Alive"]
+    )
+
+
 def live_nodes() -> set[str]:
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 

@@ -6,14 +6,15 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import ray
 
 from isotrain.config.layout import Placement
-from isotrain.errors import InputError, WorkerLostError
-from isotrain.events import Restarting
+from isotrain.errors import InputError, IsotrainError, WorkerLostError, counted
+from isotrain.events import Event, Notice, Restarting
 from isotrain.system.failures import pickled
+from isotrain.system.memory import host_memory
 from isotrain.system.overrides import environment
 from isotrain.workers.base import (
     Item,
@@ -28,14 +29,19 @@ from isotrain.workers.base import (
 )
 from isotrain.workers.machine import Hardware, local_hardware, threads_for, usable_cores
 from isotrain.workers.ray.attempt import Attempt, ClusterGrew
-from isotrain.workers.ray.capacity import wait_for_workers
+from isotrain.workers.ray.capacity import wait_for_workers, workers_that_fit
 from isotrain.workers.ray.connection import RayLog, check_address, connected, fetch
 from isotrain.workers.ray.private_node import PrivateNode
 from isotrain.workers.ray.shared_folder import ClusterFolder
 from isotrain.workers.ray.spec import AttemptSpec, WorkerShape
 from isotrain.workers.stalls import StalledError
 
+if TYPE_CHECKING:
+    from isotrain.workers.ray.tune import Driver
+
 _MOST_PREPROCESS_TASKS = 32
+_DRIVER_BYTES = 3 * 2**29
+"""About what a driver and its Ray Train processes take on the driver's node."""
 
 
 class RayLauncher(Launcher):
@@ -89,7 +95,9 @@ class RayLauncher(Launcher):
             fewest = self.placement.worker_range[0]
             shape = self._shape_on("cuda" if cuda else "cpu")
             wait_for_workers(shape, fewest, fewest, self.placement.cluster_timeout)
-            probe: Any = ray.remote(num_gpus=1, max_calls=1)(local_hardware)
+            # Without a strategy, the task of a Tune trial must fit in that trial's own resources.
+            task = ray.remote(num_gpus=1, max_calls=1, scheduling_strategy="DEFAULT")
+            probe: Any = task(local_hardware)
             self._hardware = fetch(probe.remote("cuda", 1)) if cuda else Hardware("cpu")
         return self._hardware
 
@@ -177,6 +185,35 @@ class RayLauncher(Launcher):
         self._log.write_to(logs)
         self._capture_data_log()
         spreading.spread_over_tasks(function, items, receive, self.spread_size())
+
+    def side_by_side(
+        self,
+        drivers: Sequence["Driver"],
+        receive: Callable[[int, Event], None],
+        ended: Callable[[int, IsotrainError | None], None],
+        supervision: Supervision,
+    ) -> None:
+        """Run drivers that each launch this placement, as many at a time as there is room for."""
+        from isotrain.workers.ray import tune
+
+        self._log.write_to(supervision.log_dir)
+        self._cleanup.enter_context(self._log.capturing("ray.tune"))
+        shape, each = self._shape_on(self.hardware().device_type), self.placement.worker_range[1]
+        timeout, most = (
+            self.placement.cluster_timeout,
+            max(1, host_memory().available // _DRIVER_BYTES),
+        )
+        fitting = workers_that_fit(shape)
+        wanted = max(each, min(fitting, each * len(drivers)))
+        # What other jobs hold now is left to them. Nodes that join or leave later do count.
+        taken = fitting - wait_for_workers(shape, each, wanted, timeout, supervision.stop)
+
+        def room() -> int:
+            return min((workers_that_fit(shape) - max(0, taken)) // each, most)
+
+        trials, at_once = counted(len(drivers), "trial"), max(1, min(room(), len(drivers)))
+        supervision.on_event(Notice(f"Running {trials} on Ray Tune, {at_once} at a time."))
+        tune.run_trials(drivers, room, receive, ended, supervision.stop)
 
     def share(self, folder: Path, select: Selection | None = None) -> SharedFolder:
         local = super().share(folder, select)
