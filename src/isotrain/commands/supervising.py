@@ -2,10 +2,9 @@
 
 import gc
 import threading
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from isotrain.commands.run_keeper import RunKeeper
 from isotrain.commands.train_worker import LastAndBest, TrainingJob
@@ -15,7 +14,7 @@ from isotrain.events import Activity, Event, Listener, Notice, Restarting, Train
 from isotrain.results import TrainResult
 from isotrain.runs.branching import origin_folder
 from isotrain.runs.checkpoints import DamagedCheckpointError
-from isotrain.runs.metrics import read_metrics
+from isotrain.runs.metrics import metrics_at
 from isotrain.runs.publishing import log_folder
 from isotrain.runs.record import MODEL, RunRecord, weight_hashes
 from isotrain.runs.report import REPORT, write_report
@@ -23,7 +22,7 @@ from isotrain.runs.storage import Folder
 from isotrain.system.library_logs import LibraryLogs
 from isotrain.system.memory import TRAINING_ADVICE
 from isotrain.system.signals import stopping_on_signals
-from isotrain.trackers import tracker_class
+from isotrain.trackers.tracking import tracking
 from isotrain.workers.base import Launcher, Supervision
 from isotrain.workers.stalls import StalledError
 from isotrain.workloads.base import Preparation
@@ -72,9 +71,8 @@ class Supervisor:
             record = launcher.on_leader(
                 lambda: keeper.open(wanted, cleanup, self.interrupts.stop.set)
             )
-            tracker = None
-            if (name := self.options.report_to) and launcher.leads:
-                tracker = cleanup.enter_context(closing(tracker_class(name)(self.folder)))
+            trackers = self.options.report_to if launcher.leads else None
+            track = cleanup.enter_context(tracking(trackers, self.folder, record, self.emit))
             if record.status == "finished":
                 launcher.on_leader(lambda: self._restore_missing_model(record))
                 return self._result(record, trained=False)
@@ -83,17 +81,18 @@ class Supervisor:
             if launcher.leads:
                 self.library_logs.write_to(logs)
             launcher.on_leader(lambda: self.preparation.write_files(self.folder))
-            last_step, best_step = self._train(record, keeper, logs, tracker)
+            last_step, best_step = self._train(record, keeper, logs, track)
             record = launcher.on_leader(lambda: self._finish(keeper, last_step, best_step))
             return self._result(record, trained=True)
 
-    def _train(self, record: RunRecord, keeper: RunKeeper, logs: Path, tracker: Any) -> LastAndBest:
+    def _train(
+        self, record: RunRecord, keeper: RunKeeper, logs: Path, track: Listener
+    ) -> LastAndBest:
         def listen(event: Event) -> None:
             # Before any write, since the workers don't wait for it and soon have steps to save.
             if isinstance(event, TrainingStarted | Restarting):
                 self.interrupts.training = isinstance(event, TrainingStarted)
-            if tracker:
-                tracker.track(event)
+            track(event)
             if isinstance(event, TrainingStarted) and launcher.leads:
                 keeper.note_layout(event, options.strategy, launcher.name)
             if isinstance(event, Restarting):
@@ -149,7 +148,9 @@ class Supervisor:
             exported = last_step
             self._export(keeper.update(exported_step=exported))
         hashes = weight_hashes(self.folder) if keeper.record.recipe.exact else {}
-        record = keeper.update(status="finished", metrics=self._metrics_at(exported), sha256=hashes)
+        record = keeper.update(
+            status="finished", metrics=metrics_at(self.folder, exported), sha256=hashes
+        )
         try:
             write_report([self.folder], self.folder / REPORT)
         except IsotrainError as error:
@@ -167,15 +168,6 @@ class Supervisor:
         self.launcher.held.restore()
         checkpoint = record.checkpoints(self.folder).open(record.exported_step or 0)
         self.preparation.export(self.folder, record, checkpoint)
-
-    def _metrics_at(self, step: int) -> dict[str, float]:
-        records = [record for record in read_metrics(self.folder) if record["step"] == step]
-        return {
-            name: value
-            for record in records
-            for name, value in record.items()
-            if name == "loss" or name.startswith("eval_")
-        }
 
     def _result(self, record: RunRecord, *, trained: bool) -> TrainResult:
         return TrainResult(

@@ -66,7 +66,7 @@ def prepared(
         from isotrain.runs.storage import Folder
         from isotrain.strategies import strategy_class
         from isotrain.system import library_logs
-        from isotrain.trackers import tracker_class
+        from isotrain.trackers import require_trackers
         from isotrain.workloads.base import Preparation
         from isotrain.workloads.branching import check_branch
         from isotrain.workloads.custom.preparation import CustomPreparation
@@ -88,8 +88,7 @@ def prepared(
     with launcher.preparing():
         own, (previous, parent) = previous, find_start(options, previous, emit)
     strategy_class(options.strategy)  # These report a missing library before any slow work.
-    if options.report_to:
-        tracker_class(options.report_to)
+    require_trackers(options.report_to)
     interrupts = Interrupts(emit, stop)
     with ExitStack() as cleanup:
         cleanup.enter_context(interrupts.handled())

@@ -87,6 +87,28 @@ def open_origin(origin: Origin, folder: Folder) -> Checkpoint:
 
 
 def inherited(record: RunRecord, given: Mapping[str, Any], *, resumes: bool) -> dict[str, Any]:
+    """The `chosen_options` that a branch takes over."""
+    values = chosen_options(record, given, resumes=resumes)
+    for name, lost in from_python(values).items():
+        raise InputError(
+            f"The {flag(name)} of the run to branch from was {lost}, which a run doesn't "
+            "store. Give it again."
+        )
+    return values
+
+
+def from_python(options: Mapping[str, Any]) -> dict[str, str]:
+    """What each data option was, if it was an object and so has no location."""
+    return {
+        name: place
+        for name in ("train_data", "eval_data")
+        if (given := options.get(name))
+        for place in (given.values() if isinstance(given, dict) else [given])
+        if isinstance(place, str) and place.endswith(" from Python")
+    }
+
+
+def chosen_options(record: RunRecord, given: Mapping[str, Any], *, resumes: bool) -> dict[str, Any]:
     """The options of the run in `record` that a user chose, and that `given` doesn't replace.
 
     What isotrain chose is left out. It is carried over in the same way as for a resume.
@@ -107,13 +129,6 @@ def inherited(record: RunRecord, given: Mapping[str, Any], *, resumes: bool) -> 
     values = {name: value for name in chosen if (value := getattr(recipe, name)) is not None}
     if values.get("best_metric", "").startswith("eval_"):  # A source's name, and not the prefix.
         values["best_metric"] = f"eval_{recipe.best_metric}"
-    for name in values.keys() & {"train_data", "eval_data"}:
-        places = values[name].values() if isinstance(values[name], dict) else [values[name]]
-        if lost := next((place for place in places if place.endswith(" from Python")), None):
-            raise InputError(
-                f"The {flag(name)} of the run to branch from was {lost}, which a run doesn't "
-                "store. Give it again."
-            )
     return record.reading | values
 
 

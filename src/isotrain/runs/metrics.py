@@ -61,6 +61,29 @@ def read_metrics(folder: Folder) -> Iterator[dict[str, Any]]:
             continue  # A crash can leave half a line, for a step that no checkpoint holds.
 
 
+def read_recent(folder: Folder, steps: int) -> list[dict[str, Any]]:
+    """Every evaluation and the last `steps` steps. A long run's other lines are not parsed."""
+    lines = folder.read(METRICS).splitlines() if folder.has(METRICS) else []
+    found = []
+    for line in reversed(lines):
+        if steps > 0 or b'"loss"' not in line:
+            with suppress(ValueError):
+                found.append(json.loads(line))
+                steps -= "loss" in found[-1]
+    return found[::-1]
+
+
+def metrics_at(folder: Folder, step: int) -> dict[str, Any]:
+    """A step's training loss, and its evaluation if it had one."""
+    return {
+        name: value
+        for record in read_metrics(folder)
+        if record["step"] == step
+        for name, value in record.items()
+        if name == "loss" or name.startswith("eval_")
+    }
+
+
 def with_tokens_seen(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Add `tokens_seen` to the steps that an older release logged without it."""
     seen = 0

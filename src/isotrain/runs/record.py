@@ -8,9 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError
+from pydantic import BaseModel, BeforeValidator, SerializeAsAny, ValidationError, field_validator
 
 from isotrain.config.options import flag
+from isotrain.config.reading import Reading
 from isotrain.config.recipe import Columns
 from isotrain.config.resolved import NO_PLAN, ResolvedRecipe, WeightPlan, parse_recipe
 from isotrain.errors import InputError, RunError
@@ -24,7 +25,10 @@ MODEL = "model"
 ADAPTER = "adapter"
 BLUEPRINT = "blueprint"
 LOGS = "logs"
+LAUNCH_MARKER = ".invocation"
+"""A folder of `isotrain.launch` has this file, and no record."""
 WEIGHTS = "model.safetensors"
+HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 READING_VERSION = 2
 """Raised when the same data and options can give other examples than they did before."""
 
@@ -97,8 +101,8 @@ class Start(BaseModel):
     """The layout and bookkeeping options that were given, without credentials."""
     path_lists: dict[str, Any] = {}
     """`train_data` or `eval_data`, if it has a list of paths, which the recipe only mentions."""
-    ran_model_code: bool = False
-    """For telling the user only. Nothing that is read from a run folder may permit that again."""
+    hub_names: list[str] = []
+    """The recipe's locations that were names on the hub. A relative path can look like one."""
 
 
 class RunRecord(BaseModel):
@@ -142,6 +146,17 @@ class RunRecord(BaseModel):
     sha256: dict[str, str] = {}
     """For a run with --exact, the checksum of each file of exported weights."""
 
+    @field_validator("reading")
+    @classmethod
+    def _only_reading(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """These become options again, and a run's folder must not set others, such as trust."""
+        return {name: value for name, value in stored.items() if name in Reading.model_fields}
+
+    @property
+    def ran_model_code(self) -> bool:
+        """For telling the user only. Nothing in a run's folder may permit that again."""
+        return "code" in self.fingerprints
+
     def compute_fingerprint(self) -> str:
         binding = self.recipe.model_dump(exclude=LOCATIONS | RESUMABLE_CHANGES)
         return digest(
@@ -152,13 +167,23 @@ class RunRecord(BaseModel):
     def first_step(self) -> int:
         return self.origin.step + 1 if self.origin else 1
 
+    def is_on_hub(self, location: str) -> bool:
+        pinned = location == self.recipe.model and getattr(self.recipe, "revision", None)
+        named = self.start and location in self.start.hub_names
+        return bool((pinned or named) and HUB_NAME.fullmatch(location))
+
+    def is_relative(self, location: str) -> bool:
+        return not (
+            "://" in location or location.startswith(("/", "~")) or self.is_on_hub(location)
+        )
+
     def locate(self, location: str) -> str:
         """Make a relative path or glob of the recipe absolute, if it is still where it was.
 
         Anything else is returned as it is: a URL, a name on the hub, a template.
         """
         directory = self.start and self.start.directory
-        if not directory or "://" in location or location.startswith(("/", "~")):
+        if not directory or not self.is_relative(location):
             return location
         with suppress(OSError, ValueError):  # A template may be too long for a file's name.
             path = Path(directory, location)
@@ -178,11 +203,11 @@ class RunRecord(BaseModel):
         if "micro_batch_tokens" in self.defaulted and new.recipe.micro_batch_tokens is None:
             saved.pop("micro_batch_tokens", None)  # Older runs recorded a default for it.
         lines = changed_settings(saved, current, _label, form)
-        if not (self._has_fixed_cut or new._has_fixed_cut):
+        if not (self.has_fixed_cut or new.has_fixed_cut):
             lines = {name: line for name, line in lines.items() if name not in CUT_SETTINGS}
         for name in new.fingerprints | self.fingerprints:
             if self.fingerprints.get(name) != new.fingerprints.get(name):
-                lines[name] = form.format(flag(name), self._describe(name), new._describe(name))
+                lines[name] = form.format(_label(name), self._describe(name), new._describe(name))
         origins = [record.origin for record in (self, new)]
         if len({origin and origin.identity for origin in origins}) > 1:
             places = (origin.checkpoint if origin else "not set" for origin in origins)
@@ -190,7 +215,7 @@ class RunRecord(BaseModel):
         return lines
 
     @property
-    def _has_fixed_cut(self) -> bool:
+    def has_fixed_cut(self) -> bool:
         # Runs from before version 3 seeded dropout by micro-batch, and don't record it.
         return self.fixed_cut is not None or self.recipe.numerics_version < 3
 
@@ -270,6 +295,8 @@ class _Versioned(BaseModel):
 
 
 def _label(name: str) -> str:
+    if name == "code":
+        return "the model's code"
     return (
         name if name in ("numerics_version", "device_type", "head_ids", "pooling") else flag(name)
     )

@@ -8,12 +8,12 @@ from typing import Any
 
 from isotrain.config.commands import Bookkeeping, CustomOptions, TrainOptions
 from isotrain.config.layout import Layout
-from isotrain.config.resolved import ResolvedRecipe, TextRecipe
+from isotrain.config.resolved import TextRecipe
 from isotrain.config.sources import named_sources
 from isotrain.credentials import MASK, openable, public, redact
 from isotrain.errors import IsotrainError
 from isotrain.runs.liveness import this_machine
-from isotrain.runs.record import ADAPTER, MODEL, RunRecord, Start, read_record
+from isotrain.runs.record import ADAPTER, HUB_NAME, MODEL, RunRecord, Start, read_record
 from isotrain.runs.storage import Folder
 
 KEPT_OPTIONS = [
@@ -31,42 +31,54 @@ def note_start(record: RunRecord, options: TrainOptions | CustomOptions) -> None
         directory=_working_directory(),
         options={name: _without_credentials(name, value) for name, value in given.items()},
         path_lists={name: paths for name, paths in sources.items() if built_in and _lists(paths)},
-        ran_model_code=getattr(options, "trust_remote_code", False),
+        hub_names=_hub_names(options) if isinstance(options, TrainOptions) else [],
     )
-    record.base_model = _hub_ancestor(record.recipe)
+    record.base_model = _inherited_base(record)
 
 
-def hub_model(recipe: ResolvedRecipe) -> tuple[str, str] | None:
-    """The name and the commit of the recipe's model, if it is on the hub or in the hub's cache."""
+def hub_model(record: RunRecord) -> tuple[str, str] | None:
+    """The name and the commit of the run's --model, if it is on the hub or in the hub's cache."""
+    recipe = record.recipe
     if not isinstance(recipe, TextRecipe):
         return None
-    if cached := _SNAPSHOT.search(recipe.model):
-        return cached[1].replace("--", "/"), cached[2]
-    if recipe.revision and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", recipe.model):
+    if recipe.revision and record.is_on_hub(recipe.model):
         return recipe.model, recipe.revision
-    return None
+    return cached_model(recipe.model)
 
 
-def _hub_ancestor(recipe: ResolvedRecipe) -> str | None:
-    if not isinstance(recipe, TextRecipe) or recipe.from_scratch:
-        return None
-    if found := hub_model(recipe):
-        return found[0]
-    model = Folder(openable(recipe.model))
-    if model.name not in (MODEL, ADAPTER) and model.parent.name != "checkpoints":
-        return None
-    with suppress(IsotrainError):
-        parent = read_record(
-            model.parent if model.name in (MODEL, ADAPTER) else model.parent.parent
-        )
-        return parent and base_model_of(parent)
-    return None
+def cached_model(path: str) -> tuple[str, str] | None:
+    found = _SNAPSHOT.search(path)
+    return found and (found[1].replace("--", "/"), found[2])
 
 
 def base_model_of(record: RunRecord) -> str | None:
     """The model on the hub that a run's weights descend from, if that is known."""
-    direct = None if getattr(record.recipe, "from_scratch", True) else hub_model(record.recipe)
-    return direct[0] if direct else record.base_model
+    if getattr(record.recipe, "from_scratch", False):
+        return None
+    return direct[0] if (direct := hub_model(record)) else record.base_model
+
+
+def run_around(location: str) -> Folder | None:
+    """The run that a model, an adapter or a checkpoint would be in, going by its name."""
+    folder = Folder(location.rstrip("/"))
+    if folder.name in (MODEL, ADAPTER):
+        return folder.parent
+    return folder.parent.parent if folder.parent.name == "checkpoints" else None
+
+
+def _inherited_base(record: RunRecord) -> str | None:
+    if isinstance(record.recipe, TextRecipe) and (run := run_around(openable(record.recipe.model))):
+        with suppress(IsotrainError):
+            return base_model_of(parent) if (parent := read_record(run)) else None
+    return None
+
+
+def _hub_names(options: TrainOptions) -> list[str]:
+    """These have all been opened, so one that is no path here came from the hub."""
+    given = [options.tokenizer, *options.training_sources.values()]
+    given += options.evaluation_sources.values()
+    names = {each for each in given if isinstance(each, str) and HUB_NAME.fullmatch(each)}
+    return sorted(name for name in names if not Path(name).exists())
 
 
 def _working_directory() -> str | None:

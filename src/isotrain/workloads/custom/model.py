@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from isotrain.engine.saving import persistent_buffers
 from isotrain.engine.seeds import seed_everything
 from isotrain.errors import InputError
+from isotrain.runs.card import write_card
 from isotrain.runs.checkpoints import Checkpoint
 from isotrain.runs.publishing import publish
 from isotrain.runs.record import MODEL, WEIGHTS, RunRecord
+from isotrain.runs.saved import SavedStep
 from isotrain.runs.slices import SliceReader
 from isotrain.runs.state import WEIGHT
 from isotrain.runs.storage import Folder
@@ -57,6 +59,7 @@ class ModelSummary:
             # Write a tied weight under each of its names, or load_state_dict would miss a key.
             state = {key: tensor(name) for key, name in self.tensor_names.items()}
             safetensors.torch.save_file(state, folder / WEIGHTS, metadata={"format": "pt"})
+            write_card(folder, SavedStep(run, record, checkpoint))
 
         publish(run / MODEL, write)
 
