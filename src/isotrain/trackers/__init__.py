@@ -1,18 +1,20 @@
-"""--report-to: copy a run's metrics to an experiment tracker.
+"""--report-to: copy a run's metrics to experiment trackers.
 
-A tracker is a class that is made with the run's folder, and has `track(event)` and `close()`. Only
-the driver that holds the run's lock has one. After a resume, it gets some steps a second time.
+`tracking` turns the run's events into rows. A `relay` passes them to a `process` for each tracker,
+which alone imports that tracker's library.
 """
 
+from collections.abc import Sequence
 from importlib.util import find_spec
-from pkgutil import resolve_name
-from typing import Any
 
-from isotrain.config.registry import TRACKERS
 from isotrain.errors import InputError
 
 
-def tracker_class(name: str) -> Any:
-    if find_spec(name) is None:
-        raise InputError(f"--report-to {name} needs it installed. Run: pip install {name}")
-    return resolve_name(f"{__name__}.{TRACKERS[name]}")
+def require_trackers(names: Sequence[str] | None) -> None:
+    for name in names or ():
+        # Without the library, Python takes a folder of logs called wandb for a package.
+        if (found := find_spec(name)) is None or found.origin is None:
+            raise InputError(
+                f'--report-to {name} needs the {name} extra. Run `pip install ".[{name}]"` in '
+                "isotrain's folder."
+            )

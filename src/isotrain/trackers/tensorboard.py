@@ -1,61 +1,47 @@
-"""--report-to tensorboard: copy the run's metrics to event files in RUN/tensorboard."""
+"""--report-to tensorboard: write the run's metrics to an event file in RUN/tensorboard."""
 
-import math
 import shutil
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
-from typing import Any
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
 
-from torch.utils.tensorboard.writer import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from isotrain.errors import IsotrainError
-from isotrain.events import Evaluated, Event, StepFinished, TrainingStarted
-from isotrain.runs.metrics import read_metrics
-from isotrain.runs.storage import Folder
 from isotrain.system.scratch import scratch_folder
+from isotrain.trackers.base import Ending, Row, TrackedRun, Tracker
 
 _FOLDER = "tensorboard"
 
 
-class TensorBoard:
-    def __init__(self, run: Folder) -> None:
-        self._run, self._cleanup = run, ExitStack()
-        self._local = (run.local_path or self._cleanup.enter_context(scratch_folder())) / _FOLDER
-        self._writer: Any = None
-        self._rewrite(math.inf)  # A finished run sends no events.
+class TensorBoard(Tracker):
+    """Replaces the earlier file. It needs neither torch nor a thread that could swallow errors."""
 
-    def track(self, event: Event) -> None:
-        match event:
-            case TrainingStarted(completed_steps):
-                self._rewrite(completed_steps)
-            case StepFinished(record):
-                self._write(record)
-            case Evaluated(step, metrics):
-                self._write({"step": step} | {f"eval_{name}": v for name, v in metrics.items()})
+    def __init__(self, run: TrackedRun) -> None:
+        self._run, self._cleanup = run.folder, ExitStack()
+        self.location = str(run.folder / _FOLDER)
+        parent = run.folder.local_path or self._cleanup.enter_context(scratch_folder())
+        self._local = parent / _FOLDER
+        shutil.rmtree(self._local, ignore_errors=True)
+        self._local.mkdir(exist_ok=True)
+        file = self._local / f"events.out.tfevents.{time.time():.6f}.isotrain"
+        self._writer = RecordWriter(self._cleanup.enter_context(file.open("wb")))
+        self._write(Event(file_version="brain.Event:2"))
 
-    def close(self) -> None:
-        """Close the event files, and upload them if the run folder is a URL."""
-        # A failed upload must not hide the error that ended the run.
-        with self._cleanup, suppress(IsotrainError):
-            self._writer.close()
+    def log(self, rows: Sequence[Row]) -> None:
+        for step, _, metrics in rows:
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in metrics.items()]
+            self._write(Event(step=step, summary=Summary(value=values)))
+        self._writer.flush()
+
+    def close(self, ending: Ending) -> None:
+        with self._cleanup:
+            self._writer.flush()
             if self._run.local_path is None:
                 self._run.remove(_FOLDER)
                 (self._run / _FOLDER).upload(self._local)
 
-    def _rewrite(self, last_step: float) -> None:
-        """Rewrite the event files up to `last_step`, so that repeated steps don't appear twice."""
-        if self._writer is not None:
-            self._writer.close()
-        shutil.rmtree(self._local, ignore_errors=True)
-        self._writer = SummaryWriter(self._local, flush_secs=10)
-        for record in read_metrics(self._run):
-            if record["step"] <= last_step:
-                self._write(record)
-
-    def _write(self, record: Mapping[str, Any]) -> None:
-        for name, value in record.items():
-            if name != "step" and isinstance(value, int | float):
-                tag = name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}"
-                self._writer.add_scalar(tag, value, record["step"])
-        for source, tokens in record.get("tokens_by_source", {}).items():
-            self._writer.add_scalar(f"tokens_by_source/{source}", tokens, record["step"])
+    def _write(self, event: Event) -> None:
+        event.wall_time = time.time()
+        self._writer.write(event.SerializeToString())

@@ -160,5 +160,6 @@ def _remove_spare_locks(root: Path) -> None:
             for lock in [lease_file(path), *([beside] if kind.lock(path) == beside else [])]:
                 with suppress(OSError), ExitStack() as locks:
                     _hold(lock, locks)
-                    if not os.path.lexists(path) and not lock.parent.is_symlink():
+                    is_ours = lock != beside or not lock.stat().st_size
+                    if is_ours and not os.path.lexists(path) and not lock.parent.is_symlink():
                         lock.unlink()

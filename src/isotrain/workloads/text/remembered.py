@@ -42,6 +42,7 @@ _LIBRARIES = (
 _KEYED = {
     *(name for group in (Reading, Columns, Encoding, TrainingData) for name in group.model_fields),
     *("model", "tokenizer", "add_tokens"),
+    "trust_remote_code",  # A pickled task may import a model's own code.
 }
 _SOURCES = {"train_data", "eval_data", "mix"}
 
@@ -239,7 +240,8 @@ def _small_files(source: Source) -> dict[str, str]:
     found = [*source.folder.glob("*"), *source.folder.glob("[0-9]*/*")]
     files = sorted(path for path in found if is_small_file(path.name) and path.is_file())
     names = (str(path.relative_to(source.folder)) for path in files)
-    return dict(zip(names, digests(files), strict=True))
+    code = {f"the code of {file}": its.digest for file, its in source.code.items()}
+    return dict(zip(names, digests(files), strict=True)) | code
 
 
 def _pickled(value: object, tokenizer: object = None) -> bytes | None:
