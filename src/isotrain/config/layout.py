@@ -29,7 +29,9 @@ class Placement(Options):
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Device type; auto prefers CUDA.")
     threads_per_worker: int | None = option(
-        None, "CPU threads for each worker. Default: an equal share of the cores.", ge=1
+        None,
+        "CPU threads for each worker. Default: OMP_NUM_THREADS, or an equal share of the cores.",
+        ge=1,
     )
     cluster_timeout: float = option(
         120,
@@ -50,7 +52,7 @@ class Placement(Options):
 
     @property
     def fixed_threads(self) -> int | None:
-        """The number of threads for each worker, or None to divide the cores between them."""
+        """The number of threads for each worker, or None to leave it to the machine."""
         # Only the training options have `exact`.
         return self.threads_per_worker or (1 if getattr(self, "exact", False) else None)
 

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Literal
 
 from isotrain.config.layout import Placement
 from isotrain.errors import InputError
+from isotrain.system.overrides import environment
+from isotrain.workers.threads import requested_threads
 
 if TYPE_CHECKING:
     import torch
@@ -53,7 +55,22 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def threads_for(placement: Placement, workers_here: int) -> int:
-    return placement.fixed_threads or max(1, usable_cores() // workers_here)
+    """--exact comes before the environment, which must not change an exact run's bytes."""
+    share = max(1, usable_cores() // workers_here)
+    return placement.fixed_threads or requested_threads() or share
+
+
+def tokenizer_threads(options: object) -> contextlib.AbstractContextManager[None]:
+    """Hold the tokenizer, which would take every core, to the threads of this machine's workers.
+
+    Its pool is made on first use, and reads no variable but its own. Arrow's reads OMP_NUM_THREADS.
+    """
+    placement = options if isinstance(options, Placement) else Placement()
+    each = placement.threads_per_worker or requested_threads()
+    if each is None or "RAYON_NUM_THREADS" in os.environ:
+        return contextlib.nullcontext()
+    workers = max(placement.worker_range[1], int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+    return environment({"RAYON_NUM_THREADS": str(min(each * workers, usable_cores()))})
 
 
 @contextlib.contextmanager
