@@ -7,6 +7,7 @@ import sys
 from pkgutil import resolve_name
 
 import click
+from click.shell_completion import CompletionItem
 
 from isotrain.credentials import redact, redacted_tracebacks
 from isotrain.errors import IsotrainError
@@ -35,7 +36,21 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return resolve_name(COMMANDS[cmd_name][0]) if cmd_name in COMMANDS else None
+        if cmd_name not in COMMANDS:
+            return None
+        from isotrain.cli.flags import Text
+
+        command: click.Command = resolve_name(COMMANDS[cmd_name][0])
+        for parameter in command.params:  # Runs, scripts and config files are all paths.
+            if parameter.type is click.STRING:
+                parameter.type = Text()
+        return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """click would import every command, to read its summary."""
+        names = [name for name in COMMANDS if name.startswith(incomplete)]
+        items = [CompletionItem(name, help=COMMANDS[name][1]) for name in names]
+        return items + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -58,7 +73,13 @@ class _Commands(click.Group):
             ctx.exit(error.exit_status)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),  # Flags' names, not values.
+    },
+)
 @click.version_option(package_name="isotrain", message="isotrain %(version)s")
 def program() -> None:
     """Train Hugging Face models on any number of workers and get the same model."""

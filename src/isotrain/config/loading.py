@@ -8,10 +8,11 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from isotrain.config.options import Group, flag, yaml_problem
+from isotrain.config.mistakes import FLAGS, KEYS, KEYWORDS, Given, mistakes_in
+from isotrain.config.options import Group, Options, yaml_problem
 from isotrain.config.recipe import Optimization
 from isotrain.credentials import remember
-from isotrain.errors import InputError, did_you_mean
+from isotrain.errors import InputError
 
 _SOURCES = ("train_data", "eval_data", "data")
 
@@ -33,76 +34,72 @@ def load_options(
 
     With `branch_from`, `inherit` gives the options that the two leave out.
     """
-    values = read_config(config, group)
-    for name, value in given.items():
-        if name not in group.model_fields:
-            raise InputError(f"Unknown option {name!r}.{did_you_mean(name, group.model_fields)}")
-        if value is not None:
-            values[name] = value
-    for name, value in values.items():
-        if name in _SOURCES and isinstance(value, list | tuple):  # Rows are not options.
-            remember([item for item in value[:10_000] if isinstance(item, os.PathLike)])
-        elif isinstance(value, str | os.PathLike) and name not in ("text", "text_pair"):
-            remember(value)
+    # A value that is wrong may have come from a flag, but a name that is wrong has not.
+    spelling = FLAGS if given.keys() <= group.model_fields.keys() else KEYWORDS
+    entries = read_entries(config) + [
+        Given(name, value, spelling)
+        for name, value in given.items()
+        if value is not None or name not in group.model_fields
+    ]
+    values = checked_names(entries, group)
     trains = issubclass(group, Optimization)  # For a replay, it only says where the parent is.
     if inherit and trains and isinstance(values.get("branch_from") or None, str | os.PathLike):
         values = inherit(group, values) | values
     try:
         return group.model_validate(values)
     except ValidationError as error:
-        raise InputError("\n".join(map(_explain, error.errors()))) from None
+        raise mistakes_in(entries, group, error) from None
 
 
 def read_config(config: str | os.PathLike[str] | None, group: type[Group]) -> dict[str, Any]:
+    return checked_names(read_entries(config), group)
+
+
+def checked_names(entries: list[Given], group: type[Options]) -> dict[str, Any]:
+    """The last value of each option. If a name is wrong, the error lists every mistake."""
+    for each in entries:
+        if each.name in _SOURCES and isinstance(each.value, list | tuple):  # Rows are not options.
+            remember([item for item in each.value[:10_000] if isinstance(item, os.PathLike)])
+        elif isinstance(each.value, str | os.PathLike) and each.name not in ("text", "text_pair"):
+            remember(each.value)
+    keys = [each.name for each in entries if each.file]
+    if len(set(keys)) < len(keys) or not all(each.is_in(group) for each in entries):
+        raise mistakes_in(entries, group)
+    return {each.name: each.value for each in entries if each.value is not None}
+
+
+def read_entries(config: str | os.PathLike[str] | None) -> list[Given]:
     if config is None:
-        return {}
+        return []
     path = Path(config).expanduser()
     try:
         text = path.read_text(encoding="utf-8-sig")
         root = yaml.compose(text, Loader=yaml.SafeLoader)
-        loaded = yaml.safe_load(text)
+        yaml.safe_load(text)  # Some faults, such as an unknown tag, show only in loading.
     except OSError as error:
         raise InputError(f"Can't read the config file {path}: {error.strerror}.") from None
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid YAML: {yaml_problem(error)}.") from None
     if root is None:
-        return {}
+        return []
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} must hold `option: value` lines, such as `epochs: 3`.")
 
-    values: dict[str, Any] = {}
+    entries = []
     for key, node in root.value:
-        name = str(key.value).replace("-", "_")
-        place = f"{path}, line {key.start_mark.line + 1}"
-        if name not in group.model_fields:
-            hint = did_you_mean(name, group.model_fields) or " See --help for the options."
-            raise InputError(f"{place}: unknown option {key.value!r}.{hint}")
-        if name in values:
-            raise InputError(f"{place}: {key.value!r} is set twice. Remove one of them.")
-        value = loaded[key.value]
-        if name in _SOURCES:
-            value = _as_paths(value)
+        name, value = str(key.value).replace("-", "_"), yaml.SafeLoader("").construct_document(node)
         # Keep a scalar as text, like a flag's value. YAML 1.1 reads 2:8 as 128 and `no` as False.
-        is_scalar = isinstance(node, yaml.ScalarNode) and value is not None
-        values[name] = node.value if is_scalar else value
-        if name == "eval_data" and isinstance(value, dict):  # Each named source may list paths.
-            values[name] = {str(its): _as_paths(source) for its, source in value.items()}
-    return {name: value for name, value in values.items() if value is not None}
+        if isinstance(node, yaml.ScalarNode) and value is not None:
+            value = node.value
+        elif name == "eval_data" and isinstance(value, dict):  # Each named source may list paths.
+            value = {str(its): _as_paths(source) for its, source in value.items()}
+        elif name in _SOURCES:
+            value = _as_paths(value)
+        entries.append(Given(str(key.value), value, KEYS, str(path), key.start_mark.line + 1))
+    return entries
 
 
 def _as_paths(source: object) -> object:
     if not isinstance(source, list):
         return source
     return [_Location(item) if isinstance(item, str) else item for item in source]
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    reason = problem["msg"].removeprefix("Value error, ")
-    if not problem["loc"]:
-        return f"{reason[0].upper()}{reason[1:]}."
-    name = flag(str(problem["loc"][0]))
-    if problem["type"] == "missing":
-        return f"{name} is required."
-    if name in ("--runtime-env", "--mix", "--eval-data"):  # Any part may be a credential.
-        return f"{name} can't be used: {reason[0].lower()}{reason[1:]}."
-    return f"{name} can't be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."

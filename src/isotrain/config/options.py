@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -23,6 +23,8 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True
     )
+    passed_over: ClassVar[frozenset[str]] = frozenset()
+    """Keys that a config file may hold for another command."""
 
     def only(self, group: type[Group]) -> Group:
         """Extract the options of `group`, which is one of this class's bases."""
@@ -68,6 +70,13 @@ def option(
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def choices(annotation: Any) -> tuple[str, ...]:
+    """The words that an option of this type is limited to, if it is."""
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return next(filter(None, map(choices, get_args(annotation))), ())
 
 
 def yaml_problem(error: Exception) -> str:

@@ -59,6 +59,8 @@ class _Workers(Placement):
 
 
 class PrepareOptions(Display, Reading, _Workers, Trust, _Tokenizer, _Corpus):
+    passed_over = frozenset(TrainOptions.model_fields)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.train_data is None:
