@@ -14,6 +14,7 @@ from isotrain.data.sources import open_table
 from isotrain.errors import InputError
 from isotrain.models.source import fetch
 from tests.support import servers
+from tests.support.remote_code import RemoteModels, trusted
 from tests.support.runs import rewind
 from tests.support.tables import rows_of
 
@@ -25,6 +26,7 @@ ROWS = [{"text": "w1 w2", "label": "NA"}, {"text": "w3", "label": "01"}]
 def hub(tiny, tmp_path, monkeypatch):
     """Starts a hub and an empty cache. Returns the function that takes the hub away."""
     folders = {f"owner/{name}": tmp_path / name for name in ("model", "csv", "parquet")}
+    folders |= {"owner/toy": tmp_path / "toy", "owner/code": tmp_path / "elsewhere"}
     shutil.copytree(tiny.model("bert"), folders["owner/model"])
     (folders["owner/model"] / "modules.json").write_text("[]")
     for kind in ("csv", "parquet"):
@@ -117,3 +119,30 @@ def test_a_dataset_that_was_read_once_needs_no_hub(hub, kind, way):
     assert rows_of(open_table(f"owner/{kind}")) == ROWS
     hub(way)
     assert rows_of(open_table(f"owner/{kind}")) == ROWS
+
+
+def test_code_in_another_repository_is_pinned_and_exported(hub, train, tmp_path, monkeypatch):
+    remote = RemoteModels(tmp_path)
+    code = remote.move_code(remote.toy(), "owner/code")
+    options = {"model": "owner/toy", "lora_rank": 2, "max_steps": 2, "save_steps": 1}
+    with pytest.raises(InputError, match=r"modeling_toy\.py in owner/code.*--trust-remote-code"):
+        train("causal-lm", **options)
+    assert {path.suffix for path in (tmp_path / "hub").rglob("*")}.isdisjoint(
+        {".py", ".safetensors"}
+    )
+
+    options["trust_remote_code"] = True
+    run = train("causal-lm", **options)
+    whole = run.model_bytes
+    isotrain.export("owner/toy", tmp_path / "copy", trust_remote_code=True)
+    (code / "layers.py").write_text("raise SystemExit")
+    monkeypatch.setattr(servers, "COMMIT", "2" * 40)
+    train("causal-lm", **options, output_dir=rewind(run, 1).folder)
+    assert run.model_bytes == whole
+    isotrain.export(run, tmp_path / "exported", trust_remote_code=True)
+
+    hub("offline")
+    shutil.rmtree(tmp_path / "hub")
+    for folder in (run.model, tmp_path / "copy", tmp_path / "exported"):
+        assert type(trusted("AutoModelForCausalLM", folder)).__name__ == "ToyForCausalLM"
+        assert trusted("AutoTokenizer", folder)("w0")["input_ids"] == [2]

@@ -12,6 +12,7 @@ from isotrain.errors import InputError
 from isotrain.events import Activity, Listener, Notice
 from isotrain.models.saving import copy_model
 from isotrain.runs.checkpoints import DamagedCheckpointError
+from isotrain.runs.liveness import describe_state, state_of
 from isotrain.runs.publishing import publish
 from isotrain.runs.record import ADAPTER, MODEL, read_record
 from isotrain.runs.saved import SavedStep, chosen_step, named_step
@@ -37,14 +38,14 @@ def export(options: ExportOptions, emit: Listener) -> str:
     if folder and options.adapter_only:
         _require_lora(folder)
     with library_logs.captured(), ExitStack() as cleanup:
-        find = ModelFinder(cleanup, emit)
+        find = ModelFinder(cleanup, emit, trusted=options.trust_remote_code)
 
         def write(saved: SavedStep) -> None:
             emit(Activity(f"Exporting step {saved.checkpoint.step}"))
             model = None if options.adapter_only else destination
             adapter = destination if options.adapter_only else destination / ADAPTER
             to = Outputs(model, adapter, dtype or torch.float32)
-            export_checkpoint(saved, find.base_of(saved), to)
+            export_checkpoint(saved, find.base_of(saved), to, trusted=find.trusted)
 
         withheld = _withheld_base(folder) if folder else None
         if withheld:
@@ -114,5 +115,8 @@ def _from_checkpoint(
 def _describe_choice(saved: SavedStep) -> str:
     step, state, record = saved.checkpoint.step, saved.checkpoint.evaluation_state, saved.record
     which = f"the best by {record.recipe.best_metric}" if state.best_step == step else "the newest"
-    unfinished = "" if record.status == "finished" else " The run has not finished."
+    ended = state_of(saved.run, record)
+    unfinished = (
+        "" if ended == "finished" else f" The run has not finished: it {describe_state(ended)}."
+    )
     return f"Using the checkpoint of step {step}, {which}.{unfinished}"

@@ -16,6 +16,7 @@ from isotrain.data.joined import joined
 from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError, gibibytes
 from isotrain.events import Event, Listener, Notice
+from isotrain.models.auto_maps import UntrustedCodeError
 from isotrain.models.building import Architecture
 from isotrain.models.source import Source, load_config, load_tokenizer
 from isotrain.results import PlanResult
@@ -58,7 +59,9 @@ def plan(options: PlanOptions, emit: Listener) -> PlanResult:
 
     machine, notes = _machine(options)
     with library_logs.captured(), generators_restored(), ExitStack() as cleanup:
-        find = partial(_without_weights, ModelFinder(cleanup, without_notices, downloads=False))
+        trusted = options.trust_remote_code
+        finder = ModelFinder(cleanup, without_notices, downloads=False, trusted=trusted)
+        find = partial(_without_weights, finder)
         model = find(options.model, options.revision, option="--model")
         if _has_data(options) and (options.tokenizer or _can_encode(model)):
             architecture, steps = _from_data(options, find, without_notices)
@@ -135,6 +138,8 @@ def _can_encode(model: Source) -> bool:
         return True
     try:
         load_tokenizer(model)
+    except UntrustedCodeError:
+        raise
     except InputError:
         return False
     return True

@@ -64,6 +64,8 @@ class TextRecipe(ResolvedRecipe, Recipe):
     """Where the rows of the base model's head went. See `models.heads`."""
     pooling: str | None = Field(None, exclude_if=lambda pooling: pooling is None)
     """It comes from the model's files, but not from those in the model's fingerprint."""
+    code_revisions: dict[str, str] | None = Field(None, exclude_if=lambda commits: not commits)
+    """The commit of each other repository that has code for the model. It permits nothing."""
 
 
 class CustomRecipe(ResolvedRecipe, CustomSettings):

@@ -12,6 +12,7 @@ from torch import Tensor
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture
 from isotrain.models.deferred import Deferred, values_of
+from isotrain.models.remote_code import model_code_of
 from isotrain.models.saving import Values, on_disk, save_model
 from isotrain.models.source import ADAPTER_CONFIG, Source, load_config, load_tokenizer
 from isotrain.models.tokens import embedding_tables, grow, start_rows
@@ -133,6 +134,8 @@ def _with_adapter(model: Any, folder: Path) -> Any:
 def _auto_class(settings: dict[str, Any], base_config: Any) -> str:
     saved_as = (settings.get("auto_mapping") or {}).get("base_model_class")
     name = settings.get("task_type") or saved_as or (base_config.architectures or [""])[0]
+    if (code := model_code_of(base_config)) and (own := code.auto_class_of([name])):
+        return own
     heads = (head for head, endings in _HEADS.items() if name.endswith(endings))
     head = next(heads, None)
     if name == "SEQ_2_SEQ_LM" or (head == "CausalLM" and base_config.is_encoder_decoder):

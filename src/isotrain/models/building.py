@@ -17,6 +17,7 @@ from isotrain.engine.running_stats import gains_beside_statistics
 from isotrain.errors import InputError, did_you_mean
 from isotrain.models import heads
 from isotrain.models.lazy_weights import defer_draws, deferring_copies
+from isotrain.models.remote_code import model_code_of
 from isotrain.models.source import Source, loading_weights
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -32,8 +33,13 @@ class Architecture:
 
     def fresh(self) -> Any:
         """Build the model with random weights, drawn from torch's global generator."""
+        config = copy.deepcopy(self.config)
+        if code := model_code_of(config):
+            with code.failures_explained("build the model"):
+                # The name is private. The public one would look for the code by the config's path.
+                return code.model_class(self.auto_class)._from_config(config, dtype=torch.float32)
         auto_class = getattr(transformers, self.auto_class)
-        return auto_class.from_config(copy.deepcopy(self.config), dtype=torch.float32)
+        return auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
     def from_seed(self, seed: int) -> Any:
         """Build the model with random weights. Each is drawn when first used, from its own seed."""
@@ -79,18 +85,22 @@ class Architecture:
             stored = self._with_labels(len(self.head_ids)).pretrained(folder)
             drawn = heads.relabel(stored.model, self.output_layers(), self.head_ids, self.config)
             return replace(stored, new_weights=sorted({*stored.new_weights, *drawn}))
-        with loading_weights(folder):
+        code = model_code_of(self.config)
+        kind = code.model_class(self.auto_class) if code else getattr(transformers, self.auto_class)
+        with code.failures_explained("load the weights") if code else loading_weights(folder):
             dtype = _stored_dtype(folder)
             with deferring_copies():
-                model, report = getattr(transformers, self.auto_class).from_pretrained(
+                model, report = kind.from_pretrained(
                     folder,
                     config=self.config,
                     dtype=dtype,
                     ignore_mismatched_sizes=True,
                     output_loading_info=True,
                     use_kernels=False,  # It would fetch code from the hub.
+                    trust_remote_code=False,  # Or it would import the folder's custom_generate.
                 )
-        if dtype != torch.float32:
+        # transformers leaves such buffers blank, unless the model's code initialises them again.
+        if dtype != torch.float32 or code:
             _restore_computed_buffers(model, self.skeleton())
         shapes = {name: tuple(stored) for name, stored, _ in sorted(report["mismatched_keys"])}
         ignored = {*report["unexpected_keys"], *_dropped_quietly(model, folder)}

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from isotrain.engine.utilization import ModelFlops
+from isotrain.models.remote_code import model_code_of
 from isotrain.strategies.blocks import find_blocks
 from isotrain.strategies.optimizer import full_shape
 
@@ -37,6 +38,7 @@ def count_flops(model: Any, task: str) -> ModelFlops | None:
     if (
         task not in TASKS + TASKS_WITH_ONE_ANSWER
         or config.model_type not in FAMILIES
+        or model_code_of(config)
         or getattr(config, "add_cross_attention", False)
         or any(type(module).__name__ in _MERGING_LAYERS for module in model.modules())
         or len(layers) != config.num_hidden_layers

@@ -1,5 +1,6 @@
 """Generate text for a batch of prompts. A prompt's output doesn't depend on the other prompts."""
 
+import inspect
 import random
 from collections.abc import Sequence
 from functools import partial
@@ -9,10 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from isotrain.config.commands import Generation
 from isotrain.models.experts import wants_router_logits
+from isotrain.models.remote_code import model_code_of
 from isotrain.strategies.lockstep import repeating_forward
 
 # transformers counts a batch's padding in these settings.
@@ -40,7 +48,7 @@ def generate(
     """
     config, width = model.generation_config, max(map(len, prompts))
     continues = not model.config.is_encoder_decoder
-    if continues and len(prompts) > 1 and any(getattr(config, n, None) for n in _UPSET_BY_PADDING):
+    if continues and len(prompts) > 1 and not _takes_left_padding(model):
         pairs = zip(prompts, seeds, strict=True)
         return [generate(model, tokenizer, [prompt], [seed], settings)[0] for prompt, seed in pairs]
     stop_ids = stop_ids_of(config) or [tokenizer.eos_token_id]
@@ -64,12 +72,20 @@ def generate(
             num_beams=1 if samplers else config.num_beams or 1,
             num_return_sequences=1,
             return_dict_in_generate=False,
-            use_cache=True,
+            # Training often leaves this off in a config, but remote code may have no cache at all.
+            use_cache=not (model_code_of(model.config) and config.use_cache is False),
             synced_gpus=in_lockstep,
             **routers,
         )
     new_tokens = output[:, width if continues else 1 :].tolist()
     return [list(takewhile(lambda token: token not in stop_ids, row)) for row in new_tokens]
+
+
+def _takes_left_padding(model: Any) -> bool:
+    if any(getattr(model.generation_config, name, None) for name in _UPSET_BY_PADDING):
+        return False
+    taken = inspect.signature(model.forward).parameters.keys()
+    return not model_code_of(model.config) or taken >= {"attention_mask", "position_ids"}
 
 
 class _RowSampler(LogitsProcessor):
@@ -78,12 +94,14 @@ class _RowSampler(LogitsProcessor):
     def __init__(self, seeds: Sequence[int], settings: Generation) -> None:
         self._generators = [random.Random(seed) for seed in seeds]
         self._temperature = settings.temperature
-        self._top_p = TopPLogitsWarper(settings.top_p) if settings.top_p < 1 else None
+        self._limits = LogitsProcessorList()  # In the order in which transformers applies them.
+        if settings.top_k:
+            self._limits.append(TopKLogitsWarper(settings.top_k))
+        if settings.top_p < 1:
+            self._limits.append(TopPLogitsWarper(settings.top_p))
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        logits = scores.double() / self._temperature
-        if self._top_p is not None:
-            logits = self._top_p(input_ids, logits)
+        logits = self._limits(input_ids, scores.double() / self._temperature)
         cumulative: Tensor = logits.softmax(-1).cumsum(-1)
         draws = cumulative.new_tensor([[generator.random()] for generator in self._generators])
         chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)

@@ -15,7 +15,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from isotrain.models.building import dtype_of
+from isotrain.models.auto_maps import CONFIG
+from isotrain.models.building import Architecture, dtype_of
+from isotrain.models.remote_code import model_code_of, save_code
 from isotrain.models.source import Source, load_config
 from isotrain.models.weight_files import copy_files, read_weights, write_weights
 from isotrain.system.overrides import replaced
@@ -37,6 +39,7 @@ def save_model(
     model.config.architectures = [type(model).__name__]
     _set_dtype(model.config, dtype)
     model.config.save_pretrained(folder)
+    save_code(model.config, folder / CONFIG)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
 
@@ -60,15 +63,17 @@ def save_model(
 def copy_model(source: Source, folder: Path, dtype: torch.dtype | None) -> None:
     """Copy the folder of a model or an adapter. With `dtype`, convert its weights."""
     copy_files(source.folder, folder, weights=dtype is None)
-    if dtype is None:
-        return
+    if dtype is not None:
+        _convert_weights(source, folder, dtype)
+    for code in source.code.values():  # Some of it may be in other repositories.
+        code.save(folder)
+
+
+def _convert_weights(source: Source, folder: Path, dtype: torch.dtype) -> None:
     tensors, skeleton = read_weights(source), None
     if not source.is_adapter:
         config = load_config(source)
-        known = (name for name in config.architectures or () if hasattr(transformers, name))
-        if class_name := next(known, None):
-            with torch.device("meta"):
-                skeleton = getattr(transformers, class_name)(config)
+        if (skeleton := _as_saved(config)) is not None:
             for copy, original in skeleton.all_tied_weights_keys.items():  # A .bin file has both.
                 if {copy, original} <= tensors.keys() and tensors[copy].is_set_to(
                     tensors[original]
@@ -78,6 +83,17 @@ def copy_model(source: Source, folder: Path, dtype: torch.dtype | None) -> None:
         config.save_pretrained(folder)
     layout = _blanks(tensors, dtype, skeleton)
     write_weights(folder, layout, tensors.items(), is_adapter=source.is_adapter)
+
+
+def _as_saved(config: Any) -> Any:
+    """The model on the meta device, if the class that it was saved from is known."""
+    names = config.architectures or ()
+    if code := model_code_of(config):
+        auto_class = code.auto_class_of(names)
+        return Architecture(auto_class, config).shapes() if auto_class else None
+    known = next((name for name in names if hasattr(transformers, name)), None)
+    with torch.device("meta"):
+        return getattr(transformers, known)(config) if known else None
 
 
 def on_disk(values: Tensor, dtype: torch.dtype, scratch: Path) -> Tensor:

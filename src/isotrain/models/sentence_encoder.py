@@ -37,7 +37,7 @@ class SentenceEncoder(BaseModel):
         if not (model.folder / MODULES).is_file():
             return cls()
         try:
-            modules = {m["type"].rpartition(".")[2]: m["path"] for m in _read(model, MODULES)}
+            modules = {_kind(model, m["type"]): m["path"] for m in _read(model, MODULES)}
             if others := sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"}):
                 raise _unsupported(model, f"a {others[0]} module")
             pooling = _read(model, f"{modules['Pooling']}/config.json", required=True)
@@ -125,6 +125,12 @@ def copy_sentence_encoder(source: Path, destination: Path) -> None:
         if path.is_file():
             (copy := destination / path.relative_to(source)).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
+
+
+def _kind(model: Source, module: str) -> str:
+    """A model with remote code may have a module of its own that is also called Transformer."""
+    is_its_own = model.code and not module.startswith("sentence_transformers.")
+    return module if is_its_own else module.rpartition(".")[2]
 
 
 def _pooling_mode(model: Source, config: dict[str, Any]) -> Pooling:

@@ -2,19 +2,24 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from isotrain.errors import InputError, did_you_mean
+from isotrain.errors import InputError, IsotrainError, did_you_mean
+from isotrain.models import auto_maps
+from isotrain.models.auto_maps import CONFIG, TOKENIZER
+from isotrain.models.configs import drop_hub_kernels
+from isotrain.models.remote_code import Code
 from isotrain.system.digests import digests
 from isotrain.system.hub import why_unreachable
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.codes"]
+_CODE_FILES = ["*.py"]
 # In order of preference. torch reads the second kind with weights_only, which runs no code.
 _WEIGHT_FILES = [["model.safetensors", "model*-of-*.safetensors"], ["pytorch_model*.bin"]]
 _ADAPTER_FILES = [["adapter_model.safetensors"], ["adapter_model.bin"]]
@@ -30,6 +35,8 @@ class Source:
     """The commit on the hub, or None for a local folder."""
     made_from: str | None = None
     """If `folder` was made from a checkpoint or an adapter, a checksum of that."""
+    code: Mapping[str, Code] = field(default_factory=dict, hash=False)
+    """The code that may be run, by the settings file that names it. See `with_code`."""
 
     @property
     def is_adapter(self) -> bool:
@@ -103,6 +110,25 @@ def fetch(
             remedy = "To train it from its config, add --from-scratch."
         raise InputError(f"{option} {name} has no weights ({wanted}). {remedy}")
     return source
+
+
+def with_code(source: Source, revisions: Mapping[str, str] | None = None) -> Source:
+    """Permit the code that comes with `source`. Call this only under --trust-remote-code.
+
+    `revisions` has commits for the other repositories that it may name.
+    """
+
+    @cache
+    def other(name: str) -> tuple[Path, str | None]:
+        if Path(name).is_dir():
+            return Path(name), None
+        revision = (revisions or {}).get(name)
+        found = _download(name, revision, _CODE_FILES, f"{source.name} has code elsewhere, and")
+        return found.folder, found.revision
+
+    if source.folder.name == source.revision and auto_maps.names_code(source.folder):
+        _download(source.name, source.revision, _CODE_FILES, "The model")
+    return replace(source, code=auto_maps.read_code(source.name, source.folder, other))
 
 
 def is_small_file(name: str) -> bool:
@@ -182,37 +208,59 @@ def loading_weights(place: str | Path) -> Iterator[None]:
 
 
 def load_config(source: Source) -> Any:
-    from transformers import AutoConfig
-
-    if not (source.folder / "config.json").is_file():
+    if not (source.folder / CONFIG).is_file():
         raise InputError(f"{source.name} has no config.json, so it is not a Hugging Face model.")
     try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        config = load_part(source, CONFIG, "AutoConfig")
+    except IsotrainError:
+        raise
     except Exception as error:  # Each config class validates in its own way.
         raise InputError(
-            f"Can't read the config of {source.name}: {first_line(error)}. isotrain runs the "
-            "model types that the installed transformers knows, and never a model's own code."
+            f"Can't read the config of {source.name}: {first_line(error)}. Correct it or, for a "
+            "new type of model, upgrade transformers."
         ) from None
     if getattr(config, "quantization_config", None):
         raise InputError(f"{source.name} is quantised. Use the original, unquantised model.")
+    drop_hub_kernels(config)
     return config
 
 
 def load_tokenizer(source: Source, **settings: Any) -> Any:
-    from transformers import AutoTokenizer
-
     remedy = "Use --tokenizer to name a tokenizer that fits the model."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source.folder, trust_remote_code=False, **settings
-        )
+        tokenizer = load_part(source, TOKENIZER, "AutoTokenizer", **settings)
+    except IsotrainError:
+        raise
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         reason = first_line(error)
         raise InputError(f"Can't load a tokenizer from {source.name}: {reason}. {remedy}") from None
     # Given only a config, transformers silently builds a tokenizer with an empty vocabulary.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        _blame_unused_code(source, TOKENIZER, "AutoTokenizer")
         raise InputError(f"{source.name} has no tokenizer files. {remedy}")
     return tokenizer
+
+
+def load_part(source: Source, file: str, auto_class: str, **settings: Any) -> Any:
+    """Load the config, tokenizer or processor that `file` describes, with its code if permitted."""
+    import transformers
+
+    if (code := source.code.get(file)) is None:
+        auto_maps.require_no_code(source.name, source.folder, file)
+    elif auto_class in code.auto_map:
+        return code.from_pretrained(auto_class, source.folder, settings)
+    try:
+        auto = getattr(transformers, auto_class)
+        loaded = auto.from_pretrained(source.folder, trust_remote_code=False, **settings)
+    except Exception:
+        _blame_unused_code(source, file, auto_class)
+        raise
+    return code.attach(loaded) if code else loaded
+
+
+def _blame_unused_code(source: Source, file: str, auto_class: str) -> None:
+    if file not in source.code and auto_class in auto_maps.auto_map_of(source.folder, file):
+        raise auto_maps.untrusted(source.name, source.folder, file) from None
 
 
 def enclosing_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:

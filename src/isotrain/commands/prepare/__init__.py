@@ -13,6 +13,7 @@ from isotrain.system.overrides import environment
 from isotrain.system.signals import stopping_on_signals
 from isotrain.workers.launchers import open_launcher, under_torchrun
 from isotrain.workers.machine import usable_cores
+from isotrain.workers.threads import requested_threads
 
 _WORKER_MODULES = ["isotrain.commands.prepare.worker", "transformers.tokenization_utils_tokenizers"]
 
@@ -20,7 +21,8 @@ _WORKER_MODULES = ["isotrain.commands.prepare.worker", "transformers.tokenizatio
 def prepare(options: PrepareOptions, emit: Listener) -> PrepareResult:
     if under_torchrun():
         raise InputError("prepare starts its own workers. Run it once, without torchrun.")
-    workers = options.workers or (None if options.uses_ray else usable_cores())
+    cores = min(usable_cores(), requested_threads() or usable_cores())  # Each worker is one thread.
+    workers = options.workers or (None if options.uses_ray else cores)
     placement = {"workers": workers, "device": "cpu", "threads_per_worker": 1}
     launcher = open_launcher(options.model_copy(update=placement))
     with (

@@ -21,6 +21,7 @@ from isotrain.results import PrepareResult
 from isotrain.runs.checkpoints import digest
 from isotrain.runs.storage import Folder
 from isotrain.system import library_logs
+from isotrain.system.leases import Lease
 from isotrain.system.scratch import cache_root
 from isotrain.workers.base import Launcher
 
@@ -111,16 +112,19 @@ class _Driver:
         size = pieces.piece_size(source.files)
         job = Job(self._encoding, source.reader, size, output)
         logs = cache_root() / "logs" / f"prepare-{digest(self._folder.url)[:12]}"
-        if source.files:
-            groups = pieces.group_files(source.files, size)
-            lanes = pieces.plan_lanes(groups, size, launcher.spread_size())
-            launcher.spread(job, lanes, ledger.receive, logs)
-            if source.has_changed():
-                raise RunError(f"{source.name} changed while it was read. Run the command again.")
-        else:  # Without an output, the rows are only cut and no worker is needed.
-            wanted = (piece for piece in self._cut_table(size, ledger) if output)
-            launcher.spread(job, wanted, ledger.receive, logs)
-        shutil.rmtree(logs, ignore_errors=True)
+        with Lease(logs, str(self._folder)):
+            if source.files:
+                groups = pieces.group_files(source.files, size)
+                lanes = pieces.plan_lanes(groups, size, launcher.spread_size())
+                launcher.spread(job, lanes, ledger.receive, logs)
+                if source.has_changed():
+                    raise RunError(
+                        f"{source.name} changed while it was read. Run the command again."
+                    )
+            else:  # Without an output, the rows are only cut and no worker is needed.
+                wanted = (piece for piece in self._cut_table(size, ledger) if output)
+                launcher.spread(job, wanted, ledger.receive, logs)
+            shutil.rmtree(logs, ignore_errors=True)
         return ledger
 
     def _cut_table(self, size: int, ledger: Ledger) -> Iterator[pieces.Piece]:

@@ -57,7 +57,7 @@ def load_encoding(
     options: PrepareOptions, sample: Table, cleanup: ExitStack, emit: Listener
 ) -> Encoding:
     """`sample` has columns that are named for their roles."""
-    find, kind = ModelFinder(cleanup, emit), CausalLanguageModel
+    find, kind = ModelFinder(cleanup, emit, trusted=options.trust_remote_code), CausalLanguageModel
     emit(Activity(f"Fetching {options.tokenizer or options.model}"))
     if options.model:
         source = find(options.model, options.revision, weights=False, option="--model")

@@ -13,6 +13,7 @@ from isotrain.config.reading import Reading
 from isotrain.config.recipe import Recipe
 from isotrain.config.resolved import TextRecipe
 from isotrain.errors import InputError, counted
+from isotrain.runs.liveness import advice
 from isotrain.runs.metrics import METRICS, read_metrics
 from isotrain.runs.record import READING_VERSION, RECORD, LayoutUse, RunRecord, read_record
 from isotrain.runs.storage import Folder
@@ -76,6 +77,7 @@ class RecordedRun:
                 given["threads_per_worker"] = layout.threads_per_worker
         passed_on = Layout.model_fields | Reading.model_fields | MovedInputs.model_fields
         given |= {name: getattr(options, name) for name in options.model_fields_set & {*passed_on}}
+        given["trust_remote_code"] = options.trust_remote_code
         return load_options(TrainOptions, None, given)
 
     def require_same_inputs(self, now: RunRecord) -> None:
@@ -126,4 +128,6 @@ def _not_logged(folder: Folder, record: RunRecord, step: int, before: int) -> In
         return InputError(f"{folder / METRICS} has no line for step {step:,}. Restore the file.")
     lag = "" if folder.local_path else " At a URL, the log is written with each checkpoint."
     choose = f", or choose a step up to {before:,}" if before else ""
-    return InputError(f"The run has not logged step {step:,} yet.{lag} Let it train on{choose}.")
+    return InputError(
+        f"The run has not logged step {step:,} yet.{lag} {advice(folder, record)}{choose}."
+    )

@@ -9,7 +9,7 @@ from isotrain.config.commands import TrainOptions
 from isotrain.config.registry import TASKS
 from isotrain.errors import InputError
 from isotrain.models.building import Architecture
-from isotrain.models.source import Source, fetch, load_tokenizer
+from isotrain.models.source import Source, fetch, load_tokenizer, with_code
 from isotrain.workloads.text.forecast import Steps
 from isotrain.workloads.text.images.costs import image_tokens
 from isotrain.workloads.text.images.framing import load_framer
@@ -37,6 +37,7 @@ def architecture_for(kind: type[Task], options: TrainOptions, config: Any) -> Ar
     if options.from_scratch and options.tokenizer:
         config = copy.deepcopy(config)
         source = fetch(options.tokenizer, weights=False, option="--tokenizer")
+        source = with_code(source) if options.trust_remote_code else source
         fit_to_tokenizer(config.get_text_config(), load_tokenizer(source))
     return Architecture(kind.auto_class, config)
 

@@ -4,7 +4,8 @@ Weights are read, merged and written one at a time, so the whole model is never 
 """
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from isotrain.config.recipe import Encoding
 from isotrain.config.resolved import TextRecipe
 from isotrain.engine import resuming
 from isotrain.engine.seeds import generators_restored, seed_everything
+from isotrain.models.auto_maps import CONFIG, IMAGE_PROCESSOR, TOKENIZER
 from isotrain.models.building import Loaded
 from isotrain.models.deferred import values_of
 from isotrain.models.heads import HeadChange
+from isotrain.models.remote_code import save_code
 from isotrain.models.saving import Values, copy_model, save_model
-from isotrain.models.source import Source
+from isotrain.models.source import Source, with_code
 from isotrain.runs.calibration import read_calibration
+from isotrain.runs.card import Contents, write_card
 from isotrain.runs.publishing import publish
 from isotrain.runs.record import ADAPTER, BLUEPRINT
 from isotrain.runs.saved import SavedStep
@@ -42,21 +46,31 @@ _COMPANIONS = (
 )
 
 
-def copy_companions(source: Path, destination: Path) -> None:
+def copy_companions(source: Source, destination: Path) -> None:
     """Copy the files that training doesn't change, and that `generate` and `AutoProcessor` read."""
     for name in _COMPANIONS:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, destination / name)
+        if (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, destination / name)
+            if name in source.code:
+                source.code[name].save(destination)
+
+
+def _save_settings(task: Task, companions: Source, folder: Path) -> None:
+    """Write all of a model's folder but its weights."""
+    task.save(folder)
+    copy_companions(companions, folder)
+    save_code(task.config, folder / CONFIG)
+    save_code(task.tokenizer, folder / (TOKENIZER if task.reads_text else IMAGE_PROCESSOR))
 
 
 def save_blueprint(task: Task, base: Source, run: Folder) -> None:
     """Save the config and tokenizer in the run folder, so that any checkpoint can be exported."""
+    publish(run / BLUEPRINT, partial(_save_settings, task, base))
 
-    def write(folder: Path) -> None:
-        task.save(folder)
-        copy_companions(base.folder, folder)
 
-    publish(run / BLUEPRINT, write)
+def open_blueprint(run: Folder, scratch: Path, *, trusted: bool) -> Source:
+    blueprint = Source(str(run / BLUEPRINT), (run / BLUEPRINT).download(scratch), None)
+    return with_code(blueprint) if trusted else blueprint
 
 
 @dataclass(frozen=True)
@@ -70,21 +84,23 @@ class Outputs:
     """The type of the model's weights or, if only the adapter is written, of the adapter's."""
 
 
-def export_checkpoint(saved: SavedStep, weights: Path | None, to: Outputs) -> None:
+def export_checkpoint(
+    saved: SavedStep, weights: Path | None, to: Outputs, *, trusted: bool
+) -> None:
     """Export from the run folder and its base `weights`, without the run's options."""
     run, recipe = saved.run, saved.record.recipe
     assert isinstance(recipe, TextRecipe)
     with scratch_folder() as scratch:
-        blueprint = Source(str(run / BLUEPRINT), (run / BLUEPRINT).download(scratch), None)
+        blueprint = open_blueprint(run, scratch, trusted=trusted)
         task = task_of_model(blueprint, Encoding(overlong=recipe.overlong))
         task.head_change = HeadChange(recipe.head_ids)
-        write_model(task, weights, saved, to, blueprint.folder)
+        write_model(task, weights, saved, to, blueprint)
 
 
 def write_model(
-    task: Task, weights: Path | None, saved: SavedStep, to: Outputs, companions: Path
+    task: Task, weights: Path | None, saved: SavedStep, to: Outputs, companions: Source
 ) -> None:
-    """`companions` is the base model's folder or the blueprint. See `copy_companions`."""
+    """`companions` is the base model or the blueprint. See `copy_companions`."""
     recipe = saved.record.recipe
     assert isinstance(recipe, TextRecipe)
     fitted = read_calibration(saved.run, saved.record.fingerprint, saved.checkpoint.step)
@@ -95,17 +111,19 @@ def write_model(
             if recipe.lora_rank:
                 model, values = _split_off_adapter(model, values, saved, scratch / ADAPTER)
         inherits = model.can_generate() and not recipe.from_scratch
-        if inherits and (companions / _GENERATION_CONFIG).is_file():
-            model.generation_config = model.generation_config.from_pretrained(companions)
+        if inherits and (companions.folder / _GENERATION_CONFIG).is_file():
+            model.generation_config = model.generation_config.from_pretrained(companions.folder)
         task.adjust_for_export(model)
+        dtype = str(to.dtype).removeprefix("torch.")
+        contents = Contents(task.auto_class, task.config.id2label or {}, dtype=dtype)
 
         def write_settings(folder: Path) -> None:
-            task.save(folder)
-            copy_companions(companions, folder)
+            _save_settings(task, companions, folder)
             (folder / _GENERATION_CONFIG).unlink(missing_ok=True)  # The model has its own version.
 
         def write(folder: Path) -> None:
             write_settings(folder)
+            write_card(folder, saved, contents)
             # Merging multiplies matrices, and the rounding of that depends on the thread count.
             with torch_threads(1 if recipe.exact else torch.get_num_threads()):
                 save_model(model, values, folder, to.dtype)
@@ -115,6 +133,8 @@ def write_model(
             adapter = Source(str(to.adapter), scratch / ADAPTER, None)
             copy_model(adapter, folder, to.dtype if converts else None)
             write_settings(folder)
+            stored = dtype if converts else "float32"
+            write_card(folder, saved, replace(contents, adapter=True, dtype=stored))
             if model.can_generate():
                 model.generation_config.save_pretrained(folder)
 

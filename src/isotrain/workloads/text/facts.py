@@ -6,6 +6,7 @@ from typing import Any
 
 from isotrain.data.cache import TokenCache
 from isotrain.models.needed_files import weight_files
+from isotrain.models.remote_code import code_of
 from isotrain.runs.checkpoints import digest
 from isotrain.system.digests import digests
 from isotrain.workers.agreement import content
@@ -18,6 +19,8 @@ def model_facts(task: Task, weights: Path | None) -> dict[str, object]:
     facts: dict[str, object] = {"the tokenizer": content(task.tokenizer_fingerprint)}
     if weights is not None:
         facts["the model's weights"] = content(digest(digests(weight_files(weights))))
+    if code := code_of(task.config):
+        facts["the model's code"] = content(code.digest)
     return facts | {f"the config's {name}": value for name, value in config.items()}
 
 

@@ -4,7 +4,7 @@ Every command finds its model here, so each of them takes all of these.
 """
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,10 +17,20 @@ from isotrain.credentials import lacks_credential, openable
 from isotrain.engine.seeds import generators_restored
 from isotrain.errors import InputError, RunError
 from isotrain.events import Activity, Listener, Notice
-from isotrain.models import adapters
+from isotrain.models import adapters, auto_maps
+from isotrain.models.auto_maps import CONFIG, TOKENIZER, UntrustedCodeError
+from isotrain.models.remote_code import save_code
 from isotrain.models.sentence_encoder import copy_sentence_encoder
-from isotrain.models.source import ADAPTER_CONFIG, Source, fetch, is_small_file, load_tokenizer
+from isotrain.models.source import (
+    ADAPTER_CONFIG,
+    Source,
+    fetch,
+    is_small_file,
+    load_tokenizer,
+    with_code,
+)
 from isotrain.runs.checkpoints import digest
+from isotrain.runs.liveness import advice
 from isotrain.runs.record import ADAPTER, BLUEPRINT, MODEL, WEIGHTS, RunRecord, read_record
 from isotrain.runs.saved import SavedStep, chosen_step, named_step
 from isotrain.runs.storage import Folder
@@ -40,6 +50,10 @@ class ModelFinder:
     """False for a dry run, which uses weights only if they are on this machine already."""
     vet: Callable[[Source], None] | None = None
     """Sees the config of --model, or of its base, before the weights are fetched. It may raise."""
+    trusted: bool = False
+    """--trust-remote-code. The sources that are returned then have their code."""
+    code_revisions: Mapping[str, str] | None = None
+    """The commits that a run used, of other repositories that hold a model's code."""
     _asking: tuple[str, ...] = ()
     """The adapters and checkpoints whose base model is being looked for."""
 
@@ -48,7 +62,7 @@ class ModelFinder:
     ) -> Source:
         """Return a local folder with a plain model. `option` is what errors call the model."""
         folder = location(name)
-        vet = None if option == "--tokenizer" else self.vet
+        vet = None if option == "--tokenizer" else self._vet
         found = folder and self._inside_run(folder, weights=weights)
         if isinstance(found, SavedStep):
             return self._from_checkpoint(found, weights=weights)
@@ -58,12 +72,22 @@ class ModelFinder:
                 name, revision, weights=weights and self.downloads, option=option, vet=vet
             )
         else:
-            if vet is not None:
+            if vet is not None and (self.vet or weights):
                 vet(self._download(found, weights=False))
             source = self._download(found, weights=weights and self.downloads)
+        source = self._permitted(source)
         if source.is_adapter:
             return self._from_adapter(source, weights=weights)
         return source
+
+    def _vet(self, source: Source) -> None:
+        if not self.trusted:
+            auto_maps.require_no_code(source.name, source.folder, CONFIG)
+        if self.vet is not None:
+            self.vet(self._permitted(source))
+
+    def _permitted(self, source: Source) -> Source:
+        return with_code(source, self.code_revisions) if self.trusted else source
 
     def adapter(self, name: str) -> Source:
         """Return a local folder with the adapter itself, and not with the merged model."""
@@ -81,7 +105,7 @@ class ModelFinder:
                 f"{name} is a whole model, and not an adapter. Give a run that was trained with "
                 "--lora-rank or one of its checkpoints, or drop --adapter-only."
             )
-        return source
+        return self._permitted(source)
 
     def base_of(self, saved: SavedStep) -> Path | None:
         """The weights that the run started from, if its checkpoints need them."""
@@ -94,8 +118,11 @@ class ModelFinder:
         if (saved.run / MODEL).names():
             remedy = f"Restore the original, or use {saved.run / MODEL}."
         try:
-            finder = replace(self._for_base_of(str(saved.checkpoint.folder)), downloads=True)
+            finder = self._for_base_of(str(saved.checkpoint.folder))
+            finder = replace(finder, downloads=True, code_revisions=recipe.code_revisions)
             base = finder.stored(recipe.model, recipe.revision, weights=True)
+        except UntrustedCodeError:
+            raise
         except InputError as error:
             raise InputError(f"{needs} {recipe.model} can't be opened. {error} {remedy}") from None
         if base.fingerprint(weights=True) != saved.record.fingerprints["model"]:
@@ -141,7 +168,7 @@ class ModelFinder:
         with suppress(InputError):
             saved = chosen_step(run, record, lambda _: None)
             other = f", or name a checkpoint: {saved.checkpoint.folder}"
-        raise InputError(f"The run in {run} has no model yet. Finish its training{other}.")
+        raise InputError(f"{run} has no model yet. {advice(run, record)}{other}.")
 
     def _from_checkpoint(self, saved: SavedStep, *, weights: bool) -> Source:
         checkpoint, folder = saved.checkpoint, self._scratch() / MODEL
@@ -149,10 +176,10 @@ class ModelFinder:
         if weights and (self.downloads or saved.run.local_path):
             base = self.base_of(saved)
             with torch_threads(1):  # A run that starts from this needs the same bytes each time.
-                export_checkpoint(saved, base, Outputs(Folder.at(folder)))
+                export_checkpoint(saved, base, Outputs(Folder.at(folder)), trusted=self.trusted)
         else:
             (saved.run / BLUEPRINT).download(folder)
-        return Source(checkpoint.folder.url, folder, None, checkpoint.identity)
+        return self._permitted(Source(checkpoint.folder.url, folder, None, checkpoint.identity))
 
     def _from_adapter(self, adapter: Source, *, weights: bool) -> Source:
         settings = adapters.read_adapter_config(adapter)
@@ -160,6 +187,8 @@ class ModelFinder:
         try:
             base = finder.stored(name, settings.get("revision"), weights=weights)
             config = adapters.merged_config(adapter, base)
+        except UntrustedCodeError:
+            raise
         except InputError as error:
             raise InputError(
                 f"{adapter.name} is an adapter, and its base model can't be opened. {error} To "
@@ -176,21 +205,22 @@ class ModelFinder:
                 made_from = digest(checksums)
             else:
                 config.save_pretrained(folder)
+                save_code(config, folder / CONFIG)
             for source in (base, adapter):  # What the adapter has replaces what the base has.
-                copy_companions(source.folder, folder)
+                copy_companions(source, folder)
                 copy_sentence_encoder(source.folder, folder)
-            with suppress(InputError):
-                has_own = any(adapter.folder.glob("tokenizer*"))
-                load_tokenizer(adapter if has_own else base).save_pretrained(folder)
+            _copy_tokenizer(adapter if any(adapter.folder.glob("tokenizer*")) else base, folder)
             if (adapter.folder / SETTINGS_FILE).is_file():
                 shutil.copyfile(adapter.folder / SETTINGS_FILE, folder / SETTINGS_FILE)
-        return Source(adapter.name, folder, adapter.revision, made_from)
+        return self._permitted(Source(adapter.name, folder, adapter.revision, made_from))
 
     def _download(self, folder: Folder, *, weights: bool) -> Source:
         self.emit(Activity(f"Fetching {folder}"))
         if not any(map(folder.has, ("config.json", ADAPTER_CONFIG, "tokenizer_config.json"))):
             raise InputError(f"{folder} holds no run and no model. Check the URL.")
-        local = folder.download(self._scratch(), lambda name: weights or is_small_file(name))
+        local = folder.download(
+            self._scratch(), lambda name: weights or is_small_file(name) or name.endswith(".py")
+        )
         source = Source(folder.url, local, None)
         if weights and not source.weight_files():
             raise InputError(f"{folder} has no weights ({WEIGHTS}). Check the URL.")
@@ -227,7 +257,7 @@ def refuse_own_model(location: Folder) -> None:
         run = location.parent if location.name == MODEL else location.parent.parent
         record = read_record(run)
     if record is not None and isinstance(record.recipe, CustomRecipe):
-        wait = "" if record.status == "finished" else "Finish its training. "
+        wait = "" if record.status == "finished" else f"{advice(run, record)}. "
         raise InputError(
             f"{run} trained a model from your own code, and holds only its weights, so evaluate, "
             f"predict and export can't use it. {wait}Build the model in Python and call "
@@ -243,6 +273,17 @@ def refuse_as_output(model: str, output_dir: str) -> None:
             f"--model {model} is part of the run in --output-dir. To train that model further, "
             "give a new --output-dir. To resume the run, give the --model that it started from."
         )
+
+
+def _copy_tokenizer(source: Source, folder: Path) -> None:
+    try:
+        tokenizer = load_tokenizer(source)
+    except UntrustedCodeError:
+        raise
+    except InputError:  # The command may not need one, or may be given another.
+        return
+    tokenizer.save_pretrained(folder)
+    save_code(tokenizer, folder / TOKENIZER)
 
 
 def _holds_model(folder: Folder) -> bool:

@@ -19,7 +19,7 @@ from isotrain.models.heads import HeadChange, trains_any
 from isotrain.models.needed_files import needed_files
 from isotrain.models.source import Source, load_config
 from isotrain.runs.checkpoints import Checkpoint, digest
-from isotrain.runs.record import ADAPTER, BLUEPRINT, MODEL, RunRecord
+from isotrain.runs.record import ADAPTER, MODEL, RunRecord
 from isotrain.runs.saved import SavedStep
 from isotrain.runs.storage import Folder
 from isotrain.system.imports import import_all
@@ -29,8 +29,9 @@ from isotrain.workloads.base import Split
 from isotrain.workloads.branching import not_a_branch
 from isotrain.workloads.ordering import describe_repeats, shares_of
 from isotrain.workloads.recipe import SGD_LEARNING_RATE, make_record, with_earlier_defaults
+from isotrain.workloads.text import code_in_use
 from isotrain.workloads.text.data_reader import DataReader
-from isotrain.workloads.text.export import Outputs, save_blueprint, write_model
+from isotrain.workloads.text.export import Outputs, open_blueprint, save_blueprint, write_model
 from isotrain.workloads.text.finding import (
     ModelFinder,
     location,
@@ -62,7 +63,9 @@ class TextPreparation:
         self._options, self._previous, self._emit = options, previous, emit
         if options.output_dir is not None:
             refuse_as_output(options.model, options.output_dir)
-        find = ModelFinder(cleanup, emit, downloads, vet)
+        trusted, commits = options.trust_remote_code, code_in_use.earlier_revisions(previous)
+        code_in_use.require_permission(previous, trusted=trusted)
+        find = ModelFinder(cleanup, emit, downloads, vet, trusted, commits)
         pinned = _on_pinned_revision(options, previous)
         self._reader = DataReader(pinned, emit, find, recalls=not with_rows)
         self._set_up_task()
@@ -74,6 +77,8 @@ class TextPreparation:
         task, model = self.inputs.task, self.inputs.model
         self._weights = None if options.from_scratch else model.folder
         if previous is None and self._weights and (notice := _reliance_on(model, options)):
+            emit(Notice(notice))
+        if notice := code_in_use.describe(task, model):
             emit(Notice(notice))
         task.head_change = _head_change(task, options, previous)
         if task.head_change.notice:
@@ -99,6 +104,8 @@ class TextPreparation:
             "train_data": None if options.mix else sources[0].use.content,
             "eval_data": joined(held_out).summary.content_hash if held_out else None,
         }
+        fingerprints |= code_in_use.fingerprints(task)
+        code_in_use.require_unchanged(self._previous, fingerprints, task)
         if options.mix:
             fingerprints["mix"] = digest(shares_of([source.use for source in sources]))
         columns, rate = task.settings.columns, options.learning_rate
@@ -114,6 +121,7 @@ class TextPreparation:
             train_data=_location(options.train_data),
             eval_data=_location(options.eval_data),
             task=task.name,
+            code_revisions=code_in_use.revisions(task),
             head_ids=task.head_change.head_ids,
             **task.recorded_settings,
             max_length=task.settings.max_length if task.reads_text else None,
@@ -134,7 +142,7 @@ class TextPreparation:
     def check_branch(self, parent: SavedStep) -> None:
         task = self.inputs.task
         with scratch_folder() as folder:
-            before = Source(str(parent.run), (parent.run / BLUEPRINT).download(folder), None)
+            before = open_blueprint(parent.run, folder, trusted=self._options.trust_remote_code)
             labels = load_config(before).id2label if task.label_counts() else None
             vocabulary = task.load_processor(before).get_vocab() if task.reads_text else None
         if labels and labels != task.config.id2label:
@@ -171,7 +179,7 @@ class TextPreparation:
         save_blueprint(self.inputs.task, self.inputs.model, run)
 
     def export(self, run: Folder, record: RunRecord, checkpoint: Checkpoint) -> None:
-        task, base = self.inputs.task, self.inputs.model.folder
+        task, base = self.inputs.task, self.inputs.model
         saved = SavedStep(run, record, checkpoint)
         write_model(task, self._weights, saved, Outputs(run / MODEL, run / ADAPTER), base)
 

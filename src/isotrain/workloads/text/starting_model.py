@@ -11,8 +11,10 @@ from isotrain.config.recipe import ModelChoice
 from isotrain.config.resolved import TextRecipe, WeightPlan
 from isotrain.engine.seeds import generators_restored, seed_everything
 from isotrain.errors import InputError
+from isotrain.models.auto_maps import CONFIG
 from isotrain.models.building import Architecture, dtype_of
 from isotrain.models.deferred import values_of
+from isotrain.models.remote_code import code_of
 from isotrain.models.saving import Values
 from isotrain.models.source import Source, load_config
 from isotrain.runs.record import RunRecord
@@ -49,7 +51,8 @@ class StartingModel(BaseModel):
     def load(self, task: Task, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
         """`folder` has the files of the source that `find` returned."""
         # The trained model's config won't do: an adapter may have untied its embeddings.
-        config = load_config(Source(self.choice.model, folder, None))
+        code = {CONFIG: own} if (own := code_of(task.config)) else {}
+        config = load_config(Source(self.choice.model, folder, None, code=code))
         config.get_text_config().vocab_size = task.config.get_text_config().vocab_size
         with generators_restored():
             seed_everything(self.seed, "weights")

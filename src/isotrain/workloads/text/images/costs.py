@@ -8,6 +8,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from isotrain.engine.seeds import generators_restored
 from isotrain.models.building import Architecture
+from isotrain.models.configs import has_class
 
 AUTO_CLASS = "AutoModelForImageClassification"
 _STRIDE = 32
@@ -22,9 +23,7 @@ def vision_config(config: Any) -> Any:
 
 
 def classifies_images(config: Any) -> bool:
-    from transformers.models.auto import modeling_auto
-
-    return config.model_type in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    return has_class(config, AUTO_CLASS)
 
 
 def is_plain_transformer(config: Any) -> bool:

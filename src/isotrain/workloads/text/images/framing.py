@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from isotrain.errors import InputError
-from isotrain.models.source import Source, first_line, load_config
+from isotrain.errors import InputError, IsotrainError
+from isotrain.models.auto_maps import IMAGE_PROCESSOR
+from isotrain.models.source import Source, first_line, load_config, load_part
 from isotrain.workloads.text.images.costs import vision_config
 
 _FRAMING = ("do_resize", "do_center_crop")
@@ -28,6 +29,11 @@ class Framer:
     """Pillow's name for the model's channels: "RGB", or "L" for one."""
     size: tuple[int, int] = (0, 0)
     """The height and width of the model's input."""
+
+    @property
+    def auto_map(self) -> Any:
+        """For `remote_code.code_of`, which takes this where other tasks have a tokenizer."""
+        return getattr(self.processor, "auto_map", None)
 
     def frame(self, image: Image.Image) -> Image.Image:
         (planes,) = self._run([image], without=_FINISHING)
@@ -46,13 +52,11 @@ class Framer:
 
 
 def load_framer(source: Source) -> Framer:
-    from transformers import AutoImageProcessor
-
     try:
         # Left to choose, transformers would resize differently where torchvision is installed.
-        processor = AutoImageProcessor.from_pretrained(
-            source.folder, backend="pil", trust_remote_code=False
-        )
+        processor = load_part(source, IMAGE_PROCESSOR, "AutoImageProcessor", backend="pil")
+    except IsotrainError:
+        raise
     except Exception as error:  # Each processor class validates in its own way.
         raise InputError(
             f"Can't load an image processor from {source.name}: {first_line(error)}. Give a model "

@@ -1,0 +1,6 @@
+from transformers import ViTImageProcessorPil
+
+
+class NegativeImageProcessor(ViTImageProcessorPil):
+    def normalize(self, *arguments, **settings):
+        return -super().normalize(*arguments, **settings)
