@@ -33,14 +33,15 @@ def build(job, trainer=Trainer, options=None, **changes):
         "use_cpu": True,
     }
     model = job.model()
+    defaults = {"global_batch_size": cases.GLOBAL_BATCH}
+    defaults["optimizers"] = cases.optimizer_and_schedule(model)
     return trainer(
         model,
         transformers.TrainingArguments(**arguments | changes),
         cases.collate,
         job.train_rows,
         job.eval_rows,
-        optimizers=cases.optimizer_and_schedule(model),
-        **{"global_batch_size": cases.GLOBAL_BATCH} | (options or {}),
+        **defaults | (options or {}),
     )
 
 
@@ -142,10 +143,6 @@ def test_a_loss_of_the_users_own_gets_the_same_scale(own):
     [
         {"gradient_accumulation_steps": 2},
         {"average_tokens_across_devices": False},
-        {"auto_find_batch_size": True},
-        {"dataloader_drop_last": True},
-        {"train_sampling_strategy": "group_by_length"},
-        {"ignore_data_skip": True},
         {"batch_eval_metrics": True},
     ],
 )

@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from isotrain.errors import InputError
+from isotrain.integrations.optimizers import Groups, starting_settings
 from isotrain.integrations.rows import RowReader, measure_all, weighted_mean
 from isotrain.integrations.steps import PlannedStep, StepPlan, require_world_size, total
 from isotrain.integrations.targets import CountTargets, counter_for
@@ -55,20 +56,24 @@ class Steps:
             )
         self._accelerator, self._count_targets = accelerator, count_targets
         self._plan = StepPlan(loader, global_batch_size, seed)
+        self._plan.sample_rows()
         self._done = 0
         self._models: list[nn.Module] = []
         self._wrappers: list[DistributedDataParallel] = []
         accelerator.register_for_checkpointing(self)
+        accelerator.register_load_state_pre_hook(lambda *_: self._optimizer_settings())
 
     def __len__(self) -> int:
         return self._plan.order.steps_per_epoch
 
     @property
     def epochs_done(self) -> int:
+        self._optimizer_settings()  # The loop may go on to set each epoch's rate by hand.
         return self._done // len(self)
 
     def __iter__(self) -> Iterator["Step"]:
         models, schedulers = _prepared(self._accelerator)
+        self._optimizer_settings()
         for scheduler in schedulers:
             scheduler.split_batches = True  # Otherwise each `step()` advances once per worker.
         if not self._models:
@@ -88,11 +93,14 @@ class Steps:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps_done": self._done, "recipe": self._plan.recipe}
+        return {"steps_done": self._done, "recipe": self._plan.recipe(self._optimizer_settings())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._plan.require_same(state["recipe"])
+        self._plan.require_same(state["recipe"], self._optimizer_settings())
         self._done = state["steps_done"]
+
+    def _optimizer_settings(self) -> Groups:
+        return starting_settings(self._accelerator._optimizers)
 
     def _finish(self, number: int) -> None:
         self._done = number

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.utils import send_to_device
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from isotrain.engine.seeds import generators_restored, seed_everything
 from isotrain.engine.step import in_order
 from isotrain.errors import InputError
+from isotrain.integrations.row_sample import RowSample, sample_rows
 from isotrain.workers import group
 from isotrain.workloads.base import Split
 from isotrain.workloads.custom.dataset import DatasetExamples
@@ -48,6 +49,20 @@ class RowReader:
     def read_now(self, epoch: int, rows: Sequence[int]) -> Any:
         return self._loader.collate_fn([self._seeded.row(row, epoch) for row in rows])
 
+    def sample(self) -> RowSample:
+        """Fingerprint the rows, in a loader process if they are meant to be read in one."""
+        loader = self._loader
+        with generators_restored():
+            (sample,) = DataLoader(
+                _Sampling(self._seeded, 0),
+                batch_size=None,
+                sampler=[0],
+                num_workers=min(loader.num_workers, 1),
+                worker_init_fn=loader.worker_init_fn,
+                multiprocessing_context=loader.multiprocessing_context,
+            )
+        return cast(RowSample, sample)
+
     @property
     def batches_in_order(self) -> int:
         return -(-self.rows // self.batch_size)
@@ -77,6 +92,11 @@ class _Epoch(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, row: int) -> Any:
         return self.rows.row(row, self.epoch)
+
+
+class _Sampling(_Epoch):
+    def __getitem__(self, _: int) -> RowSample:
+        return sample_rows(self.rows)
 
 
 def _require_plain(loader: Any) -> None:

@@ -14,10 +14,14 @@ from isotrain.engine.plan import Budget, PlannedPass, Sharing, plan_step
 from isotrain.engine.running_stats import RunningStatistics
 from isotrain.engine.seeds import NUMERICS_VERSION, seed_everything, seed_pass
 from isotrain.errors import InputError
+from isotrain.integrations.optimizers import Groups, changed_groups
+from isotrain.integrations.row_sample import RowSample, same_rows
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.targets import Counter
 from isotrain.runs.resume import changed_settings, check_resume
 from isotrain.workers import group
+
+NEW_RUN = "load only its weights and start a new run"
 
 
 @dataclass(frozen=True)
@@ -58,29 +62,56 @@ class PlannedStep:
         seed_everything(self.seed, "update", self.number)
 
 
+class _FullSteps(RowOrder):
+    """Leaves out an epoch's short last step."""
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.rows // self.global_batch_size
+
+
 class StepPlan:
     """The loader's batch size is the most rows in a micro-batch, whatever the worker count."""
 
     def __init__(
-        self, loader: Any, global_batch_size: int, seed: int, data_seed: int | None = None
+        self,
+        loader: Any,
+        global_batch_size: int,
+        seed: int,
+        data_seed: int | None = None,
+        *,
+        drop_last: bool = False,
     ) -> None:
         require_batch_size(global_batch_size)
         data_seed = seed if data_seed is None else data_seed
         self._seed = seed
         self._reader = RowReader(loader, data_seed, "train_data")
-        self.order = RowOrder(
-            self._reader.rows, global_batch_size, data_seed, self._reader.shuffles
-        )
+        rows, kind = self._reader.rows, _FullSteps if drop_last else RowOrder
+        self.order = kind(rows, global_batch_size, data_seed, self._reader.shuffles)
+        if not self.order.steps_per_epoch:
+            raise InputError(
+                f"The {rows} rows don't fill one step of {global_batch_size}, so dropping the "
+                "last step leaves nothing to train on. Keep it, or lower the batch size."
+            )
+        self._sample = RowSample()
         self._first_with_targets: dict[int, int] = {}
         self.statistics = RunningStatistics()
 
+    def sample_rows(self) -> None:
+        """Add the rows' content to the recipe. Call it before training can change the dataset."""
+        self._sample = self._reader.sample()
+
+    def recipe(self, groups: Groups) -> dict[str, Any]:
+        """What is saved with a checkpoint, and compared on resuming."""
+        return self._settings | {"row_sample": self._sample.parts, "parameter_groups": groups}
+
     @property
-    def recipe(self) -> dict[str, Any]:
-        """The settings that are saved with a checkpoint, and compared on resuming."""
+    def _settings(self) -> dict[str, Any]:
         return {
             "rows": self.order.rows,
             "global_batch_size": self.order.global_batch_size,
             "shuffle": self._reader.shuffles,
+            "drop_last": isinstance(self.order, _FullSteps),
             "seed": self._seed,
             "data_seed": self.order.seed,
             "micro_batch_size": self._reader.batch_size,
@@ -91,26 +122,40 @@ class StepPlan:
     def most_passes(self) -> int:
         return max(map(len, self._shares(1)))
 
-    def require_same(self, saved: Mapping[str, Any]) -> None:
+    def require_same(self, saved: Mapping[str, Any], groups: Groups, **others: Any) -> None:
         """Refuse changed settings by the same rule as `isotrain.train`."""
-        remedy = "load only its weights and start a new run"
-        for notice in check_resume(changed_settings(saved, self.recipe), "The checkpoint", remedy):
-            if group.rank() == 0:
-                print(notice)
+        changes = changed_settings({"drop_last": False, **saved}, self._settings | others)
+        # Either of these changes the sample too, and is the better explanation.
+        explained = "rows" in changes or "data_seed" in changes
+        if not (explained or same_rows(saved.get("row_sample", []), self._sample.parts)):
+            changes["train_data"] = (
+                "the training rows are as many as before, but their content or order differs "
+                "(is a shuffle or a split missing its seed?)"
+            )
+        changes |= changed_groups(saved.get("parameter_groups", []), groups)
+        for notice in check_resume(changes, "The checkpoint", NEW_RUN):
+            announce(notice)
 
     def announce_limits(self, models: Iterable[nn.Module], batch_size_name: str) -> None:
-        if group.rank():
-            return
-        # Use print: `launch` shows rank 0's output, but sends warnings only to the log.
+        """All workers must call this together."""
+        for notice in self._sample.notices:
+            announce(notice)
+        samples = group.gather(self._sample.parts)
+        if others := [n for n, parts in enumerate(samples) if not same_rows(samples[0], parts)]:
+            announce(
+                f"Workers 0 and {others[0]} have different training rows, so rows are repeated "
+                "or skipped, and the model depends on the number of workers. Give every worker "
+                "the whole dataset, and seed any shuffle or split."
+            )
         if (busy := sum(map(bool, self._shares(1)))) < group.world_size():
-            print(
+            announce(
                 f"Only {busy} of {group.world_size()} workers have work, as a step has no more "
                 f"micro-batches. Lower {batch_size_name} or raise global_batch_size."
             )
         modules = (named for model in models for named in model.named_modules())
         coupled = (n for n, m in modules if isinstance(m, nn.SyncBatchNorm))
         if (name := next(coupled, None)) is not None:
-            print(
+            announce(
                 f"{name} is a SyncBatchNorm layer, so the model depends on the number of workers. "
                 "With plain BatchNorm it doesn't."
             )
@@ -156,6 +201,12 @@ class StepPlan:
             "No row of the training data has a target: every label is masked, or count_targets "
             "always gives 0. Check that a length limit doesn't cut all the labels off."
         )
+
+
+def announce(notice: str) -> None:
+    # Use print: `launch` shows rank 0's output, but sends warnings only to the log.
+    if group.rank() == 0:
+        print(notice, flush=True)
 
 
 def require_batch_size(size: object) -> None:

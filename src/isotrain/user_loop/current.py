@@ -35,6 +35,11 @@ def inside_launch() -> bool:
     return bool(_launched)
 
 
+def keeps_reports() -> bool:
+    """Whether `launch` or Ray Train stores what the caller reports."""
+    return not isinstance(current_worker(), _Unmanaged)
+
+
 @contextmanager
 def as_current_worker(worker: CurrentWorker) -> Iterator[None]:
     _launched.append(worker)

@@ -23,6 +23,7 @@ from isotrain.integrations.lightning.cluster import RunningWorkers
 from isotrain.integrations.lightning.feeds import EvaluationFeed, TrainingFeed
 from isotrain.integrations.lightning.logs import StepLogs
 from isotrain.integrations.lightning.reporting import Reporter
+from isotrain.integrations.optimizers import Groups, starting_settings
 from isotrain.integrations.rows import RowReader
 from isotrain.integrations.steps import Pass, StepPlan, require_batch_size
 from isotrain.integrations.targets import CountTargets, counter_for
@@ -55,6 +56,7 @@ class Stepping(ParallelStrategy):
         self._until_teardown = ExitStack()
         self._feed: TrainingFeed | None = None
         self._saved_recipe: dict[str, Any] | None = None
+        self._optimizer_settings: Groups = []
         self._evaluating: Pass
         self._logs: StepLogs
         self._step_arguments: tuple[Any, ...]
@@ -110,6 +112,9 @@ class Stepping(ParallelStrategy):
                     f"{plan.order.steps_per_epoch}, but isotrain picks rows by step number. Keep "
                     "the training data the same size, or continue with a new Trainer."
                 )
+            # A loader that is made again each epoch may well have other rows.
+            if not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+                plan.sample_rows()
             plan.statistics.watch([self.module])
             self._feed = TrainingFeed(plan, dataloader.dataset, count, trainer, self.root_device)
             return self._feed
@@ -125,7 +130,7 @@ class Stepping(ParallelStrategy):
                 "datasets with torch.utils.data.ConcatDataset or StackDataset."
             )
         if self._saved_recipe is not None:
-            self._feed.plan.require_same(self._saved_recipe)
+            self._feed.plan.require_same(self._saved_recipe, self._optimizer_settings)
         self._feed.plan.announce_limits([self.module], "the DataLoader's batch_size")
         super().on_train_start()
 
@@ -164,7 +169,7 @@ class Stepping(ParallelStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if self._feed is not None:
-            checkpoint[_RECIPE_KEY] = self._feed.plan.recipe
+            checkpoint[_RECIPE_KEY] = self._feed.plan.recipe(self._optimizer_settings)
         super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -203,6 +208,7 @@ class Stepping(ParallelStrategy):
 
     def setup_optimizers(self, trainer: L.Trainer) -> None:
         super().setup_optimizers(trainer)
+        self._optimizer_settings = starting_settings(self.optimizers)
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self.optimizers):
             raise InputError(
                 "LBFGS uses the loss that training_step returns, which covers one micro-batch "

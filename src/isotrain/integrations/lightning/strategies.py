@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from isotrain.errors import InputError, RunError
 from isotrain.integrations.lightning.cluster import RunningWorkers
 from isotrain.integrations.lightning.stepping import StepOptions, Stepping
+from isotrain.integrations.optimizers import starting_settings
 from isotrain.strategies import deepspeed_adapter
 from isotrain.strategies.blocks import find_blocks
 from isotrain.strategies.fsdp import shard_unit
@@ -181,6 +182,7 @@ class Zero(_Sharded, _DeepSpeedAnywhere):
                 'number of workers. Use strategy("ddp"), or one of '
                 f"{', '.join(sorted(_ELEMENTWISE))}."
             )
+        self._optimizer_settings = starting_settings([optimizer])
         return optimizer, schedule
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:

@@ -1,17 +1,13 @@
 """Passes Trainer's logs and checkpoints to the worker's `report`."""
 
-import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from isotrain.integrations.transformers.checkpoints import checkpoint_folder
 from isotrain.user_loop.current import current_worker
 from isotrain.workers import group
-
-RECIPE_FILE = "isotrain_recipe.json"
 
 
 class Reporter(TrainerCallback):
@@ -20,8 +16,7 @@ class Reporter(TrainerCallback):
     All workers must report together, so only events that Trainer raises on every worker report.
     """
 
-    def __init__(self, recipe: Callable[[], dict[str, Any]]) -> None:
-        self._recipe = recipe
+    def __init__(self) -> None:
         self._unreported: dict[str, Any] = {}
         self._latest: dict[str, Any] = {}
         self._due = self._training = self._stepped = False
@@ -47,9 +42,7 @@ class Reporter(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        folder = Path(str(args.output_dir), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        if args.should_save and folder.is_dir():
-            (folder / RECIPE_FILE).write_text(json.dumps(self._recipe()))
+        folder = checkpoint_folder(args.output_dir, state.global_step)
         group.gather(None)  # Workers that share the folder must all have finished writing.
         self._report(state, self._unreported, folder if folder.is_dir() else None)
 

@@ -4,8 +4,8 @@ import functools
 import hashlib
 import re
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from isotrain.data.indexed import FILES, IndexedRows
 from isotrain.events import Listener, Notice
 from isotrain.workloads.custom.dataset import DatasetExamples
 
-_SAMPLED_ROWS = 64
+Summary = TypeVar("Summary")
+
+SAMPLED_ROWS = 64
 _MAX_DEPTH = 16
 _PLAIN = (str, bytes, int, float, complex, type(None))
 
@@ -41,10 +43,21 @@ def data_hash(rows: DatasetExamples, emit: Listener) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     if not is_sampled(dataset):
         return content_hash(dataset.tensors if type(dataset) is TensorDataset else dataset)
-    sample = np.unique(np.linspace(0, len(rows) - 1, _SAMPLED_ROWS).round().astype(int)).tolist()
-    hashes = [content_hash(rows.row(row)) for row in sample]
-    for row, first in zip(sample, hashes, strict=True):
-        if content_hash(rows.row(row)) != first:
+    sample = np.unique(np.linspace(0, len(rows) - 1, SAMPLED_ROWS).round().astype(int)).tolist()
+    hashes = summarize_rows(rows, sample, content_hash, emit)
+    return content_hash(len(rows) if hashes is None else [len(rows), hashes])
+
+
+def summarize_rows(
+    rows: DatasetExamples,
+    sample: Sequence[int],
+    summarize: Callable[[Any], Summary],
+    emit: Listener,
+) -> list[Summary] | None:
+    """Summarise each row of `sample`, or return None if one differs when it is read again."""
+    summaries = [summarize(rows.row(row)) for row in sample]
+    for row, first in zip(sample, summaries, strict=True):
+        if summarize(rows.row(row)) != first:
             emit(
                 Notice(
                     f"Row {row} of {rows.name} differs when read twice from the same seeds, so "
@@ -52,8 +65,8 @@ def data_hash(rows: DatasetExamples, emit: Listener) -> str:
                     "or torch's global generator, not from a generator that the dataset keeps."
                 )
             )
-            return content_hash(len(rows))
-    return content_hash([len(rows), hashes])
+            return None
+    return summaries
 
 
 def code_hash(function: Any, *, values: bool = True) -> str:
