@@ -251,6 +251,8 @@ def test_python_keywords_are_answered_with_keywords():
         ("sweep --try epochs=1,2 --lr 1", "--learning-rate 1"),
         ("replay run --num_gpus 2", "--workers 2"),
         ("train --config c.yaml", "c.yaml as the first argument"),
+        ("train c.yaml learning_rate=1e-5", "learning_rate=  ->  --learning-rate 1e-5"),
+        ("train c.yaml cutoff_len=8", "cutoff_len=  ->  --max-length 8"),
         ("train --try epochs=1,2", "belongs to `isotrain sweep`"),
         ("train --task text-classification", "--task classification"),
         ("train --lr-scheduler constant_with_warmup", "--lr-scheduler constant\n"),

@@ -1,5 +1,6 @@
 """Build a command's flags from its options class, so that each option is defined only once."""
 
+import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -9,6 +10,7 @@ import click
 from click.shell_completion import CompletionItem
 from pydantic.fields import FieldInfo
 
+from isotrain.config.foreign import RULES
 from isotrain.config.loading import checked_names, read_entries
 from isotrain.config.mistakes import FLAGS, Given, Spelling
 from isotrain.config.options import Options, Repeatable, choices, flag
@@ -94,7 +96,7 @@ class _Command(click.Command):
             frozenset(str(param.name) for param in params if isinstance(param, click.Argument)),
         )
         config = values.get("config")  # It may be a stray value of some flag.
-        entries = read_entries(config) if config and Path(config).expanduser().exists() else []
+        entries = read_entries(config) if config and os.path.lexists(Path(config).expanduser()) else []
         entries += [Given(n, v, FLAGS) for n, v in values.items() if n in self.group.model_fields]
         entries += [Given(written, value, spelling) for written, value in unknown]
         checked_names(entries, self.group)
@@ -126,6 +128,8 @@ def _sort_words(
             while rest and not equals and not _ends_values(rest[0], written):
                 values.append(rest.pop(0))
             unknown.append((written, values if len(values) > 1 else (*values, True)[0]))
+        elif equals and (flag(written) in flags or written in RULES) and not os.path.lexists(word):
+            unknown.append((f"{written}=", attached))  # LLaMA-Factory's way to override its file.
         elif option is not None and option.secondary_opts:
             truth = (attached if equals else "".join(rest[:1])).lower()
             if truth in ("true", "false"):  # As Trainer's scripts take a switch.

@@ -92,14 +92,15 @@ def read_entries(config: str | os.PathLike[str] | None) -> list[Given]:
         if isinstance(node, yaml.ScalarNode) and value is not None:
             value = node.value
         elif name == "eval_data" and isinstance(value, dict):  # Each named source may list paths.
-            value = {str(its): _as_paths(source) for its, source in value.items()}
+            value = {str(its): as_paths(source) for its, source in value.items()}
         elif name in _SOURCES:
-            value = _as_paths(value)
+            value = as_paths(value)
         entries.append(Given(str(key.value), value, KEYS, str(path), key.start_mark.line + 1))
     return entries
 
 
-def _as_paths(source: object) -> object:
+def as_paths(source: object) -> object:
+    """Mark the strings in a list as locations."""
     if not isinstance(source, list):
         return source
     return [_Location(item) if isinstance(item, str) else item for item in source]

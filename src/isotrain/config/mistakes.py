@@ -71,12 +71,12 @@ class Given:
     def name(self) -> str:
         if self.spelling.form == "keyword":
             return self.written
-        return self.written.lstrip("-" if self.spelling.form == "flag" else "").replace("-", "_")
+        return self.written.strip("-=" if self.spelling.form == "flag" else "").replace("-", "_")
 
     @property
     def shown(self) -> str:
         """A flag that click has read is known only by its option's name."""
-        return self.written if self.written.startswith("-") else self.spelling.name(self.written)
+        return self.spelling.name(self.written) if self.written.isidentifier() else self.written
 
     @property
     def place(self) -> str:
@@ -85,7 +85,8 @@ class Given:
     def is_in(self, group: type[Options]) -> bool:
         if self.file and self.name in group.passed_over:
             return True
-        return self.name in group.model_fields and self.name not in self.spelling.arguments
+        is_misplaced = self.name in self.spelling.arguments or self.written.endswith("=")
+        return self.name in group.model_fields and not is_misplaced
 
 
 def mistakes_in(

@@ -67,13 +67,11 @@ def translate_value(name: str, value: object) -> Advice | None:
 
 
 def _unlimited(name: str, value: Any) -> Advice | None:
-    return drop("There is no limit by default.") if number(value) in (-1, 0) else None
+    return drop("There is no limit by default.") if number(value) == -1 else None
 
 
 def _epochs(name: str, value: Any) -> Advice | None:
-    if (whole := count(value)) and word(value) != str(whole):
-        return replace(epochs=whole)
-    if not whole and (number(value) or 0) > 0:
+    if not count(value) and (number(value) or 0) > 0:
         return replace("Epochs are whole. To stop inside one, count the steps.", max_steps=...)
     return None
 
