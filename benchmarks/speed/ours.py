@@ -84,13 +84,13 @@ def predict(request: dict[str, Any], _trial: dict[str, Any], folder: Path) -> St
 
     steps = []
 
-    def load(self: Any, device: Any, real: Any = job._Loader.__call__) -> Any:
+    def load(self: Any, device: Any, real: Any = job.Loader.__call__) -> Any:
         loaded = real(self, device)
         (folder / "timed").touch()
         steps.append({"tokens": 0, "ended": time.time()})
         return loaded
 
-    with replaced(job._Loader, "__call__", load):
+    with replaced(job.Loader, "__call__", load):
         isotrain.predict(**request["options"], output=folder / "predictions.jsonl")
     (folder / "timed").unlink()
     return [*steps, {"tokens": request["tokens"], "ended": time.time()}]

@@ -8,8 +8,8 @@ import transformers
 
 import isotrain
 from isotrain import RunError
-from isotrain.commands import evaluate
 from isotrain.commands.batch_sizes import batch_tokens
+from isotrain.commands.evaluate import worker
 from isotrain.models.building import Architecture
 from isotrain.workers.in_process import InProcessLauncher
 from isotrain.workers.machine import Hardware
@@ -111,12 +111,12 @@ def test_an_evaluation_that_runs_out_of_memory_gives_the_same_scores(train, monk
     run, rows, sizes = train(task, max_steps=2), make_rows(task, 30), []
     expected = isotrain.evaluate(run, rows)
 
-    def loss(task, model, batch, info, real=evaluate.task_loss):
+    def loss(task, model, batch, info, real=worker.task_loss):
         sizes.append(len(batch["input_ids"]))
         torch.empty(2**50 if sizes[-1] > 3 else 1, dtype=torch.int8)
         return real(task, model, batch, info)
 
-    monkeypatch.setattr(evaluate, "task_loss", loss)
+    monkeypatch.setattr(worker, "task_loss", loss)
     assert isotrain.evaluate(run, rows) == pytest.approx(expected, rel=1e-5)
     assert max(sizes) > 3
 

@@ -3,16 +3,19 @@
 import json
 import shlex
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
+from pydantic import TypeAdapter
 
 from isotrain import api
 from isotrain.cli.flags import command, json_flag
 from isotrain.config.commands import EvaluateOptions, ExportOptions, PredictOptions, TrainOptions
 from isotrain.config.loading import read_config
+from isotrain.config.options import Options
 from isotrain.credentials import public
-from isotrain.errors import counted
+from isotrain.errors import InputError, counted
 from isotrain.progress import is_main_process
 from isotrain.progress.formatting import describe_metrics, printable, strict_json
 from isotrain.results import TrainResult
@@ -31,7 +34,8 @@ def train(config: str | None, dry_run: bool, **options: Any) -> None:
     if dry_run:
         _print(api.dry_run(config, **options))
     else:
-        _print(_last_message(api.train(config, **options)))
+        result = api.train(config, **options)
+        _print(_last_message(result, trusted=_is_trusted(config, options)))
 
 
 @command(EvaluateOptions, positional=["model"])
@@ -39,7 +43,12 @@ def train(config: str | None, dry_run: bool, **options: Any) -> None:
 @json_flag
 @_config_flag
 def evaluate(as_json: bool, **options: Any) -> None:
-    """Score a run, a checkpoint or a model on labelled rows."""
+    """Score a run, a checkpoint or a model on labelled rows.
+
+    Without --data, a run or its checkpoint is scored on the rows that the run held out.
+    """
+    if _given(EvaluateOptions, options).get("errors") == "-":
+        raise InputError("The scores go to stdout, so --errors needs a file, such as errors.jsonl.")
     metrics = api.evaluate(**options)
     _print(strict_json(metrics) if as_json else describe_metrics(metrics))
 
@@ -49,13 +58,15 @@ def evaluate(as_json: bool, **options: Any) -> None:
 @_config_flag
 def predict(**options: Any) -> None:
     """Write every input row, in order, with the model's prediction added."""
-    given = read_config(options["config"], PredictOptions)
-    given |= {name: value for name, value in options.items() if value is not None}
+    given = _given(PredictOptions, options)
     if "output" in given:
         api.predict(**options)
     elif "text" not in given:
         api.predict(**options | {"output": "-"})
-    elif answer := api.predict(**options):
+    elif "top_labels" in (answer := api.predict(**options) or {}):
+        for label, score in zip(answer["top_labels"], answer["top_scores"], strict=True):
+            _print(f"{score:.4f}\t{label if isinstance(label, str) else json.dumps(label)}")
+    elif answer:
         prediction = answer["prediction" if "prediction" in answer else "embedding"]
         _print(prediction if isinstance(prediction, str) else json.dumps(prediction))
         if answer.get("score") is not None and not given.get("quiet"):
@@ -70,7 +81,18 @@ def export(**options: Any) -> None:
     _print(f"The {kind} is in {public(api.export(**options))}")
 
 
-def _last_message(result: TrainResult) -> str:
+def _given(group: type[Options], options: dict[str, Any]) -> dict[str, Any]:
+    """The options of the config file and the flags, before they are parsed."""
+    flags = {name: value for name, value in options.items() if value is not None}
+    return read_config(options["config"], group) | flags
+
+
+def _is_trusted(config: str | None, options: dict[str, Any]) -> bool:
+    given = _given(TrainOptions, options | {"config": config})
+    return TypeAdapter(bool).validate_python(given.get("trust_remote_code", False))
+
+
+def _last_message(result: TrainResult, *, trusted: bool) -> str:
     steps = counted(result.steps, "step")
     lines = [f"Finished after {steps}."]
     if not result.trained:
@@ -78,24 +100,24 @@ def _last_message(result: TrainResult) -> str:
     if result.exported_step != result.steps:
         lines.append(f"The best was step {result.exported_step:,}, so its weights were exported.")
     lines += [f"SHA-256 of {name}: {digest}" for name, digest in result.sha256.items()]
-    run = shlex.quote(public(result.output_dir))
-    return "\n".join(
-        [
-            *lines,
-            f"The model is in {public(result.model_dir)}. Next:",
-            *[f'  isotrain predict {run} --text "..."'] * _reads_text(result),
-            f"  isotrain predict {run} --data FILE --output predictions.csv",
-            f"  isotrain evaluate {run} --data FILE",
-        ]
-    )
+    lines.append(f"The model is in {public(result.model_dir)}. Next:")
+    trust = " --trust-remote-code" * trusted
+    return "\n".join([*lines, *(f"  isotrain {each}{trust}" for each in _next_commands(result))])
 
 
-def _reads_text(result: TrainResult) -> bool:
+def _next_commands(result: TrainResult) -> Iterator[str]:
     from isotrain.runs.record import require_record
     from isotrain.runs.storage import Folder
     from isotrain.workloads.text.tasks.choosing import task_class
 
-    return task_class(require_record(Folder.at(result.output_dir)).recipe.task).reads_text
+    recipe = require_record(Folder.at(result.output_dir)).recipe
+    run = shlex.quote(public(result.output_dir))
+    if getattr(recipe, "evaluates", False):
+        yield f"evaluate {run} --errors errors.csv"
+    if task_class(recipe.task).reads_text:
+        yield f'predict {run} --text "..."'
+    yield f"predict {run} --data FILE --output predictions.csv"
+    yield f"evaluate {run} --data FILE"
 
 
 def _print(text: str) -> None:

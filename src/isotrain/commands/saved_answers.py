@@ -13,6 +13,7 @@ from isotrain.data.cache import Tally
 from isotrain.errors import InputError
 from isotrain.runs.checkpoints import digest
 from isotrain.system.files import writing
+from isotrain.system.leases import Lease
 from isotrain.system.scratch import cache_root
 from isotrain.workloads.text.tasks.predicting import Answers
 
@@ -58,6 +59,6 @@ def saved_answers(destination: str, identity: object) -> Iterator[SavedAnswers]:
         raise InputError(
             f"Another prediction is writing {destination}. Wait for it, or choose another --output."
         ) from None
-    with lock:
+    with lock, Lease(path, destination):
         yield SavedAnswers(path, digest(identity))
         path.unlink()  # Reached only if the prediction succeeded.

@@ -11,7 +11,7 @@ from isotrain.config.commands import Bookkeeping
 from isotrain.config.options import flag
 from isotrain.engine import resuming
 from isotrain.engine.best import BestMetric
-from isotrain.engine.evaluation import Evaluation, evaluate, together
+from isotrain.engine.evaluation import Evaluation, by_source, evaluate, together
 from isotrain.engine.feed import Examples, Feed
 from isotrain.engine.loop import Intervals, Loop
 from isotrain.engine.saving import Saver
@@ -193,10 +193,7 @@ class TrainingJob:
         scores, confusions = self.workload.metrics(together([*found.values()]))
         if confusions and worker.rank == 0:
             confusions.save(self.folder, step)
-        for name in filter(None, found):
-            own = self.workload.metrics(found[name]).scores
-            scores |= {f"{name}_{metric}": value for metric, value in own.items()}
-        return scores
+        return scores | by_source(found, lambda part: self.workload.metrics(part).scores)
 
 
 def _evaluated_coupling(stepper: Stepper) -> Coupling | None:

@@ -1,11 +1,11 @@
 """Shared by evaluate and predict: find a trained model, work out its task, and open the data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,6 +27,7 @@ from isotrain.workers.agreement import require_agreement
 from isotrain.workers.base import Launcher, SharedFolder
 from isotrain.workers.launchers import open_launcher
 from isotrain.workloads.text.accounting import name_unused
+from isotrain.workloads.text.code_in_use import describe_unused
 from isotrain.workloads.text.examining import Examiner
 from isotrain.workloads.text.facts import model_facts
 from isotrain.workloads.text.finding import ModelFinder
@@ -37,6 +38,8 @@ from isotrain.workloads.text.starting_model import StartingModel, starting_model
 from isotrain.workloads.text.tasks.base import Task
 from isotrain.workloads.text.tasks.choosing import read_settings, task_of_model
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+
+Read = TypeVar("Read")
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,6 @@ class Inference:
     options: InferenceOptions
     source: Source
     task: Task
-    table: Table
-    roles: Roles
     launcher: Launcher
     """The caller must enter it before use."""
     logs: Path
@@ -96,37 +97,57 @@ class Inference:
         return replace(trained, weights=weights, start=start)
 
 
+@dataclass(frozen=True)
+class Data:
+    table: Table
+    roles: Roles
+
+
 @contextmanager
 def open_inference(
-    options: InferenceOptions, data: object, emit: Listener, *, labelled: bool
-) -> Iterator[Inference]:
+    options: InferenceOptions,
+    read: Callable[[Source], tuple[Task, Read]],
+    emit: Listener,
+    *,
+    labelled: bool,
+) -> Iterator[tuple[Inference, Read]]:
+    """`read` sets up the model's task and opens its data, as `open_data` does."""
     launcher = open_launcher(options)
     with ExitStack() as cleanup:
         logs = cleanup.enter_context(scratch_folder())
         cleanup.enter_context(library_logs.captured()).write_to(logs)
         with launcher.preparing():
             emit(Activity(f"Fetching {options.model}"))
-            find = ModelFinder(cleanup, emit)
+            find = ModelFinder(cleanup, emit, trusted=options.trust_remote_code)
             source = find(options.model, weights=True, option="The model")
-            saved, named = read_settings(source.folder), options.named_columns()
-            trained_on = saved.columns if saved and options.task in (None, saved.task) else {}
-
-            emit(Activity("Reading the data"))
-            purpose = inference_purpose(options, source, labelled=labelled)
-            selection = open_inference_rows(data, options, trained_on, purpose, emit)
-            guesser = ColumnGuesser(selection.usable, named, trained_on)
-            task = task_of_model(source, options, guesser)
-            if task.trained_elsewhere:
-                _announce_ignored_weights(task, source, emit)
-            roles = with_roles(task, guesser, emit, labelled=labelled)
-            task.settings.columns = roles.sources
-            if labelled:
-                name_unused(selection, roles.sources, emit)
+            task, data = read(source)
+            if notice := describe_unused(source):
+                emit(Notice(notice))
             start = None
             if labelled and task.needs_reference:
                 first = starting_model_of(task, source)
                 start = first, first.find(find)
-        yield Inference(options, source, task, selection.rows, roles, launcher, logs, start)
+        yield Inference(options, source, task, launcher, logs, start), data
+
+
+def open_data(
+    options: InferenceOptions, data: object, emit: Listener, model: Source, *, labelled: bool
+) -> tuple[Task, Data]:
+    saved, named = read_settings(model.folder), options.named_columns()
+    trained_on = saved.columns if saved and options.task in (None, saved.task) else {}
+
+    emit(Activity("Reading the data"))
+    purpose = inference_purpose(options, model, labelled=labelled)
+    selection = open_inference_rows(data, options, trained_on, purpose, emit)
+    guesser = ColumnGuesser(selection.usable, named, trained_on)
+    task = task_of_model(model, options, guesser)
+    if task.trained_elsewhere:
+        _announce_ignored_weights(task, model, emit)
+    roles = with_roles(task, guesser, emit, labelled=labelled)
+    task.settings.columns = roles.sources
+    if labelled:
+        name_unused(selection, roles.sources, emit)
+    return task, Data(selection.rows, roles)
 
 
 def _dtype(precision: str) -> torch.dtype:

@@ -15,9 +15,10 @@ from isotrain.config.recipe import (
     Encoding,
     Optimization,
     Recipe,
+    UnseenLabels,
     Weights,
 )
-from isotrain.config.registry import TrackerName
+from isotrain.config.registry import TrackerNames
 from isotrain.config.trust import Trust
 
 Function = Callable[..., Any]
@@ -41,7 +42,9 @@ class Bookkeeping(Options):
     save_steps: int | None = option(None, "Also save a checkpoint every N steps.", ge=1)
     save_minutes: float = option(10, "Save a checkpoint at least this often.", gt=0)
     keep_checkpoints: int = option(2, "Newest checkpoints to keep, besides the best.", ge=1)
-    report_to: TrackerName | None = option(None, "Also send the metrics to this tracker.")
+    report_to: TrackerNames = option(
+        None, "Also send the metrics to mlflow, tensorboard or wandb. Repeatable.", repeatable=True
+    )
 
 
 class _Training(Optimization):
@@ -130,14 +133,6 @@ class InferenceOptions(
         return self
 
 
-class EvaluateOptions(InferenceOptions):
-    @model_validator(mode="after")
-    def _check_data(self) -> Self:
-        if self.data is None:
-            raise ValueError("--data is required: name the rows to evaluate on")
-        return self
-
-
 class Generation(Options):
     """Generation"""
 
@@ -155,6 +150,44 @@ class Generation(Options):
     def _check_sampling(self) -> Self:
         if self.top_p < 1 and not self.temperature:
             raise ValueError("--top-p has no effect without sampling; add --temperature")
+        return self
+
+
+class MovedData(Options):
+    """Inputs that have moved"""
+
+    train_data: Any = option(None, "The data that the run trained on.")
+    mix: Weights | None = option(None, "The run's PATH=WEIGHT sources, in order.", repeatable=True)
+
+
+class Scoring(UnseenLabels):
+    """Evaluation"""
+
+    data: Any = option(
+        None, "A file, folder, glob, URL or hub dataset. Default: the run's held-out rows."
+    )
+    errors: PathText | None = option(
+        None, "A .csv, .tsv, .jsonl, .parquet or .xlsx file for the wrong rows, worst first."
+    )
+    generate: bool = option(
+        False, "Generate each row's answer, and score it against the row's own."
+    )
+
+
+class EvaluateOptions(MovedData, Generation, Scoring, InferenceOptions):
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        given = self.model_fields_set
+        if self.data is not None and (moved := sorted(given & MovedData.model_fields.keys())):
+            raise ValueError(f"{flag(moved[0])} finds the run's held-out rows; drop it, or --data")
+        changing = given & {"split", *Columns.model_fields, *Encoding.model_fields}
+        if self.data is None and changing:
+            raise ValueError(
+                f"the run's held-out rows are read as the run read them; drop "
+                f"{flag(min(changing))}, or name the rows with --data"
+            )
+        if not self.generate and (unused := given & Generation.model_fields.keys()):
+            raise ValueError(f"{flag(min(unused))} is for generated answers; add --generate")
         return self
 
 
@@ -204,11 +237,9 @@ class ReplayTarget(Options):
     )
 
 
-class MovedInputs(Options):
+class MovedInputs(MovedData):
     """Inputs that have moved"""
 
-    train_data: Any = option(None, "The data that the run trained on.")
-    mix: Weights | None = option(None, "The run's PATH=WEIGHT sources, in order.", repeatable=True)
     model: PathText | None = option(None, "The model that the run started from.")
     branch_from: PathText | None = option(None, "The checkpoint that the run is a branch of.")
     tokenizer: PathText | None = option(None, "The --tokenizer that the run was given.")

@@ -74,6 +74,17 @@ class Encoding(Options):
     )
 
 
+class UnseenLabels(Options):
+    """Evaluation"""
+
+    unseen_labels: Literal["error", "wrong"] = option(
+        "error",
+        "What to do with an evaluation row whose label the model lacks. wrong counts it as wrong.",
+        tasks=["classification", "image-classification", "multi-label", "token-classification"],
+        exclude_if=lambda choice: choice == "error",  # A run without it keeps its fingerprint.
+    )
+
+
 class Batching(Options):
     """Batching"""
 
@@ -266,7 +277,9 @@ class Losses(Options):
     )
 
 
-class Recipe(Losses, Optimization, Batching, Columns, Encoding, TrainingData, ModelChoice):
+class Recipe(
+    Losses, Optimization, Batching, UnseenLabels, Columns, Encoding, TrainingData, ModelChoice
+):
     """The recipe of a built-in task."""
 
 

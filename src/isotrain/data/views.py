@@ -16,7 +16,13 @@ _IMAGE_ROWS = 32
 Mask = NDArray[np.bool_]
 
 
-class Renamed(Table):
+class Recolumned(Table):
+    """A table with the rows of `source`, and other columns."""
+
+    source: Table
+
+
+class Renamed(Recolumned):
     """Selected columns of a table. `columns` maps each new name to the one in `source`."""
 
     def __init__(self, source: Table, columns: dict[str, str]) -> None:
@@ -109,3 +115,10 @@ class Subset(Table):
         for rows in self.source.batches_of(names, size):
             yield rows.take(np.flatnonzero(self.mask[start : start + len(rows)]).tolist())
             start += len(rows)
+
+
+def with_own_columns(table: Table) -> Table:
+    """The same rows, with the columns that their source has."""
+    if isinstance(table, Subset):
+        return Subset(with_own_columns(table.source), table.mask, table.name)
+    return with_own_columns(table.source) if isinstance(table, Recolumned) else table

@@ -1,9 +1,9 @@
 """Evaluation that counts every row exactly once, on any number of workers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from isotrain.strategies.objective import Coupling, LossOutput, PassInfo
 from isotrain.system.memory import is_out_of_memory
 from isotrain.workers import group
 
+Part = TypeVar("Part")
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -31,6 +33,8 @@ class Evaluation:
     """The loss's outputs for the whole dataset, on the CPU."""
     rows: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     """The dataset's rows, in the order of the outputs."""
+    row_losses: Tensor | None = None
+    """The summed loss of each of `rows`, if the loss gives it."""
 
 
 def evaluate(
@@ -79,7 +83,8 @@ def evaluate(
     if coupling:
         loss += coupled_sum / done
         terms |= {coupling.logged_as: coupled_sum / done} if coupling.logged_as else {}
-    return Evaluation(loss, count, terms, _joined(results), np.concatenate(rows))
+    joined = _joined(results)
+    return Evaluation(loss, count, terms, joined, np.concatenate(rows), _row_losses(results))
 
 
 def together(parts: Sequence[Evaluation]) -> Evaluation:
@@ -96,7 +101,20 @@ def together(parts: Sequence[Evaluation]) -> Evaluation:
     outputs = _joined([LossOutput(torch.zeros(()), outputs=part.outputs) for part in parts])
     starts = np.cumsum([0, *(len(part.rows) for part in parts)])
     rows = np.concatenate([start + part.rows for start, part in zip(starts, parts, strict=False)])
-    return Evaluation(means.pop("", math.nan), count, means, outputs, rows)
+    return Evaluation(means.pop("", math.nan), count, means, outputs, rows, _row_losses(parts))
+
+
+def by_source(
+    parts: Mapping[str, Part], measure: Callable[[Part], dict[str, float]]
+) -> dict[str, float]:
+    """The metrics of each source that has a name, with that name in front of theirs."""
+    named = {name: measure(part) for name, part in parts.items() if name}
+    return {f"{name}_{metric}": named[name][metric] for name in named for metric in named[name]}
+
+
+def _row_losses(parts: Sequence[LossOutput] | Sequence[Evaluation]) -> Tensor | None:
+    losses = [part.row_losses for part in parts if part.row_losses is not None]
+    return torch.cat(losses) if len(losses) == len(parts) else None
 
 
 def _own_outputs(
@@ -132,7 +150,8 @@ def _own_outputs(
 
 def _on_cpu(output: LossOutput) -> LossOutput:
     outputs = {name: tensor.cpu() for name, tensor in output.outputs.items()}
-    return output._replace(loss_sum=output.loss_sum.cpu(), outputs=outputs, summaries={})
+    each = None if output.row_losses is None else output.row_losses.cpu()
+    return LossOutput(output.loss_sum.cpu(), output.target_count, output.terms, outputs, each)
 
 
 def _joined(results: Sequence[LossOutput]) -> dict[str, Tensor]:

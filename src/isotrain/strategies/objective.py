@@ -32,7 +32,7 @@ class LossOutput(NamedTuple):
     outputs: Mapping[str, Tensor] = {}
     """In evaluation, the tensors that the metrics need. They are joined along the first axis."""
     row_losses: Tensor | None = None
-    """In training, each row's part of `loss_sum`, without a gradient. `replay` lists them."""
+    """Each row's part of `loss_sum`, without a gradient, for `replay` and `evaluate --errors`."""
     summaries: Mapping[str, Tensor] = {}
     """What a `Coupling` needs to know of each row. The first axis is the rows."""
 

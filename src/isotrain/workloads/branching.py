@@ -20,7 +20,7 @@ _PLANNING = {
     *("learning_rate", "min_learning_rate", "lr_scheduler"),
     *("warmup_steps", "warmup_ratio", "decay_steps"),
     *("eval_data", "eval_fraction", "eval_split", "eval_steps"),
-    *("best_metric", "higher_is_better", "early_stopping"),
+    *("best_metric", "higher_is_better", "early_stopping", "unseen_labels"),
 }
 _STEPS_COMPARED = 1000
 _UNPLANNED = "the branch is not the run that it would be if it had been planned from the start"

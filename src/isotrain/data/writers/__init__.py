@@ -4,6 +4,7 @@ import gzip
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING, Any, Protocol, cast
 
@@ -11,6 +12,7 @@ from isotrain.data.table import Table
 from isotrain.data.writers.staging import check_writable, staged
 from isotrain.data.writers.text import DelimitedWriter, JsonLinesWriter
 from isotrain.errors import InputError
+from isotrain.events import Listener, Notice
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -63,6 +65,17 @@ def open_writer(
             yield JsonLinesWriter(stream.write, names)
         else:
             yield DelimitedWriter(stream.write, names, "," if extension == ".csv" else "\t", added)
+
+
+def unused_names(wanted: list[str], taken: list[str], emit: Listener) -> dict[str, str]:
+    """Name the output columns. A name that the input already has gets a suffix such as _2."""
+    names = {}
+    for name in wanted:
+        candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
+        names[name] = next(candidate for candidate in candidates if candidate not in taken)
+        if names[name] != name:
+            emit(Notice(f"The data has a column {name!r}, so the new one is {names[name]!r}."))
+    return names
 
 
 def _extension(destination: str) -> str:

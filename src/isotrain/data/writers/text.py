@@ -108,7 +108,7 @@ class DelimitedWriter:
         if self._copied.count:
             notes.append(
                 f"{self._copied.describe('input cell')} went to the output unchanged. To open it "
-                "safely in a spreadsheet, give --output an .xlsx file, where every cell is text."
+                "safely in a spreadsheet, write an .xlsx file, where every cell is text."
             )
         return notes
 

@@ -15,7 +15,7 @@ from isotrain.errors import InputError
 MAX_ROWS, MAX_COLUMNS, MAX_CELL_CHARACTERS = 1_048_575, 16_384, 32_767
 """What a sheet holds below its header. openpyxl would cut a longer cell without a word."""
 
-_REMEDY = "Give --output a .csv, .jsonl or .parquet file."
+_REMEDY = "Write a .csv, .jsonl or .parquet file instead."
 # XML can't hold these characters. A workbook writes them as _x000D_, so that is escaped too.
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 

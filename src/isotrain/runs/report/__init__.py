@@ -140,7 +140,7 @@ def _charts(runs: list[_Run]) -> list[tuple[str, str]]:
     for name in sorted(names, key=_place):
         curves = [
             Curve(run.curves[name], run.colour, _restarts(run) if few else [])
-            for run in reversed(runs)  # The first run is drawn on top.
+            for run in runs
             if name in run.curves
         ]
         charts.append((_title(name, names), draw(curves, smoothed=name in _SMOOTHED)))

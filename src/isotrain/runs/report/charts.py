@@ -28,7 +28,7 @@ def draw(curves: Sequence[Curve], *, smoothed: bool) -> str:
     with rc_context({"svg.fonttype": "none", "font.size": 9, "text.usetex": False}):
         figure = Figure(figsize=(4.6, 2.6))
         axes = figure.add_axes((0.15, 0.17, 0.82, 0.78))
-        for curve in curves:
+        for curve in reversed(curves):  # The first is drawn on top.
             points = np.array(curve.points, dtype=float)
             if smoothed and len(points) >= 2 * _SMOOTHED_POINTS:
                 axes.plot(*_means(points, _MOST_POINTS).T, color=curve.colour, alpha=0.2, lw=0.8)

@@ -140,6 +140,8 @@ def _held_out_and_scanned(
             calibration.append(part)
     for notice in task.scan_data(all_rows(), options):
         emit(Notice(notice))
+    if options.unseen_labels == "wrong":
+        task.admit_unseen_labels(rows for rows in held_out.values() if isinstance(rows, Table))
     calibration_table = chained(calibration) if calibration else None
     return replace(inputs, train=train, held_out=held_out, calibration_table=calibration_table)
 

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from isotrain.corpus.blocks import Blocks
 from isotrain.data.cache import Encoded, TokenCache, cached
 from isotrain.data.table import Rows, Table
 from isotrain.data.views import BATCH_ROWS
@@ -20,6 +21,8 @@ from isotrain.workloads.text.tasks.base import Encoder
 from isotrain.workloads.text.tasks.token_rows import WholeRows
 
 _EXAMPLES_AT_ONCE = 1 << 20
+_MANY_WANTED = 16
+"""For this many tokens of a batch, encoding each row once costs less than halving it often."""
 
 
 def find_places(
@@ -33,16 +36,48 @@ def find_places(
     """The places of each example's first and last row. `encoder` made `cache` from `table`."""
     firsts = _first_tokens(examples, cache)
     lasts = firsts + cache.lengths(examples) - 1
-    wanted, start = np.union1d(firsts, lasts), 0
-    places: dict[int, str] = {}
+    found = _locate(np.union1d(firsts, lasts), cache, table, encoder, launcher, emit)
+    places = {position: place for position, _, place in found}
+    return [(places[first], places[last]) for first, last in zip(firsts, lasts, strict=True)]
+
+
+def find_rows(
+    examples: Indices,
+    cache: TokenCache,
+    table: Table,
+    encoder: Encoder,
+    launcher: Launcher,
+    emit: Listener,
+) -> Indices:
+    """The number of the row in which each example begins. `examples` must be in rising order."""
+    found = _locate(_first_tokens(examples, cache), cache, table, encoder, launcher, emit)
+    return np.fromiter((row for _, row, _ in found), np.int64, len(examples))
+
+
+def corpus_places(examples: Indices, blocks: Blocks) -> list[tuple[str, str]]:
+    """Like `find_places`, for a corpus, which has no rows."""
+    firsts = (blocks.start + examples * blocks.size).tolist()
+    return [(f"{blocks.name}, from token {first:,}",) * 2 for first in firsts]
+
+
+def _locate(
+    wanted: Indices,
+    cache: TokenCache,
+    table: Table,
+    encoder: Encoder,
+    launcher: Launcher,
+    emit: Listener,
+) -> Iterator[tuple[int, int, str]]:
+    """Yield each wanted token's position with its row's number and place, in rising order."""
+    start = rows_before = 0
     sizes = _batch_tokens(cache, table, encoder, launcher, emit)
     for size, rows in zip(sizes, table.batches(BATCH_ROWS), strict=True):
         low, high = np.searchsorted(wanted, [start, start + size])
-        places.update(_bisect(rows, start, wanted[low:high], encoder))
+        for position, row in _bisect(rows, range(len(rows)), start, wanted[low:high], encoder):
+            yield position, rows_before + row, rows.places[row]
         if high == len(wanted):
             break
-        start += size
-    return [(places[first], places[last]) for first, last in zip(firsts, lasts, strict=True)]
+        start, rows_before = start + size, rows_before + len(rows)
 
 
 def _first_tokens(examples: Indices, cache: TokenCache) -> Indices:
@@ -75,15 +110,21 @@ def _batch_tokens(
     return sizes
 
 
-def _bisect(rows: Rows, start: int, wanted: Indices, encoder: Encoder) -> Iterator[tuple[int, str]]:
-    """Yield each wanted token's position with its row's place. `rows` begin at token `start`."""
-    if len(rows) == 1 or not len(wanted):
-        yield from ((position, rows.places[0]) for position in wanted.tolist())
-        return
-    left, right = rows.take(range(len(rows) // 2)), rows.take(range(len(rows) // 2, len(rows)))
-    middle = start + _count_tokens(encoder, left)
-    yield from _bisect(left, start, wanted[wanted < middle], encoder)
-    yield from _bisect(right, middle, wanted[wanted >= middle], encoder)
+def _bisect(
+    rows: Rows, part: range, start: int, wanted: Indices, encoder: Encoder
+) -> Iterator[tuple[int, int]]:
+    """Yield each wanted token's position with its row's. That `part` begins at token `start`."""
+    if len(part) == 1 or not len(wanted):
+        yield from ((position, part[0]) for position in wanted.tolist())
+    elif len(wanted) >= _MANY_WANTED:
+        ends = start + np.cumsum([_count_tokens(encoder, rows.take([row])) for row in part])
+        found = part.start + np.searchsorted(ends, wanted, side="right")
+        yield from zip(wanted.tolist(), found.tolist(), strict=True)
+    else:
+        left, right = part[: len(part) // 2], part[len(part) // 2 :]
+        middle = start + _count_tokens(encoder, rows.take(left))
+        yield from _bisect(rows, left, start, wanted[wanted < middle], encoder)
+        yield from _bisect(rows, right, middle, wanted[wanted >= middle], encoder)
 
 
 def _count_tokens(encoder: Encoder, rows: Rows) -> int:

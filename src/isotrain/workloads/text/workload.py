@@ -75,10 +75,7 @@ class TextWorkload:
         return TextExamples.of(self.task, [*sources.values()], split, self.recipe.seed)
 
     def evaluation_examples(self) -> dict[str, TextExamples]:
-        return {
-            name: TextExamples.of(self.task, [tokens], f"eval_data{number or ''}")
-            for number, (name, tokens) in enumerate(self.data["eval_data"].items())
-        }
+        return evaluation_examples(self.task, self.data["eval_data"])
 
     def _training_tokens(self) -> Tokens:
         return joined([source.open() for source in self.data["train_data"].values()])
@@ -170,6 +167,13 @@ class TextWorkload:
 
     def higher_is_better(self, metric: str) -> bool:
         return metrics_of(self.task, self.data["eval_data"])[metric]
+
+
+def evaluation_examples(task: Task, sources: Mapping[str, SharedTokens]) -> dict[str, TextExamples]:
+    return {
+        name: TextExamples.of(task, [tokens], f"eval_data{number or ''}")
+        for number, (name, tokens) in enumerate(sources.items())
+    }
 
 
 def metrics_of(task: Task, sources: Iterable[str]) -> dict[str, bool]:

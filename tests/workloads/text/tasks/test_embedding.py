@@ -102,7 +102,7 @@ def test_the_scores_are_scikit_learns_over_the_distinct_passages(train, tiny, mo
 def test_one_vector_for_every_text_scores_worst():
     same, keys = torch.ones(20, 1), torch.arange(1, 21)
     outputs = dict.fromkeys(["passage_keys", "query_keys", "positives"], keys)
-    scores = retrieval.retrieval_scores(outputs | {"passages": same, "queries": same}, 20)
+    scores = retrieval.retrieve(outputs | {"passages": same, "queries": same}, 20).scores()
     assert (scores["recall_at_1"], scores["ndcg_at_10"], scores["mrr"]) == (
         0,
         0,

@@ -23,11 +23,13 @@ from isotrain.errors import InputError
 from isotrain.models.building import Architecture
 from isotrain.models.configs import narrowness
 from isotrain.models.heads import HeadChange
+from isotrain.models.remote_code import code_of
 from isotrain.models.source import Source, enclosing_tokens, load_tokenizer
 from isotrain.strategies.objective import Coupling, LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.batches import Batch, pad
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.mistakes import Mistakes, Scored, ranked_by_loss
 from isotrain.workloads.text.tokenizing import token_ids
 
 Encoder = Callable[[Rows], Encoded]
@@ -143,6 +145,9 @@ class Task(ABC):
         """Collect what encoding needs from the training rows, such as labels. Returns notices."""
         return []
 
+    def admit_unseen_labels(self, tables: Iterable[Table]) -> None:  # noqa: B027
+        """For a task with labels: let these evaluation rows have some that the model lacks."""
+
     def strata(self, rows: Rows) -> list[str]:
         """Each row's group. --eval-fraction holds out the same share of every group."""
         return [""] * len(rows)
@@ -208,6 +213,12 @@ class Task(ABC):
         """For a task with classes, count each pair of a true and a predicted label."""
         return []
 
+    def mistakes(self, scored: Scored) -> Mistakes:
+        """The rows for `evaluate --errors`. By default all of them, if `loss` has `row_losses`."""
+        if scored.evaluation.row_losses is None:
+            raise InputError(f"The task {self.name} gives no loss for each row. Drop --errors.")
+        return ranked_by_loss(scored)
+
     def describe_example(self, example: dict[str, Any]) -> str:
         """Show an example for --dry-run, with any targets between ⟦ and ⟧."""
         return str(self.tokenizer.decode(example["input_ids"].tolist()))
@@ -234,6 +245,7 @@ class Task(ABC):
             backend.no_truncation()
         rules = backend.to_str() if backend else sorted(self.tokenizer.get_vocab().items())
         identity = [rules, self.tokenizer.special_tokens_map, self.tokenizer.chat_template]
+        identity += [code.digest] if (code := code_of(self.tokenizer)) else []
         return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:

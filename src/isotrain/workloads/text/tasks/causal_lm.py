@@ -178,8 +178,7 @@ class CausalLanguageModel(GenerativeTask):
             loss = parts.sum()
         else:
             loss, parts = next_token_loss.with_parts(values, batch["targets"])
-        row_losses = sum_by_row(parts, batch) if model.training else None
-        return LossOutput(loss, row_losses=row_losses, summaries=summaries)
+        return LossOutput(loss, row_losses=sum_by_row(parts, batch), summaries=summaries)
 
     def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
         for ids in token_ids(self.tokenizer, rows.texts("text"), rows.places):

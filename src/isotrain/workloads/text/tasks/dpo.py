@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
 
 from isotrain.config.recipe import Recipe
-from isotrain.data.cache import Encoded, Tally
+from isotrain.data.cache import Encoded
 from isotrain.data.table import Rows, Table, by_row
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
@@ -30,9 +31,9 @@ from isotrain.workloads.text.chat.pairs import as_turns, read_pair, why_unusable
 from isotrain.workloads.text.tasks import chat_columns
 from isotrain.workloads.text.tasks.batches import Batch
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.mistakes import Mistakes, Scored, figure
 from isotrain.workloads.text.tasks.preferences import offers_pairs
 from isotrain.workloads.text.tasks.sft import SupervisedFineTuning, count_phrases
-from isotrain.workloads.text.tokenizing import Ids
 
 _SIDES = ("chosen", "rejected")
 
@@ -150,7 +151,7 @@ class PreferenceTuning(SupervisedFineTuning):
         if model.training:
             summaries = {name: sums[0::2] + sums[1::2] for name, sums in by_sequence.items()}
             return LossOutput(losses.sum(), row_losses=losses.detach(), summaries=summaries)
-        return LossOutput(losses.sum(), outputs={"rewards": rewards})
+        return LossOutput(losses.sum(), outputs={"rewards": rewards}, row_losses=losses)
 
     def _token_losses(self, model: Any, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The negative log-probability of each token of the answers, and any summaries."""
@@ -176,15 +177,30 @@ class PreferenceTuning(SupervisedFineTuning):
             "rejected_reward": float(rejected.mean()),
         }
 
+    def mistakes(self, scored: Scored) -> Mistakes:
+        chosen, rejected = scored.evaluation.outputs["rewards"].double().numpy().T
+        wrong = ~(chosen > rejected)
+        rows = scored.rows[wrong]
+        columns = {"chosen_reward": chosen[wrong], "rejected_reward": rejected[wrong]}
+        columns["loss"] = scored.losses[rows]
+        return Mistakes(
+            rows,
+            [columns["loss"]],
+            dict.fromkeys(columns, pa.float64()),
+            lambda position, _: {name: figure(each[position]) for name, each in columns.items()},
+        )
+
     def describe_example(self, example: dict[str, Any]) -> str:
         start, decode = example["prompt_length"][0], self.tokenizer.decode
         prompt = decode(example["chosen_input_ids"][:start].tolist())
         good, bad = (decode(example[f"{side}_input_ids"][start:].tolist()) for side in _SIDES)
         return f"{prompt}⟦{good}⟧\nrather than\n⟦{bad}⟧"
 
-    def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
+    def chats(self, rows: Rows) -> Iterator[Chat]:
+        if "chosen" in rows.columns:
+            return (chosen for chosen, _ in map(read_pair, by_row(rows.columns), rows.places))
         columns = rows.columns | {"prompt": list(map(as_turns, rows.columns["prompt"]))}
-        return super().prompts(Rows(columns, rows.places), tally)
+        return super().chats(Rows(columns, rows.places))
 
 
 def _is_dropout(name: str, rate: object) -> bool:

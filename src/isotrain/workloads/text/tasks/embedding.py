@@ -17,7 +17,9 @@ from isotrain.data.cache import Encoded, Example
 from isotrain.data.table import Rows, Table, by_row
 from isotrain.data.views import BATCH_ROWS
 from isotrain.engine.evaluation import Evaluation
+from isotrain.engine.order import Indices
 from isotrain.errors import InputError
+from isotrain.models.configs import has_class
 from isotrain.models.dropout import masks_of_sequences
 from isotrain.models.sentence_encoder import MODULES, SentenceEncoder, stored_max_length
 from isotrain.models.source import Source
@@ -26,6 +28,7 @@ from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.base import Encoder
 from isotrain.workloads.text.tasks.batches import Batch, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
+from isotrain.workloads.text.tasks.mistakes import Mistakes, RowReader, Scored, figure
 from isotrain.workloads.text.tasks.passages import (
     column_to_embed,
     has_pairs,
@@ -34,7 +37,7 @@ from isotrain.workloads.text.tasks.passages import (
     texts_by_row,
 )
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
-from isotrain.workloads.text.tasks.retrieval import in_batch_loss, retrieval_scores
+from isotrain.workloads.text.tasks.retrieval import in_batch_loss, retrieve
 
 
 class Embedding(PredictingTask):
@@ -63,10 +66,8 @@ class Embedding(PredictingTask):
 
     @classmethod
     def supports(cls, config: Any) -> bool:
-        from transformers.models.auto import modeling_auto
-
         # By its type, because the config of T5's encoder alone says that it has no decoder.
-        decodes = config.model_type in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+        decodes = has_class(config, "AutoModelForSeq2SeqLM")
         return hasattr(config, "vocab_size") and not (decodes or config.is_encoder_decoder)
 
     @classmethod
@@ -186,6 +187,7 @@ class Embedding(PredictingTask):
         filled = batch["passages"]["slots"]
         outputs = {"passages": passages[filled], "passage_keys": keys.flatten()[filled]}
         outputs |= {"queries": queries, "query_keys": batch["query_keys"], "positives": keys[:, 0]}
+        outputs |= {"row_keys": keys[keys != 0], "row_sizes": (keys != 0).sum(1)}
         return LossOutput(zero, outputs=outputs)
 
     @property
@@ -193,7 +195,37 @@ class Embedding(PredictingTask):
         return Coupling(partial(in_batch_loss, self.settings.details["scale"]))
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
-        return retrieval_scores(evaluation.outputs, self.settings.details["scale"])
+        return retrieve(evaluation.outputs, self.settings.details["scale"]).scores()
+
+    def mistakes(self, scored: Scored) -> Mistakes:
+        """The first row of each query whose nearest passage is not one of its own."""
+        outputs = scored.evaluation.outputs
+        found = retrieve(outputs, self.settings.details["scale"])
+        wrong = (found.ranks > 1).numpy()
+        examples = _first_in_data(found.asked.numpy(), scored.rows)[1][wrong]
+        ranks, losses = found.ranks.numpy()[wrong], found.losses.numpy()[examples]
+
+        sizes = outputs["row_sizes"].numpy()
+        holders = np.repeat(scored.rows, sizes)
+        slots = np.arange(len(holders)) - np.repeat(sizes.cumsum() - sizes, sizes)
+        keys, firsts = _first_in_data(outputs["row_keys"].numpy(), holders)
+        rivals = firsts[np.searchsorted(keys, found.rivals.numpy()[wrong])]
+        similarities = found.similarities.numpy()[wrong]
+
+        def describe(position: int, read: RowReader) -> dict[str, Any]:
+            _, *passages = texts_by_row(read(int(holders[rivals[position]])))[0]
+            return {
+                "prediction": passages[slots[rivals[position]]],
+                "score": figure(similarities[position, 0]),
+                "positive_score": figure(similarities[position, 1]),
+                "rank": int(ranks[position]),
+                "loss": figure(losses[position]),
+            }
+
+        types = {"prediction": pa.string(), "score": pa.float64(), "positive_score": pa.float64()}
+        types |= {"rank": pa.int64(), "loss": pa.float64()}
+        rows, among = scored.rows[examples], (len(wrong), "distinct queries")
+        return Mistakes(rows, [ranks, losses], types, describe, holders[rivals], among=among)
 
     def describe_example(self, example: dict[str, Any]) -> str:
         query, positive, *negatives = (
@@ -225,6 +257,13 @@ class Embedding(PredictingTask):
 
 def _passages(example: Mapping[str, Any]) -> list[Any]:
     return np.split(example["passage_input_ids"], example["ends"][:-1])
+
+
+def _first_in_data(keys: Indices, rows: Indices) -> tuple[Indices, Indices]:
+    """The distinct keys, and for each, the position of its copy with the lowest row."""
+    order = rows.argsort(kind="stable")
+    distinct, firsts = np.unique(keys[order], return_index=True)
+    return distinct, order[firsts]
 
 
 def _key(ids: Any) -> int:

@@ -19,7 +19,7 @@ from isotrain.data.cache import Example, Tally
 from isotrain.data.table import Rows, Table
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
-from isotrain.models.configs import position_limit
+from isotrain.models.configs import has_class, position_limit
 from isotrain.models.experts import (
     asks_for_balance,
     balance_coefficient,
@@ -59,12 +59,10 @@ class GenerativeTask(PredictingTask):
 
     @classmethod
     def supports(cls, config: Any) -> bool:
-        from transformers.models.auto import modeling_auto
-
         # BERT has a causal-LM class too, but by default its tokens attend to later ones.
-        looks_ahead = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        looks_ahead = has_class(config, "AutoModelForMaskedLM")
         return (
-            config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+            has_class(config, cls.auto_class)
             and not config.is_encoder_decoder
             and (not looks_ahead or getattr(config, "is_decoder", False))
         )
@@ -129,16 +127,14 @@ class GenerativeTask(PredictingTask):
             targets.index_copy_(0, batch["supervised"], batch["targets"])
             logits, summaries = self.logits_and_summaries(model, batch)
             loss, each = token_losses(logits, targets)
-            return LossOutput(
-                loss, row_losses=each if model.training else None, summaries=summaries
-            )
+            return LossOutput(loss, row_losses=each, summaries=summaries)
         if packer is None:
             states = next_token_loss.body(input_ids=ids, use_cache=False).last_hidden_state
             states = states.flatten(0, 1).index_select(0, batch["supervised"])
         else:
             states = packer.hidden_states(batch).index_select(0, batch["supervised_when_packed"])
         loss, parts = next_token_loss.with_parts(states, batch["targets"])
-        return LossOutput(loss, row_losses=sum_by_row(parts, batch) if model.training else None)
+        return LossOutput(loss, row_losses=sum_by_row(parts, batch))
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         return perplexity(evaluation)
@@ -173,7 +169,7 @@ class GenerativeTask(PredictingTask):
         return {"prediction": pa.string()}
 
     def resolve_generation(self, generation: Generation) -> Generation:
-        limit = self._context_length
+        generation, limit = super().resolve_generation(generation), self._context_length
         wanted = generation.max_new_tokens or min(self.default_new_tokens, limit // 2)
         if wanted >= limit:
             raise InputError(

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from isotrain.data.columns import find_column, list_names, require_column
 from isotrain.data.table import Rows, Table, by_row
 from isotrain.data.values import is_blank, looks_like_number
+from isotrain.data.views import Recolumned
 from isotrain.errors import InputError
 
 Kind = Literal["text", "category", "identifier", "list", "messages", "other"]
@@ -111,11 +112,11 @@ class ColumnGuesser:
                 )
 
 
-class _Joined(Table):
+class _Joined(Recolumned):
     """A table with one more column, which is named as --label-column would name its parts."""
 
     def __init__(self, source: Table, parts: list[str]) -> None:
-        self._source, self._parts = source, parts
+        self.source, self._parts = source, parts
         quoted = (
             '"{}"'.format(p.replace('"', '""')) if split_names(p) != [p] else p for p in parts
         )
@@ -127,7 +128,7 @@ class _Joined(Table):
         return self.batches_of(self.columns, size)
 
     def batches_of(self, names: Collection[str], size: int) -> Iterator[Rows]:
-        for rows in self._source.batches_of(self._sources(names), size):
+        for rows in self.source.batches_of(self._sources(names), size):
             cells = list(by_row({part: rows.columns[part] for part in self._parts}))
             yield Rows(rows.columns | {self.column: cells}, rows.places)
 
@@ -135,7 +136,7 @@ class _Joined(Table):
         return self.fingerprint_of(self.columns)
 
     def fingerprint_of(self, names: Collection[str]) -> str:
-        return f"{self._source.fingerprint_of(self._sources(names))} {self.column}"
+        return f"{self.source.fingerprint_of(self._sources(names))} {self.column}"
 
     def _sources(self, names: Collection[str]) -> set[str]:
         return {*names, *self._parts} - {self.column}

@@ -25,6 +25,7 @@ from isotrain.engine.order import Indices
 from isotrain.engine.running_stats import tracking_layers
 from isotrain.errors import InputError
 from isotrain.models import heads
+from isotrain.models.remote_code import code_of
 from isotrain.models.source import Source
 from isotrain.runs.checkpoints import digest
 from isotrain.workloads.recipe import Defaults
@@ -108,7 +109,8 @@ class ImageClassification(SingleLabelTask):
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
-        return digest([self.tokenizer.processor.to_json_string(), self.tokenizer.mode])
+        identity = [self.tokenizer.processor.to_json_string(), self.tokenizer.mode]
+        return digest(identity + ([code.digest] if (code := code_of(self.tokenizer)) else []))
 
     def encoding_key(self, *, training: bool) -> list[Any]:
         return [*super().encoding_key(training=training), self._augments(training)]
@@ -202,7 +204,7 @@ class ImageClassification(SingleLabelTask):
         return self.batch_logits(model, to_device(self._inputs(examples), model.device)).cpu()
 
     def answers(self, rows: Rows, results: list[list[Any]]) -> list[dict[str, Any]]:
-        return [found[0] if found else dict.fromkeys(self.output_types) for found in results]
+        return [found[0] if found else {} for found in results]
 
 
 def _are_images(cells: list[Any]) -> bool:

@@ -113,8 +113,17 @@ def check_class_count(counts: Counter[str], source: str) -> None:
 class LabelNumbers:
     """Finds a label's id in a model's config: by its spelling, its value, and then its name."""
 
-    def __init__(self, id2label: dict[int, str], *, by_number: bool, tallies: bool = True) -> None:
+    def __init__(
+        self,
+        id2label: dict[int, str],
+        *,
+        by_number: bool,
+        tallies: bool = True,
+        unseen: Iterable[str] = (),
+    ) -> None:
+        """The `unseen` labels, which the model lacks, get the ids after its own."""
         self._tallies = tallies
+        self._unseen = {value_key(name): n for n, name in enumerate(unseen, len(id2label))}
         self._numbers = {name: number for number, name in id2label.items()}
         self._by_key = [(key, _grouped(self._numbers, key)) for key in (value_key, name_key)]
         # Public datasets often give class ids where the model's config has names. Accept both.
@@ -132,23 +141,31 @@ class LabelNumbers:
                 return self._numbers[names[0]]
         return None
 
+    def knows(self, label: str) -> bool:
+        return self.by_name(label) is not None or value_key(label) in self.ids
+
     def of(self, labels: Iterable[str], place: str, tally: Tally) -> list[int]:
         """The ids of one row's labels. `tally` counts the row if it spells one differently."""
-        numbers, respelt = [], False
+        numbers, respelt, unseen = [], False, False
         for label in labels:
             number = self.by_name(label)
             respelt |= number is not None and label not in self._numbers
+            unseen |= number is None and value_key(label) in self._unseen
             numbers.append(self._by_id(label, place) if number is None else number)
         if respelt and self._tallies:
             tally.add("with a label that is matched to the model's in another spelling", place)
+        if unseen:
+            tally.add("with a label that the model lacks, which counts as wrong", place)
         return numbers
 
     def _by_id(self, label: str, place: str) -> int:
-        if (number := self.ids.get(value_key(label))) is None:
+        key = value_key(label)
+        if (number := self.ids.get(key, self._unseen.get(key))) is None:
             names = list(self._numbers)
             raise InputError(
                 f"{place}: the label {label!r} is not among the model's, which are "
-                f"{listed(names)}. Correct the row, or add the label to the training data."
+                f"{listed(names)}. Correct the row, or add the label to the training data. To "
+                "count such rows as wrong and go on, give --unseen-labels wrong."
                 f"{did_you_mean(label, names)}"
             )
         return number

@@ -18,6 +18,7 @@ from isotrain.data.table import Rows, Table
 from isotrain.engine.evaluation import Evaluation
 from isotrain.engine.feed import to_device
 from isotrain.errors import InputError
+from isotrain.models.configs import has_class
 from isotrain.models.fast import packer_of
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
@@ -64,10 +65,8 @@ class MaskedLanguageModel(PredictingTask):
 
     @classmethod
     def supports(cls, config: Any) -> bool:
-        from transformers.models.auto import modeling_auto
-
         decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-        return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+        return has_class(config, cls.auto_class) and not decodes
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
@@ -173,8 +172,7 @@ class MaskedLanguageModel(PredictingTask):
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         losses = cross_entropy(self._logits(model, batch), batch["targets"], reduction="none")
-        row_losses = sum_by_row(losses, batch) if model.training else None
-        return LossOutput(losses.sum(), row_losses=row_losses)
+        return LossOutput(losses.sum(), row_losses=sum_by_row(losses, batch))
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         return perplexity(evaluation)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from isotrain.config.commands import Generation
 from isotrain.config.recipe import Recipe
@@ -37,6 +37,7 @@ from isotrain.workloads.text.tasks.label_sets import (
     sets_column,
 )
 from isotrain.workloads.text.tasks.labelled import LabelledTask
+from isotrain.workloads.text.tasks.mistakes import Mistakes, Scored, figure
 from isotrain.workloads.text.tasks.regression import Regression
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
 from isotrain.workloads.text.tasks.texts import text_columns
@@ -136,6 +137,12 @@ class MultiLabel(LabelledTask, SequenceTask):
         if unseen := [name for name, count in self._counts.items() if not count]:
             yield f"Labels that no training row has: {labels.listed(unseen)}."
 
+    def labels_in(self, table: Table) -> Iterator[str]:
+        sets = LabelSets.of(table, self.config.id2label.values())
+        for rows in table.batches_of(["label"], BATCH_ROWS):
+            for flags in _read(sets, rows):
+                yield from _applying(flags)
+
     def strata(self, rows: Rows) -> list[str]:
         """A row's rarest label, so that rare labels are on both sides of a split."""
         numbers, names = self.label_numbers(training=False), self.config.id2label
@@ -192,29 +199,33 @@ class MultiLabel(LabelledTask, SequenceTask):
         return [math.log((count + 0.5) / (max(rows - count, 0) + 0.5)) for count in counts]
 
     def collate(self, examples: list[dict[str, Any]]) -> Batch:
-        targets = np.zeros((len(examples), self.config.num_labels), np.float32)
+        targets = np.zeros((len(examples), len(self.label_names)), np.float32)
         for row, example in zip(targets, examples, strict=True):
             row[example["label"]] = 1
         return self.pad_inputs(examples) | {"labels": torch.from_numpy(targets)}
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         logits, targets = logits_of(model, batch), batch["labels"]
-        losses = binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
-        if model.training:
-            return LossOutput(losses.sum(), row_losses=losses.detach())
-        return LossOutput(losses.sum(), outputs={"logits": logits, "truth": targets.bool()})
+        known = targets[:, : logits.shape[1]]  # Unseen labels count in the metrics only.
+        losses = binary_cross_entropy_with_logits(logits, known, reduction="none").mean(1)
+        outputs = {} if model.training else {"logits": logits, "truth": targets.bool()}
+        return LossOutput(losses.sum(), outputs=outputs, row_losses=losses.detach())
 
     def calibrate(self, evaluation: Evaluation) -> dict[str, Any]:
-        chosen = choose_thresholds(evaluation.outputs["logits"], evaluation.outputs["truth"])
+        logits, truth = evaluation.outputs["logits"], evaluation.outputs["truth"]
+        chosen = choose_thresholds(logits, truth[:, : logits.shape[1]])
         return {"thresholds": {self.config.id2label[n]: value for n, value in enumerate(chosen)}}
 
     def _applies(self, scores: Tensor) -> Tensor:
         saved, names = self.settings.details.get("thresholds", {}), self.config.id2label
         return scores > torch.tensor([saved.get(names[n], 0.5) for n in range(len(names))])
 
-    def measure(self, evaluation: Evaluation) -> dict[str, float]:
-        truth = evaluation.outputs["truth"]
+    def _truth_and_found(self, evaluation: Evaluation) -> tuple[Tensor, Tensor]:
         found = self._applies(evaluation.outputs["logits"].sigmoid())
+        return evaluation.outputs["truth"], pad(found, (0, len(self._unseen)))
+
+    def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        truth, found = self._truth_and_found(evaluation)
         hits, sizes = (truth & found).sum(0).double(), truth.sum(0) + found.sum(0)
         # A label that is neither true nor predicted has no F1, and is left out of the mean.
         return {
@@ -225,21 +236,51 @@ class MultiLabel(LabelledTask, SequenceTask):
     def confusions(self, evaluation: Evaluation) -> list[tuple[str, str, int]]:
         return []
 
+    def mistakes(self, scored: Scored) -> Mistakes:
+        truth, found = self._truth_and_found(scored.evaluation)
+        differences = (truth != found).sum(1).numpy()
+        wrong, names = np.flatnonzero(differences), self.label_names
+        rows, logits = scored.rows[wrong], scored.evaluation.outputs["logits"]
+
+        def named(flags: Tensor) -> list[str]:
+            return [names[number] for number in flags.nonzero()[:, 0].tolist()]
+
+        def describe(position: int, _: object) -> dict[str, Any]:
+            example = wrong[position]
+            return self._answer(logits[example].sigmoid(), found[example]) | {
+                "missed": named(truth[example] & ~found[example]),
+                "extra": named(found[example] & ~truth[example]),
+                "loss": figure(scored.losses[rows[position]]),
+            }
+
+        texts = pa.list_(pa.string())
+        types = self.output_types | {"missed": texts, "extra": texts, "loss": pa.float64()}
+        return Mistakes(rows, [differences[wrong], scored.losses[rows]], types, describe)
+
     @property
     def output_types(self) -> dict[str, pa.DataType]:
-        label = labels.ARROW_TYPES[self.settings.label_type]
-        return {"prediction": pa.list_(label), "scores": pa.list_(pa.float64())}
+        return {"prediction": pa.list_(self.label_type), "scores": pa.list_(pa.float64())}
+
+    @property
+    def ranking_types(self) -> dict[str, pa.DataType]:
+        return self.top_label_types
 
     def infer(
         self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
     ) -> list[Any]:
-        scores, answers = self.logits(model, examples).sigmoid(), []
-        names, kind = self.config.id2label, self.settings.label_type
-        for row, applies in zip(scores.tolist(), self._applies(scores), strict=True):
-            found = sorted(applies.nonzero()[:, 0].tolist(), key=row.__getitem__, reverse=True)
-            prediction = [labels.typed_label(names[number], kind) for number in found]
-            answers.append({"prediction": prediction, "scores": [round(row[n], 6) for n in found]})
-        return answers
+        scores = self.logits(model, examples).sigmoid()
+        return [
+            self._answer(row, applies) | self.top_labels(row, generation.top_k)
+            for row, applies in zip(scores, self._applies(scores), strict=True)
+        ]
+
+    def _answer(self, scores: Tensor, applies: Tensor) -> dict[str, Any]:
+        row = scores.tolist()
+        found = sorted(applies.nonzero()[:, 0].tolist(), key=row.__getitem__, reverse=True)
+        return {
+            "prediction": [*map(self.typed_label, found)],
+            "scores": [round(row[number], 6) for number in found],
+        }
 
 
 def choose_thresholds(logits: Tensor, truth: Tensor) -> list[float]:

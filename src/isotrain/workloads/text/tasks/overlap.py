@@ -2,11 +2,18 @@
 
 import re
 
+SCORES = ("exact_match", "rouge_l")
+
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 """Thai, Lao, Japanese and Chinese have no spaces, so each of their characters counts as a word."""
 _WORD = re.compile(
     rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])+"
 )
+
+
+def overlap(text: str, target: str) -> tuple[float, float]:
+    """The values of `SCORES`."""
+    return float(exact_match(text, target)), rouge_l(text, target)
 
 
 def exact_match(text: str, target: str) -> bool:

@@ -1,6 +1,7 @@
 """What a task adds to support `isotrain predict`, and the code that calls it on a chunk of rows."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -32,20 +33,43 @@ class Inputs:
 class PredictingTask(Task):
     generated_columns: ClassVar[tuple[str, ...]] = ()
     """The output columns that hold text which the model wrote."""
+    has_answers: ClassVar[bool] = False
+    """True if `references` gives what `evaluate --generate` needs."""
 
     @property
     @abstractmethod
     def output_types(self) -> dict[str, pa.DataType]:
         """The columns that prediction adds to each row."""
 
+    @property
+    def ranking_types(self) -> dict[str, pa.DataType]:
+        """The further columns of --top-k, for a task that gives each row a score for each class."""
+        return {}
+
+    def added_types(self, generation: Generation) -> dict[str, pa.DataType]:
+        return self.output_types | (self.ranking_types if generation.top_k else {})
+
     def resolve_generation(self, generation: Generation) -> Generation:
         """Check the generation settings, and fill in their defaults."""
-        if given := sorted(generation.model_fields_set - {"seed"}):
+        if self.generated_columns:
+            if generation.top_k and not generation.temperature:
+                raise InputError("--top-k has no effect without sampling. Add --temperature.")
+            return generation
+        usable = {"seed", "top_k"} if self.ranking_types else {"seed"}
+        if given := sorted(generation.model_fields_set - usable):
+            classes = " or give each row a class" * (given[0] == "top_k")
             raise InputError(
-                f"{flag(given[0])} is for models that generate text, and this one is for "
+                f"{flag(given[0])} is for models that generate text{classes}, and this one is for "
                 f"{self.name}. Drop the option."
             )
         return generation
+
+    def references(self, rows: Rows) -> list[str | None]:
+        """The answer to score each labelled row's generated text against. None skips the row."""
+        return [None] * len(rows)
+
+    def expect_generation(self) -> None:
+        """Called when `evaluate --generate` will write the answers, so that `loss` need not."""
 
     @abstractmethod
     def encode_inputs(self, rows: Rows, generation: Generation) -> Inputs: ...
@@ -76,15 +100,16 @@ class PredictingTask(Task):
         """Give a result for each example. It must not depend on the other examples."""
 
     def answers(self, rows: Rows, results: list[list[Any]]) -> list[dict[str, Any]]:
-        """Make each row's output columns from the results of its examples."""
+        """Make each row's output columns from the results of its examples. Any other is blank."""
         return [only for (only,) in results]
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Consecutive rows. The size is fixed, so the batches don't depend on the worker count."""
+    """Rows for one worker. The size is fixed, so the batches don't depend on the worker count."""
 
-    first_row: int
+    numbers: Sequence[int]
+    """Each row's position in the data."""
     rows: Rows
 
 
@@ -103,7 +128,7 @@ class Predictor:
 
     def __call__(self, chunk: Chunk) -> Answers:
         inputs = self.task.encode_inputs(chunk.rows, self.generation)
-        seeds = [derive(self.generation.seed, "sample", chunk.first_row + r) for r in inputs.rows]
+        seeds = [derive(self.generation.seed, "sample", chunk.numbers[r]) for r in inputs.rows]
         with torch.inference_mode():
             results = self._infer(inputs.examples, seeds)
 
@@ -111,7 +136,8 @@ class Predictor:
         for example, row in enumerate(inputs.rows):
             by_row[row].append(results[example])
         answers = self.task.answers(chunk.rows, by_row)
-        columns = {name: [answer[name] for answer in answers] for name in self.task.output_types}
+        names = self.task.added_types(self.generation)
+        columns = {name: [answer.get(name) for answer in answers] for name in names}
         return Answers(columns, inputs.tally)
 
     def _infer(self, examples: list[Example], seeds: list[int]) -> dict[int, Any]:

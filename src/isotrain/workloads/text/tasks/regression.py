@@ -24,6 +24,7 @@ from isotrain.workloads.text.tasks.batches import Batch, logits_of
 from isotrain.workloads.text.tasks.guessing import ColumnGuesser
 from isotrain.workloads.text.tasks.label_sets import advice_on_sets
 from isotrain.workloads.text.tasks.labels import value_key
+from isotrain.workloads.text.tasks.mistakes import Mistakes, Scored
 from isotrain.workloads.text.tasks.relabelling import set_one_output
 from isotrain.workloads.text.tasks.sequence import SequenceTask, label_column
 
@@ -100,10 +101,8 @@ class Regression(SequenceTask):
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         predicted, targets = logits_of(model, batch).squeeze(-1), batch["labels"]
         losses = (predicted - targets).square()
-        loss = losses.sum()
-        if model.training:
-            return LossOutput(loss, row_losses=losses.detach())
-        return LossOutput(loss, outputs={"pairs": torch.stack([targets, predicted], dim=1)})
+        outputs = {} if model.training else {"pairs": torch.stack([targets, predicted], dim=1)}
+        return LossOutput(losses.sum(), outputs=outputs, row_losses=losses.detach())
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         from scipy.stats import pearsonr, spearmanr
@@ -116,6 +115,20 @@ class Regression(SequenceTask):
             "spearman": float(spearmanr(truth, predicted).statistic) if varies else np.nan,
         }
 
+    def mistakes(self, scored: Scored) -> Mistakes:
+        truth, predicted = scored.evaluation.outputs["pairs"].double().numpy().T
+        errors = predicted - truth
+
+        def describe(position: int, _: object) -> dict[str, Any]:
+            error = errors[position]
+            values = {"prediction": predicted[position], "error": error, "loss": error**2}
+            return {name: _rounded(value) for name, value in values.items()}
+
+        types = dict.fromkeys(("prediction", "error", "loss"), pa.float64())
+        # Severities are rounded, and the labels may be of any size.
+        severity = np.abs(errors) / (np.abs(truth).max() or 1)
+        return Mistakes(scored.rows, [severity], types, describe, ranks_all=True)
+
     def describe_label(self, target: Any) -> str:
         return f"{target:g}"
 
@@ -127,4 +140,8 @@ class Regression(SequenceTask):
         self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
     ) -> list[Any]:
         values = self.logits(model, examples).squeeze(-1).tolist()
-        return [{"prediction": float(f"{value:.7g}")} for value in values]
+        return [{"prediction": _rounded(value)} for value in values]
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.7g}")

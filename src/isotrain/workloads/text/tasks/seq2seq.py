@@ -13,14 +13,14 @@ from isotrain.data.cache import Encoded, Example
 from isotrain.data.table import Rows, Table
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
-from isotrain.models.configs import position_limit
+from isotrain.models.configs import has_class, position_limit
 from isotrain.models.experts import asks_for_balance
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text.tasks.base import Encoder
 from isotrain.workloads.text.tasks.batches import IGNORED, Batch, logits_of, pad, token_losses
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
-from isotrain.workloads.text.tasks.overlap import exact_match, rouge_l
+from isotrain.workloads.text.tasks.overlap import SCORES, overlap
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.sequence import label_column
 from isotrain.workloads.text.tokenizing import WINDOW_CHARACTERS
@@ -37,6 +37,8 @@ class SequenceToSequence(PredictingTask):
     defaults = Defaults(global_batch_size=32, epochs=3, min_steps=100)
     higher_is_better: ClassVar = {"loss": False, "exact_match": True, "rouge_l": True}
     generated_columns = ("prediction",)
+    has_answers = True
+    _loss_generates = True
 
     @classmethod
     def matches_data(cls, guesser: ColumnGuesser, config: Any) -> bool:
@@ -57,10 +59,7 @@ class SequenceToSequence(PredictingTask):
 
     @classmethod
     def supports(cls, config: Any) -> bool:
-        from transformers.models.auto import modeling_auto
-
-        known = config.model_type in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-        return known and bool(config.is_encoder_decoder)
+        return has_class(config, cls.auto_class) and bool(config.is_encoder_decoder)
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
@@ -147,15 +146,14 @@ class SequenceToSequence(PredictingTask):
         labels = batch["labels"]
         logits = logits_of(model, batch | {"decoder_input_ids": self._shifted(model, labels)})
         loss, row_losses = token_losses(logits, labels)
-        if model.training:
+        if model.training or not self._loss_generates:
             return LossOutput(loss, row_losses=row_losses)
         prompts = batch["prompts"]
         written = self._write(
             model, prompts, [0] * len(prompts), self.resolve_generation(Generation())
         )
-        pairs = zip(written, batch["texts"], strict=True)
-        scores = [[exact_match(*pair), rouge_l(*pair)] for pair in pairs]
-        return LossOutput(loss, outputs={"scores": torch.tensor(scores, dtype=torch.float64)})
+        scores = torch.tensor([*map(overlap, written, batch["texts"])], dtype=torch.float64)
+        return LossOutput(loss, outputs={"scores": scores}, row_losses=row_losses)
 
     def _shifted(self, model: Any, labels: Tensor) -> Tensor:
         """The decoder's input. Most models say how they want it, and mBART's way is its own."""
@@ -167,8 +165,16 @@ class SequenceToSequence(PredictingTask):
         return shifted
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
+        if not self._loss_generates:
+            return {}
         scores = evaluation.outputs["scores"][evaluation.rows.argsort()].mean(0).tolist()
-        return dict(zip(("exact_match", "rouge_l"), scores, strict=True))
+        return dict(zip(SCORES, scores, strict=True))
+
+    def expect_generation(self) -> None:
+        self._loss_generates = False
+
+    def references(self, rows: Rows) -> list[str | None]:
+        return [*rows.texts("target")]
 
     def describe_example(self, example: dict[str, Any]) -> str:
         source, target = (
@@ -187,6 +193,7 @@ class SequenceToSequence(PredictingTask):
         return {"prediction": pa.string()}
 
     def resolve_generation(self, generation: Generation) -> Generation:
+        generation = super().resolve_generation(generation)
         room = (position_limit(self.config) or 1 << 30) - 1
         wanted = generation.max_new_tokens or min(self.settings.max_length, room)
         if wanted > room:

@@ -13,7 +13,7 @@ from isotrain.config.commands import Generation
 from isotrain.data.cache import Encoded, Example, Tally
 from isotrain.data.table import Rows, Table, by_row
 from isotrain.data.values import is_blank
-from isotrain.models.configs import is_language_model
+from isotrain.models.configs import has_class, is_language_model
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text import tokenizing
 from isotrain.workloads.text.tasks.base import TaskSettings
@@ -39,9 +39,7 @@ class SequenceTask(PredictingTask):
 
     @classmethod
     def supports(cls, config: Any) -> bool:
-        from transformers.models.auto import modeling_auto
-
-        return config.model_type in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+        return has_class(config, cls.auto_class)
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:

@@ -14,7 +14,7 @@ from isotrain.workloads.text.chat.builtin import builtin_template
 from isotrain.workloads.text.chat.conversations import Chat, read_chat
 from isotrain.workloads.text.chat.coverage import left_out_of_prompt
 from isotrain.workloads.text.chat.examples import make_examples
-from isotrain.workloads.text.chat.messages import says_something
+from isotrain.workloads.text.chat.messages import REASONING_FIELDS, says_something
 from isotrain.workloads.text.chat.template import FIXED_DATE, ChatTemplate
 from isotrain.workloads.text.tasks import chat_columns
 from isotrain.workloads.text.tasks.base import Encoder, TaskSettings
@@ -33,6 +33,7 @@ class SupervisedFineTuning(GenerativeTask):
     defaults = Defaults(global_batch_size=16, epochs=2, min_steps=50)
     default_new_tokens = 256
     takes_tokens = True
+    has_answers = True
 
     def __init__(self, settings: TaskSettings, config: Any, tokenizer: Any) -> None:
         super().__init__(settings, config, tokenizer)
@@ -138,12 +139,31 @@ class SupervisedFineTuning(GenerativeTask):
             encoded.rows_used += 1
             count_phrases(tally, [*chat.left_out, *left_out], chat.place)
 
+    def chats(self, rows: Rows) -> Iterator[Chat]:
+        """Each row's chat for generation, with its last answer if the row has one."""
+        return map(read_chat, by_row(rows.columns), rows.places)
+
+    def references(self, rows: Rows) -> list[str | None]:
+        return [*map(self._last_answer, self.chats(rows))]
+
+    def _last_answer(self, chat: Chat) -> str | None:
+        """As the model would write it, which for tool calls and reasoning is the template's way."""
+        *earlier, answer = chat.messages or [{}]
+        if not (earlier and len(earlier) in chat.answers and says_something(answer)):
+            return None
+        if answer.keys() & {"tool_calls", *REASONING_FIELDS}:
+            template = self._template
+            prompt, whole = template.render(chat.up_to(-1), prompt=True), template.render(chat)
+            if whole.startswith(prompt):
+                written = template.up_to_stop(whole.removeprefix(prompt), answer)
+                return written.removesuffix(template.stop_token)
+        return str(answer["content"]) or None
+
     def prompts(self, rows: Rows, tally: Tally | None = None) -> Iterator[Ids]:
-        for row, place in zip(by_row(rows.columns), rows.places, strict=True):
-            chat = read_chat(row, place)
+        for whole, place in zip(self.chats(rows), rows.places, strict=True):
             # Leave out a final answer, so that the model predicts it.
-            if chat.messages and chat.messages[-1]["role"] == "assistant":
-                chat = chat.up_to(-1)
+            answered = whole.messages and whole.messages[-1]["role"] == "assistant"
+            chat = whole.up_to(-1) if answered else whole
             if not chat.messages:
                 raise InputError(f"{place}: there is no message to answer. Add one.")
             ids = self._template.prompt_ids(chat)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -23,6 +23,7 @@ from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.text.tasks import labels
 from isotrain.workloads.text.tasks.batches import Batch
 from isotrain.workloads.text.tasks.labelled import LabelledTask
+from isotrain.workloads.text.tasks.mistakes import Mistakes, Scored, figure
 from isotrain.workloads.text.tasks.predicting import PredictingTask
 
 
@@ -56,6 +57,10 @@ class SingleLabelTask(LabelledTask, PredictingTask):
             return [f"Classes with only one training row: {labels.listed(lone)}.", *notices]
         return notices
 
+    def labels_in(self, table: Table) -> Iterator[str]:
+        for rows in table.batches_of(["label"], BATCH_ROWS):
+            yield from filter(None, _label_names(rows))
+
     def strata(self, rows: Rows) -> list[str]:
         # The split sorts the strata by name, so name each as the data does, and not by its key.
         names = _label_names(rows)
@@ -76,6 +81,8 @@ class SingleLabelTask(LabelledTask, PredictingTask):
 
         def read_label(value: Any, place: str, tally: Tally) -> tuple[int, float]:
             (number,) = numbers.of([labels.label_name(value, place)], place, tally)
+            if number not in self.config.id2label:
+                return number, 0.0  # The loss of an unseen label is infinite, so it is left out.
             return number, weights.get(self.config.id2label[number], 1.0)
 
         return read_label
@@ -88,11 +95,13 @@ class SingleLabelTask(LabelledTask, PredictingTask):
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         logits, targets = self.batch_logits(model, batch), batch["labels"]
-        losses = cross_entropy(logits, targets, reduction="none") * batch["weights"]
-        loss = losses.sum()
+        known = targets.clamp(max=logits.shape[-1] - 1) if self._unseen else targets
+        losses = cross_entropy(logits, known, reduction="none") * batch["weights"]
+        output = LossOutput(losses.sum(), row_losses=losses.detach())
         if model.training:
-            return LossOutput(loss, row_losses=losses.detach())
-        return LossOutput(loss, outputs={"pairs": torch.stack([targets, logits.argmax(-1)], dim=1)})
+            return output
+        pairs = torch.stack([targets, logits.argmax(-1)], dim=1)
+        return output._replace(outputs={"pairs": pairs, "scores": logits.softmax(-1).amax(-1)})
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
         from sklearn.metrics import f1_score
@@ -104,18 +113,39 @@ class SingleLabelTask(LabelledTask, PredictingTask):
             "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
         }
 
+    def mistakes(self, scored: Scored) -> Mistakes:
+        truth, predicted = scored.evaluation.outputs["pairs"].numpy().T
+        wrong = truth != predicted
+        rows, predicted = scored.rows[wrong], predicted[wrong]
+        scores, losses = scored.evaluation.outputs["scores"].numpy()[wrong], scored.losses[rows]
+
+        def describe(position: int, _: object) -> dict[str, Any]:
+            return {
+                "prediction": self.typed_label(int(predicted[position])),
+                "score": figure(scores[position]),
+                "loss": figure(losses[position]),
+            }
+
+        types = self.output_types | {"loss": pa.float64()}
+        return Mistakes(rows, [losses, scores], types, describe)
+
     @property
     def output_types(self) -> dict[str, pa.DataType]:
-        return {"prediction": labels.ARROW_TYPES[self.settings.label_type], "score": pa.float64()}
+        return {"prediction": self.label_type, "score": pa.float64()}
+
+    @property
+    def ranking_types(self) -> dict[str, pa.DataType]:
+        return self.top_label_types
 
     def infer(
         self, model: Any, examples: list[Example], seeds: list[int], generation: Generation
     ) -> list[Any]:
-        scores, numbers = self.example_logits(model, examples).softmax(-1).max(-1)
-        names = [self.config.id2label[number] for number in numbers.tolist()]
+        scores = self.example_logits(model, examples).softmax(-1)
+        highest, numbers = (each.tolist() for each in scores.max(-1))
         return [
-            {"prediction": labels.typed_label(name, self.settings.label_type), "score": round(p, 6)}
-            for name, p in zip(names, scores.tolist(), strict=True)
+            {"prediction": self.typed_label(number), "score": round(score, 6)}
+            | self.top_labels(row, generation.top_k)
+            for number, score, row in zip(numbers, highest, scores, strict=True)
         ]
 
 

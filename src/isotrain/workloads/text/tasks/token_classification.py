@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain, count
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -16,6 +17,7 @@ from isotrain.data.table import Rows, Table
 from isotrain.data.views import BATCH_ROWS
 from isotrain.engine.evaluation import Evaluation
 from isotrain.errors import InputError
+from isotrain.models.configs import has_class
 from isotrain.strategies.objective import LossOutput
 from isotrain.workloads.recipe import Defaults
 from isotrain.workloads.text import tokenizing
@@ -25,6 +27,7 @@ from isotrain.workloads.text.tasks.batches import IGNORED, Batch, logits_of, pad
 from isotrain.workloads.text.tasks.entities import TagScheme
 from isotrain.workloads.text.tasks.guessing import TEXT_NAMES, ColumnGuesser
 from isotrain.workloads.text.tasks.labelled import LabelledTask
+from isotrain.workloads.text.tasks.mistakes import Mistakes, RowReader, Scored, figure
 from isotrain.workloads.text.tasks.predicting import Inputs, PredictingTask
 from isotrain.workloads.text.tasks.words import running_words_of, tags_of, words_of
 
@@ -57,9 +60,7 @@ class TokenClassification(LabelledTask, PredictingTask):
 
     @classmethod
     def supports(cls, config: Any) -> bool:
-        from transformers.models.auto import modeling_auto
-
-        return config.model_type in modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+        return has_class(config, cls.auto_class)
 
     @classmethod
     def choose_columns(cls, guesser: ColumnGuesser, *, labelled: bool) -> dict[str, str]:
@@ -72,17 +73,19 @@ class TokenClassification(LabelledTask, PredictingTask):
     def scan_data(self, table: Table, recipe: Recipe) -> list[str]:
         counts: Counter[str] = Counter()
         for rows in table.batches(BATCH_ROWS):
-            for value, place in zip(rows.columns["label"], rows.places, strict=True):
-                counts.update(tag for tag in tags_of(value, place) if tag)
+            counts.update(_tags(rows))
             labels.check_class_count(counts, table.name)
         notices = self.use_labels(counts, table.name)
         best = recipe.best_metric or ""  # It may start with the name of an evaluation source.
         self._best_metric = next(filter(best.endswith, _ENTITY_METRICS), None)
         return [*notices, *self._scheme_notices()]
 
+    def labels_in(self, table: Table) -> Iterator[str]:
+        return chain.from_iterable(map(_tags, table.batches_of(["label"], BATCH_ROWS)))
+
     @property
     def _scheme(self) -> TagScheme:
-        return TagScheme(self.config.id2label.values())
+        return TagScheme(self.label_names.values())
 
     def _scheme_notices(self) -> Iterator[str]:
         if all(labels.value_key(tag).isdigit() for tag in self._counts):
@@ -100,7 +103,7 @@ class TokenClassification(LabelledTask, PredictingTask):
         return partial(self._encode, numbers=self.label_numbers(training=training))
 
     def _encode(self, rows: Rows, numbers: labels.LabelNumbers) -> Encoded:
-        encoded = Encoded()
+        encoded, known = Encoded(), self.config.id2label
         for text, value, place in zip(
             rows.columns["text"], rows.columns["label"], rows.places, strict=True
         ):
@@ -119,7 +122,8 @@ class TokenClassification(LabelledTask, PredictingTask):
             first = len(encoded.examples)
             for window in windows:
                 marks = [next(targets) if starts else IGNORED for starts in window["starts"]]
-                if tagged := len(marks) - marks.count(IGNORED):
+                if len(marks) > marks.count(IGNORED):
+                    tagged = sum(mark in known for mark in marks)  # An unseen tag has no loss.
                     example: Example = {"input_ids": window["input_ids"], "labels": marks}
                     encoded.add(example | {"_part": [len(encoded.examples) - first]}, tagged)
         return encoded
@@ -181,16 +185,19 @@ class TokenClassification(LabelledTask, PredictingTask):
 
     def loss(self, model: Any, batch: Batch) -> LossOutput:
         logits, targets = logits_of(model, batch), batch["labels"]
-        loss, row_losses = token_losses(logits, targets)
+        known = (
+            targets.masked_fill(targets >= logits.shape[-1], IGNORED) if self._unseen else targets
+        )
+        loss, row_losses = token_losses(logits, known)
         if model.training:
             return LossOutput(loss, row_losses=row_losses)
         tagged = targets != IGNORED
         pairs = torch.stack([targets, logits.argmax(-1)], dim=-1)[tagged]
         outputs = {"pairs": pairs, "words": tagged.sum(dim=1), "parts": batch["parts"]}
-        return LossOutput(loss, outputs=outputs)
+        return LossOutput(loss, outputs=outputs, row_losses=row_losses)
 
     def measure(self, evaluation: Evaluation) -> dict[str, float]:
-        pairs, scheme, names = evaluation.outputs["pairs"], self._scheme, self.config.id2label
+        pairs, scheme, names = evaluation.outputs["pairs"], self._scheme, self.label_names
         accuracy = int((pairs[:, 0] == pairs[:, 1]).sum()) / len(pairs)
         if not scheme.has_entities:
             asked = [self._best_metric] if self._best_metric else []
@@ -209,10 +216,37 @@ class TokenClassification(LabelledTask, PredictingTask):
             "accuracy": accuracy,
         }
 
+    def mistakes(self, scored: Scored) -> Mistakes:
+        outputs, names = scored.evaluation.outputs, self.label_names
+        # Put every word in the data's order, which joins the parts of a split sentence.
+        sizes = outputs["words"].numpy()
+        order = np.repeat(scored.evaluation.rows, sizes).argsort(kind="stable")
+        pairs, row_of_word = outputs["pairs"].numpy()[order], np.repeat(scored.rows, sizes)[order]
+        rows, counts = np.unique(row_of_word[pairs[:, 0] != pairs[:, 1]], return_counts=True)
+
+        def describe(position: int, read: RowReader) -> dict[str, Any]:
+            row = read(number := int(rows[position]))
+            start, stop = np.searchsorted(row_of_word, [number, number + 1])
+            tagged, prediction, wrong = iter(pairs[start:stop].tolist()), [], []
+            words = words_of(row.columns["text"][0], row.places[0])
+            for word, tag in zip(words, _tags(row, blanks=True), strict=True):
+                true, found = next(tagged) if tag else (None, None)
+                prediction.append(names.get(found, ""))
+                if true != found:
+                    wrong.append({"word": word, "tag": tag, "prediction": names[found]})
+            loss = figure(scored.losses[number])
+            return {"prediction": prediction, "wrong_words": wrong, "loss": loss}
+
+        word = pa.struct(dict.fromkeys(("word", "tag", "prediction"), pa.string()))
+        types = {"prediction": pa.list_(pa.string()), "wrong_words": pa.list_(word)}
+        return Mistakes(
+            rows, [counts, scored.losses[rows]], types | {"loss": pa.float64()}, describe
+        )
+
     def describe_example(self, example: dict[str, Any]) -> str:
         tokens = self.tokenizer.convert_ids_to_tokens(example["input_ids"].tolist())
         return " ".join(
-            token if number == IGNORED else f"{token}⟦{self.config.id2label[number]}⟧"
+            token if number == IGNORED else f"{token}⟦{self.describe_label(number)}⟧"
             for token, number in zip(tokens, example["labels"].tolist(), strict=True)
         )
 
@@ -249,6 +283,11 @@ class TokenClassification(LabelledTask, PredictingTask):
             ]
             answers.append({"prediction": tags, "tagged_words": words, "entities": entities})
         return answers
+
+
+def _tags(rows: Rows, *, blanks: bool = False) -> Iterator[str]:
+    tags = chain.from_iterable(map(tags_of, rows.columns["label"], rows.places))
+    return tags if blanks else filter(None, tags)
 
 
 def _sentences(evaluation: Evaluation) -> Iterator[torch.Tensor]:
