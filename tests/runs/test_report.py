@@ -1,3 +1,4 @@
+import shutil
 from html.parser import HTMLParser
 
 import pytest
@@ -6,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import isotrain
 from isotrain.runs.confusions import read_confusions
+from isotrain.runs.report import Ranking, write_report
 from isotrain.runs.storage import Folder
 from tests.support.runs import invoke, rewind
 from tests.support.tiny import make_rows, write_rows
@@ -76,3 +78,25 @@ def test_tensorboard_gets_each_step_once_across_a_resume(train, tmp_path):
     for tag, name in [("train/loss", "loss"), ("eval/accuracy", "eval_accuracy")]:
         assert [event.value for event in events.Scalars(tag)] == pytest.approx(run.column(name))
     assert [event.step for event in events.Scalars("train/grad_norm")] == run.steps
+
+
+def test_a_killed_run_is_said_to_have_died(train):
+    run = rewind(train("classification", max_steps=2, save_steps=1), 1)
+    assert invoke("report", run.folder).exit_code == 0
+    texts = Page(run.folder / "report.html").texts
+    assert "died" in texts
+    assert "running" not in texts
+
+
+def test_many_runs_get_a_row_each_under_their_ranking(train, tmp_path):
+    run, folders = train("classification", max_steps=1), []
+    for seed in range(5):
+        folders.append(Folder.at(shutil.copytree(run.folder, tmp_path / "sweep" / f"seed={seed}")))
+        record = run.record | {"recipe": run.record["recipe"] | {"seed": 1000 + seed}}
+        folders[-1].write_json("run.json", record)
+    ranking = Ranking([["trial"], [HOSTILE], ["lost"]], ["seed=0", "gone"], [f"Note {HOSTILE}"])
+    write_report(folders, Folder.at(tmp_path / "sweep" / "report.html"), ranking)
+    page = Page(tmp_path / "sweep" / "report.html")
+    assert "script" not in page.tags
+    assert {"sweep", HOSTILE, f"Note {HOSTILE}", "lost", "1000", "1004"} <= set(page.texts)
+    assert (page.texts.count("finished"), page.texts.count("sgd")) == (5, 1)

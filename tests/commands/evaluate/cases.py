@@ -22,11 +22,16 @@ def train_task(train, task, folder, **changes):
         data = write_rows(folder / "sets.jsonl", label_sets(60))
         kind, options = "classification", options | {"train_data": data}
     if task == "dpo":
-        kind, options = "sft", options | {"train_data": write_rows(folder / "p.jsonl", pairs(30))}
+        rows = pairs(15) + [
+            r | {"chosen": r["rejected"], "rejected": r["chosen"]} for r in pairs(15, 1)
+        ]
+        kind, options = "sft", options | {"train_data": write_rows(folder / "pairs.jsonl", rows)}
     if task == "image-classification":
         kind = "classification"
         options["model"] = photographs.write_model(folder / "vit")
         options["train_data"] = photographs.write_classes(folder / "photos", each=6)
+        for number in range(1, 5):  # So that the model can't be right about all.
+            photographs.photograph("red", 9 + number).save(folder / f"photos/green/{number}.png")
     return train(kind, **options | changes)
 
 

@@ -213,7 +213,6 @@ def test_language_models_by_stock_transformers_loss_for_each_row_or_block(train,
 def test_images_by_their_paths_past_an_unreadable_one(train, tmp_path):
     run = train_task(train, "image-classification", tmp_path)
     (tmp_path / "photos" / "blue" / "0.png").write_bytes(b"not an image")
-    (tmp_path / "photos" / "green" / "1.png").rename(tmp_path / "photos" / "red" / "misfiled.png")
     metrics, errors = errors_of(run, tmp_path, tmp_path / "photos")
     answers = isotrain.predict(run, tmp_path / "photos", top_k=2)
     wrong = {

@@ -27,8 +27,7 @@ def test_a_held_out_fraction_scores_as_in_the_log_with_one_file_on_any_workers(
     metrics, errors = errors_of(run, tmp_path, micro_batch_tokens=60, threads_per_worker=1)
     assert_logged(run, metrics)
     again = errors_of(run, tmp_path, micro_batch_tokens=60, threads_per_worker=1, workers=2)
-    assert again[1] == errors
-    assert errors or metrics["accuracy"] == 1
+    assert again[1] == errors != []
 
 
 def test_named_sources_have_their_own_metrics_and_share_the_errors(train, tiny, tmp_path):

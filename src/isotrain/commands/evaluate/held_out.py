@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from isotrain.config.commands import EvaluateOptions, MovedData, TrainOptions
-from isotrain.config.loading import as_paths
-from isotrain.config.loading import load_options
+from isotrain.config.loading import as_paths, load_options
 from isotrain.config.options import flag
 from isotrain.config.reading import Reading
 from isotrain.config.recipe import Columns, TrainingData
