@@ -22,6 +22,7 @@ from isotrain.results import (
     TrainResult,
 )
 from isotrain.system.imports import importing, imports_frozen
+from isotrain.workers.machine import tokenizer_threads
 
 if TYPE_CHECKING:
     from isotrain.user_loop.base import CurrentWorker
@@ -192,7 +193,8 @@ def _run(
 
 
 def _call(command: str, settings: commands.Display | Grid) -> Any:
-    with watching(quiet=settings.quiet) as emit, imports_frozen():
+    layout = settings.trials[0].options if isinstance(settings, Grid) else settings
+    with watching(quiet=settings.quiet) as emit, imports_frozen(), tokenizer_threads(layout):
         with importing():
             function = resolve_name(f"isotrain.commands.{command}:{command}")
         return function(settings, emit)

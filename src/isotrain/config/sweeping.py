@@ -13,6 +13,7 @@ from pydantic import create_model
 
 from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.config.loading import load_options, read_config
+from isotrain.config.mistakes import hint_for
 from isotrain.config.options import Group, Options, flag, option
 from isotrain.config.reading import Reading
 from isotrain.config.recipe import CustomSettings, Recipe
@@ -176,7 +177,7 @@ def _check_axis(
 ) -> None:
     recipe = [Recipe, Reading] if kind is TrainOptions else [CustomSettings]
     if name not in kind.model_fields and name not in _FIELDS:
-        load_options(kind, None, {name: values[0] if values else 0})  # It knows the usual slips.
+        raise InputError(f"--try names {name!r}, which is not an option.{hint_for(name, kind)}")
     if name in _RANKING:
         raise InputError(
             f"--try can't vary {name}, because the trials are ranked by one metric on one task's "

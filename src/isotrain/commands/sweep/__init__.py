@@ -3,12 +3,13 @@
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from isotrain.commands.supervising import Interrupts
 from isotrain.commands.sweep import running
 from isotrain.commands.sweep.planning import Plan, PlannedTrial, check_options, make_plan
-from isotrain.commands.sweep.record import Ending, SweepRecord, as_json, read_sweep
+from isotrain.commands.sweep.record import SWEEP, Ending, SweepRecord, as_json, read_sweep
 from isotrain.commands.sweep.standings import ROUNDS, Standing, badness, kept_after, poor_trials
 from isotrain.commands.sweep.table import notes, ranking_rule, table
 from isotrain.config.sweeping import Grid, Trial, describe
@@ -22,6 +23,7 @@ from isotrain.runs.record import RECORD
 from isotrain.runs.report import REPORT, Ranking, write_report
 from isotrain.runs.storage import Folder
 from isotrain.system import library_logs
+from isotrain.system.leases import leases_extended
 from isotrain.workers.launchers import under_torchrun
 
 
@@ -37,11 +39,14 @@ def sweep(grid: Grid, emit: Listener) -> SweepResult:
         emit(Notice(f"Another sweep has taken over {folder}, so this one stops."))
         interrupts.stop.set()
 
-    with interrupts.handled(), ExitStack() as cleanup:
-        trials = cleanup.enter_context(running.connected(grid.trials))
-        plan = make_plan(trials, notices.while_planning, interrupts.stop)
-        token = cleanup.enter_context(lock.hold(folder, emit, on_lost))
-        logs = log_folder(folder, cleanup) if trials[0].options.uses_ray else None
+    shared = grid.trials[0].options
+    # The leases keep the cache from being pruned between two trials.
+    with interrupts.handled(), leases_extended(), running.connected(shared), ExitStack() as cleanup:
+        hold = cache(lambda: cleanup.enter_context(lock.hold(folder, emit, on_lost)))
+        if folder.has(SWEEP):  # A new folder is made only once the trials have passed their checks.
+            hold()
+        plan, token = make_plan(grid.trials, notices.while_planning, interrupts.stop), hold()
+        logs = log_folder(folder, cleanup) if shared.uses_ray else None
         run = _Sweep(folder, token, plan, read_sweep(folder), interrupts, notices.afterwards, logs)
         return run.run(stops_poor_trials=grid.stops_poor_trials)
 
@@ -109,9 +114,8 @@ class _Sweep:
     def _judge_round(self, number: int) -> None:
         """Bring every trial to this round's evaluation, and then stop the poor ones."""
         standings = self._standings()
-        if sum(each.finished or self._goes_on(each) for each in standings) <= kept_after(
-            number, self.plan
-        ):
+        remaining = sum(each.finished or self._goes_on(each) for each in standings)
+        if remaining <= kept_after(number, self.plan):
             return
         behind = [s for s in standings if self._goes_on(s) and s.judged_step(number) is None]
         self._train([(each.planned, each.round_step(number)) for each in behind])

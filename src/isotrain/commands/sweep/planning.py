@@ -21,10 +21,8 @@ from isotrain.workloads.text.preparation import TextPreparation
 from isotrain.workloads.text.workload import metrics_of
 
 _SCALED_LIKE_THE_LOSS = ("loss", "perplexity", "reward_margin")
-_OTHER_ROWS = (
-    "they are scored on different held-out rows. To score all of them on the same rows, give "
-    "--eval-data in place of --eval-fraction"
-)
+_OTHER_ROWS = "they are scored on different held-out rows"
+_OTHER_BATCHES = "the coupled loss depends on the number of rows in a step"
 
 
 @dataclass(frozen=True)
@@ -41,19 +39,17 @@ class Plan:
     metric: str
     higher_is_better: bool
     warnings: list[str]
-    tokens: list[Tokens]
-    """Kept open, so that the cache is not pruned between two trials."""
 
 
 def make_plan(trials: Sequence[Trial], emit: Listener, stop: threading.Event) -> Plan:
     """This reads the data as `train` does, so the trials find their tokens in the cache."""
-    planned, tokens, higher = [], dict[str, Tokens](), False
+    planned, higher, launcher = [], False, open_launcher(trials[0].options)
     conditions: dict[str, set[object]] = {}
     for number, trial in enumerate(trials, 1):
         emit(Activity(f"Checking trial {number} of {len(trials)}"))
         options = trial.options
         try:
-            with prepared(options, open_launcher(options), emit, stop) as (supervisor, record):
+            with prepared(options, launcher, emit, stop) as (supervisor, record):
                 folder, preparation = supervisor.folder, supervisor.preparation
             _check_earlier_run(folder, record)
         except InputError as error:
@@ -66,28 +62,24 @@ def make_plan(trials: Sequence[Trial], emit: Listener, stop: threading.Event) ->
             )
         metric = record.recipe.best_metric or "loss"
         if isinstance(preparation, TextPreparation):
-            data = preparation.data
-            higher = metrics_of(preparation.inputs.task, data.held_out)[metric]
-            for each in filter(
-                None, [*data.train.values(), *data.held_out.values(), data.calibration]
-            ):
-                tokens.setdefault(each.summary.content_hash, each)
+            higher = metrics_of(preparation.inputs.task, preparation.data.held_out)[metric]
             for warning, value in _conditions(preparation, record, metric):
                 conditions.setdefault(warning, set()).add(value)
         else:
             higher = bool(getattr(options, "higher_is_better", False))
+            if getattr(options, "coupled_loss", None):
+                conditions.setdefault(_OTHER_BATCHES, set()).add(record.recipe.global_batch_size)
     differing = [warning for warning, values in conditions.items() if len(values) > 1]
-    # Other rows also make other tokens, which would be a second warning of the same thing.
-    differing = [_OTHER_ROWS] if _OTHER_ROWS in differing else differing
+    if _OTHER_ROWS in differing:  # Other rows make other tokens too, which needs no second warning.
+        remedy = ". To score them on the same rows, give --eval-data in place of --eval-fraction"
+        differing = [_OTHER_ROWS + remedy * bool(getattr(options, "eval_fraction", None))]
     warnings = [f"The trials' scores can't be compared fairly: {each}." for each in differing]
-    return Plan(planned, f"eval_{metric}", higher, warnings, [*tokens.values()])
+    return Plan(planned, f"eval_{metric}", higher, warnings)
 
 
 def check_options(options: TrainOptions | CustomOptions) -> None:
     """What a sweep needs beyond a run, and can be told without reading any data."""
-    if not (
-        options.evaluates if isinstance(options, TrainOptions) else options.eval_data is not None
-    ):
+    if options.eval_data is None and not (isinstance(options, TrainOptions) and options.evaluates):
         raise InputError(
             "A sweep ranks its trials on held-out rows. Add --eval-data, or --eval-fraction 0.1."
         )

@@ -3,8 +3,8 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import torch
 from isotrain.commands.supervising import Interrupts
 from isotrain.commands.train import train
 from isotrain.config.commands import CustomOptions, TrainOptions
+from isotrain.config.layout import Placement
 from isotrain.config.sweeping import Trial, describe
 from isotrain.errors import IsotrainError, StoppedError, counted
 from isotrain.events import Activity, Evaluated, Event, Listener, Notice, TrialEvent
@@ -40,20 +41,16 @@ class Stretch:
 
 
 @contextmanager
-def connected(trials: list[Trial]) -> Iterator[list[Trial]]:
-    """On Ray, open one connection, and give the trials with options that use it."""
-    shared = trials[0].options
-    if not shared.uses_ray:
-        yield trials
-        return
-    from isotrain.workers.ray.launcher import RayLauncher
+def connected(placement: Placement) -> Iterator[None]:
+    """On Ray, open the one connection that Tune and all trials use."""
+    with ExitStack() as cleanup:
+        if placement.uses_ray:
+            from isotrain.workers.ray.launcher import RayLauncher, cpus_per_worker
 
-    # A trial reserves a CPU for each thread, so a Ray that starts here needs that many.
-    spare_cpus = shared.worker_range[1] * ((shared.threads_per_worker or 1) - 1)
-    with RayLauncher(shared, spare_cpus) as launcher:
-        launcher.connect()
-        inherited = {"runtime_env": None}
-        yield [replace(each, options=each.options.model_copy(update=inherited)) for each in trials]
+            # A trial reserves a CPU for each thread, so a Ray that starts here needs that many.
+            spare_cpus = placement.worker_range[1] * (cpus_per_worker(placement) - 1)
+            cleanup.enter_context(RayLauncher(placement, spare_cpus)).connect()
+        yield
 
 
 def one_by_one(

@@ -34,9 +34,12 @@ def notes(result: SweepResult) -> list[str]:
     lines = [f"Ranked by {ranking_rule(result.metric, result.higher_is_better)}."]
     scores = [trial.score for trial in result.trials if trial.status == "finished"]
     if result.best and (tied := scores.count(scores[0])) > 1:
-        lines.append(f"The first {tied} have the same score.")
+        lines.append(f"The first {tied} have the same score, and are in the order of their loss.")
     if any(trial.status == "stopped early" for trial in result.trials):
-        lines.append("Trials that were stopped early come after those that finished.")
+        lines.append(
+            "Trials that were stopped early come after those that finished. To train them to the "
+            "end, run the same command with --no-stop-poor-trials."
+        )
     lines += [f"Warning: {warning}" for warning in result.warnings]
     ranked = enumerate(result.trials, 1)
     return lines + [f"Rank {rank}: {trial.reason}" for rank, trial in ranked if trial.reason]

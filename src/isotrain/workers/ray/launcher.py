@@ -1,6 +1,7 @@
 """The Ray launcher: on a cluster that it joins, or on a Ray that it starts for one run."""
 
 import contextlib
+import hashlib
 import os
 import tempfile
 import threading
@@ -35,6 +36,7 @@ from isotrain.workers.ray.private_node import PrivateNode
 from isotrain.workers.ray.shared_folder import ClusterFolder
 from isotrain.workers.ray.spec import AttemptSpec, WorkerShape
 from isotrain.workers.stalls import StalledError
+from isotrain.workers.threads import requested_threads
 
 if TYPE_CHECKING:
     from isotrain.workers.ray.tune import Driver
@@ -42,6 +44,15 @@ if TYPE_CHECKING:
 _MOST_PREPROCESS_TASKS = 32
 _DRIVER_BYTES = 3 * 2**29
 """About what a driver and its Ray Train processes take on the driver's node."""
+
+_CONNECTED_WITH = "ISOTRAIN_RUNTIME_ENV_HASH"
+"""Tells the launchers inside `connect`, also in a sweep's trials, that theirs is in effect."""
+
+
+def cpus_per_worker(placement: Placement) -> int:
+    """On a cluster. The driver's own OMP_NUM_THREADS describes only the driver's machine."""
+    variables = (placement.runtime_env or {}).get("env_vars") or {}
+    return placement.fixed_threads or requested_threads(variables) or 1
 
 
 class RayLauncher(Launcher):
@@ -65,7 +76,8 @@ class RayLauncher(Launcher):
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(self._log.capturing("ray"))
             if ray.is_initialized():
-                if self.placement.runtime_env is not None:
+                in_effect = os.environ.get(_CONNECTED_WITH) == self._runtime_env_hash()
+                if self.placement.runtime_env is not None and not in_effect:
                     raise InputError(
                         "Ray is already initialised in this process, so runtime_env comes too "
                         "late. Pass it to your own ray.init() instead."
@@ -222,10 +234,14 @@ class RayLauncher(Launcher):
     def connect(self) -> None:
         """Connect at once, so that the user's Ray Data and later launchers use this Ray."""
         self._join_own_node()
-        self._cleanup.enter_context(environment(self._train_environment()))
+        settings = self._train_environment() | {_CONNECTED_WITH: self._runtime_env_hash()}
+        self._cleanup.enter_context(environment(settings))
         import ray.data  # noqa: F401
 
         self._capture_data_log()
+
+    def _runtime_env_hash(self) -> str:
+        return hashlib.sha256(repr(self.placement.runtime_env).encode()).hexdigest()
 
     def _join_own_node(self) -> None:
         if self._node and not ray.is_initialized():
@@ -253,7 +269,7 @@ class RayLauncher(Launcher):
         if self._node:
             threads = threads_for(self.placement, self.placement.worker_range[1])
             return WorkerShape(device_type, cpus=1, threads=threads)
-        threads = self.placement.threads_per_worker or 1
+        threads = cpus_per_worker(self.placement)
         return WorkerShape(device_type, cpus=threads, threads=threads)
 
     def _train_environment(self) -> dict[str, str]:

@@ -16,6 +16,7 @@ from filelock import FileLock
 from isotrain.errors import RunError
 from isotrain.system import progress
 from isotrain.system.digests import digests
+from isotrain.system.leases import lease_until_exit
 from isotrain.system.scratch import cache_root
 from isotrain.workers.base import Selection
 from isotrain.workers.ray.connection import on_node
@@ -40,10 +41,12 @@ class ClusterFolder:
         return cls(folder, select, _sizes(folder, files), digests(files), folder, node)
 
     def local_path(self) -> Path:
+        lease_until_exit(self.path)  # This node may have cached the same tokens itself.
         if self._is_in(self.path):
             return self.path
         key = hashlib.sha256(repr((self.sizes, self.digests)).encode()).hexdigest()[:32]
         copy = cache_root() / "shared" / key
+        lease_until_exit(copy, str(self.origin))
         try:
             copy.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(copy.with_suffix(".lock")):

@@ -5,12 +5,14 @@ cache, and Ray Train places its workers. So Tune can't see what a trial needs, a
 starts one only when the cluster has room for all of its workers.
 """
 
+import io
 import os
 import pickle
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,7 +61,8 @@ def run_trials(
     with tempfile.TemporaryDirectory(prefix="isotrain-", ignore_cleanup_errors=True) as storage:
         work = _Work([*map(pickled, drivers)], dict(os.environ), Path.cwd(), Path(storage, "going"))
         work.going.touch()
-        with environment(_SETTINGS):
+        # Tune prints a table even when it is told to be silent.
+        with environment(_SETTINGS), redirect_stdout(io.StringIO()):
             tune.run(
                 tune.with_parameters(_trial, work=work),
                 name="sweep",
@@ -88,11 +91,12 @@ def _trial(config: dict[str, Any], work: _Work) -> None:
 
     def report(kind: str, content: object) -> None:
         with reporting:
-            tune.report({"kind": kind, "content": cloudpickle.dumps(content)})
+            tune.report({kind: cloudpickle.dumps(content)})
 
     threading.Thread(target=watch, daemon=True).start()
     driver: Driver = pickle.loads(work.drivers[config["index"]])
-    report("ended", driver(lambda event: report("event", event), stop))
+    if not stop.is_set():
+        report("ended", driver(lambda event: report("event", event), stop))
 
 
 class _Admission(Searcher):
@@ -132,8 +136,9 @@ class _Relay(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **info: Any
     ) -> None:
-        handle = self.ended if result["kind"] == "ended" else self.receive
-        handle(trial.config["index"], pickle.loads(result["content"]))
+        for kind, handle in (("event", self.receive), ("ended", self.ended)):
+            if kind in result:
+                handle(trial.config["index"], pickle.loads(result[kind]))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         lost = "Its driver ended unexpectedly, usually for running out of memory."
