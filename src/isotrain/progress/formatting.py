@@ -51,7 +51,7 @@ class StepAverages:
         if (share := share_of_peak(self._recent)) is not None:
             parts.append(f"{share:.1%} of peak")
         seen = f"{_amount(self._recent[-1]['tokens_seen'])} {self._unit}s seen"
-        return ", ".join([*parts, f"{_duration(left)} left", seen])
+        return ", ".join([*parts, f"{duration(left)} left", seen])
 
 
 def _amount(count: int) -> str:
@@ -67,7 +67,7 @@ def _figure(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

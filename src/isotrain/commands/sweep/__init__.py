@@ -118,6 +118,9 @@ class _Sweep:
         if remaining <= kept_after(number, self.plan):
             return
         behind = [s for s in standings if self._goes_on(s) and s.judged_step(number) is None]
+        if behind:
+            self.emit(Notice(f"Round {number + 1}: to the first evaluation after {ROUNDS[number]} "
+                             "of each trial's steps."))  # fmt: skip
         self._train([(each.planned, each.round_step(number)) for each in behind])
 
         standings = self._standings()
