@@ -96,7 +96,9 @@ class _Command(click.Command):
             frozenset(str(param.name) for param in params if isinstance(param, click.Argument)),
         )
         config = values.get("config")  # It may be a stray value of some flag.
-        entries = read_entries(config) if config and os.path.lexists(Path(config).expanduser()) else []
+        entries = (
+            read_entries(config) if config and os.path.lexists(Path(config).expanduser()) else []
+        )
         entries += [Given(n, v, FLAGS) for n, v in values.items() if n in self.group.model_fields]
         entries += [Given(written, value, spelling) for written, value in unknown]
         checked_names(entries, self.group)
