@@ -65,6 +65,7 @@ def describe_run(run: Path) -> dict[str, Any]:
     record = json.loads((run / "run.json").read_text())
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     files = sorted([*run.glob("model/*"), *run.glob("adapter/*.safetensors"), *run.glob("conf*/*")])
+    files = [file for file in files if file.name != "README.md"]  # The card's wording is no result.
     kept = ("recipe", "fingerprint", "fingerprints", "total_steps", "exported_step")
     return {name: record[name] for name in kept} | {
         "defaulted": sorted(record["defaulted"]),

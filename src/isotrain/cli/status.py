@@ -9,8 +9,7 @@ import click
 
 from isotrain.cli.flags import json_flag
 from isotrain.errors import InputError
-from isotrain.progress.formatting import _duration as duration
-from isotrain.progress.formatting import strict_json
+from isotrain.progress.formatting import duration, strict_json
 
 if TYPE_CHECKING:
     from isotrain.commands.status import RunStatus

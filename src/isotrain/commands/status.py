@@ -139,11 +139,12 @@ def _newest_checkpoint(folder: Folder, record: RunRecord) -> Checkpoint | None:
 def _best(
     record: RunRecord, checkpoint: Checkpoint | None, evaluations: list[dict[str, Any]]
 ) -> Best | None:
-    """By the run's own choice if it has --best-metric, and otherwise the lowest loss."""
+    """By --best-metric or else the loss. An older run's checkpoint says which step that was."""
     name = f"eval_{record.recipe.best_metric or 'loss'}"
     values = {line["step"]: float(line[name]) for line in evaluations if line.get(name) is not None}
-    if not record.recipe.best_metric:
-        step = min(values, key=values.__getitem__, default=None)
+    if record.higher_is_better is not None or not record.recipe.best_metric:
+        choose = max if record.higher_is_better else min
+        step = choose(values, key=values.__getitem__, default=None)
     else:
         step = checkpoint.evaluation_state.best_step if checkpoint else record.exported_step
     return Best(name, values[step], int(step)) if step is not None and step in values else None

@@ -103,6 +103,8 @@ class Supervisor:
         self.emit(Activity("Starting the workers"))
         self.emit(Notice(describe_plan(self.preparation.describe_data(), record)))
         workload, kept = self.preparation.workload(launcher), options.only(Bookkeeping)
+        if launcher.leads and (metric := record.recipe.best_metric):
+            keeper.record.higher_is_better = workload.higher_is_better(metric)  # For `status`.
         execution = Execution(
             options.strategy,
             options.compile,

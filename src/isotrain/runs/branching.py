@@ -115,7 +115,8 @@ def chosen_options(record: RunRecord, given: Mapping[str, Any], *, resumes: bool
     """
     recipe = record.recipe
     group = CustomSettings if isinstance(recipe, CustomRecipe) else Recipe
-    chosen = (group.model_fields.keys() & recipe.model_fields_set) - set(record.defaulted)
+    stored = recipe.model_fields_set & recipe.model_dump().keys()  # Some defaults are left out.
+    chosen = (group.model_fields.keys() & stored) - set(record.defaulted)
     chosen |= {"eval_steps"}
     if not resumes:  # The warm-up is over or under way, so a new length doesn't move it.
         chosen = chosen - _WARM_UP | {"warmup_steps"}

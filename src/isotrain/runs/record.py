@@ -140,6 +140,8 @@ class RunRecord(BaseModel):
     """Older runs have none."""
     base_model: str | None = None
     """The model on the hub that the weights descend from, if that was known at the start."""
+    higher_is_better: bool | None = None
+    """Which way the recipe's `best_metric` improves. Older runs don't say."""
     final_step: int | None = None
     exported_step: int | None = None
     metrics: dict[str, Any] = {}
@@ -221,6 +223,8 @@ class RunRecord(BaseModel):
 
     def _describe(self, name: str) -> str:
         checksum = self.fingerprints.get(name)
+        if name == "code" and checksum:
+            return checksum[:10]
         # Rows held out of the training data have a checksum but no location.
         location = getattr(self.recipe, name, None) or "derived"
         if isinstance(location, dict):

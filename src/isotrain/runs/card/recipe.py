@@ -1,5 +1,6 @@
 """A run's recipe as it may be published: the same options, with nothing of where they ran."""
 
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ _PINNED = ("task", "precision", "global_batch_size", "epochs", "learning_rate", 
 _CUT = ("micro_batch_tokens", "micro_batch_size", "min_micro_batches")
 _MODELS = ("model", "tokenizer", "branch_from")
 _HOME = re.compile(r"~[^/]*|/root|.*/(home\d*|Users)/[^/]+")
+_CHAIN = re.compile(
+    r"::(?![\da-fA-F:]*\])"
+)  # As in zip://a.csv::b.zip, and not in an IPv6 address.
+_URL = re.compile(r"(?P<host>\w[\w+.-]*://[^/?#]*)(?P<path>[^?#]*)(?P<query>.*)", re.DOTALL)
 _HUB_DATASET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)")
 
 
@@ -35,12 +40,12 @@ def public_recipe(record: RunRecord) -> PublicRecipe:
     recipe, options = record.recipe, recorded_options(record)
     pinned = [*_PINNED, *["warmup_steps"] * ("warmup_ratio" not in options)]
     options |= {name: value for name in pinned if (value := getattr(recipe, name)) is not None}
-    if not (record.has_fixed_cut or recipe.exact):
+    if not (record.has_fixed_cut or recipe.exact or isinstance(recipe, CustomRecipe)):
         options = {name: value for name, value in options.items() if name not in _CUT}
     elif not isinstance(recipe, CustomRecipe):
         options["micro_batch_tokens"] = recipe.micro_batch_limit
     if isinstance(recipe, CustomRecipe):
-        return PublicRecipe(options | {"optimizer": recipe.optimizer}, {}, {})
+        options["optimizer"] = recipe.optimizer
     if record.origin and record.origin.as_planned and not recipe.best_metric:
         del options["branch_from"]  # The branch is the run that its options give from step 1.
         options = {name: value for name, value in options.items() if value is not False}
@@ -82,39 +87,39 @@ def _public_names(places: list[tuple[str, str]], record: RunRecord) -> dict[str,
     kept |= {
         p: found[0] for option, p in places if option in _MODELS and (found := cached_model(p))
     }
-    parts = {place: _split(option, place) for option, place in places if place not in kept}
-    folders = list(dict.fromkeys(folder for _, folder, _ in parts.values()))
+    base = (record.start and record.start.directory) or ""
+    parts = {place: _split(option, place, base) for option, place in places if place not in kept}
+    numbers: dict[str, int] = {}
     for place, (archive, folder, name) in parts.items():
         others = [(its, other) for key, (_, its, other) in parts.items() if key != place]
         if any(
             its != folder and (name == other or fnmatchcase(other, name)) for its, other in others
         ):
-            name = f"data-{folders.index(folder) + 1}/{name}"
+            name = f"data-{numbers.setdefault(folder, len(numbers) + 1)}/{name}"
         # Without ./, a folder that is missing would be looked for on the hub.
         looks_like_file = re.search(r"\.[A-Za-z]\w*$", name) and not name.startswith(("~", "-"))
         kept[place] = redact(archive + (name if looks_like_file else f"./{name}"))
     return kept
 
 
-def _split(option: str, location: str) -> tuple[str, str, str]:
+def _split(option: str, location: str, working_directory: str) -> tuple[str, str, str]:
     """The part of a location that names a file in an archive, its folder, and its own name."""
-    archive, path = "", location
-    if "://" in location:
-        *outer, path = re.split(r"::(?=\w+://|/)", location)
-        archive = "".join(f"{each}::" for each in outer if re.match("(zip|tar)://", each))
-        if not path.startswith("file://"):
-            path = re.split("[?#]", path)[0] if "://" in path else path
-    host, path = re.match(r"([^/]*://[^/]*|)(.*)", path, re.DOTALL).groups()  # type: ignore[union-attr]
+    chain = _CHAIN.split(location) if "://" in location else [location]
+    archive = "".join(f"{each}::" for each in chain[:-1] if re.match("(zip|tar)://", each))
+    root, path = working_directory, chain[-1].removeprefix("file://")
+    if url := _URL.match(path):
+        root, path = url["host"] + url["query"], url["path"].lstrip("/")
     path = path.rstrip("/")
     if option in _MODELS and (run := run_around(path)) is not None:
         stand_in = "parent-run" if option == "branch_from" else "earlier-run"
-        return archive, host + run.url, f"{stand_in}/{path.removeprefix(run.url).lstrip('/')}"
-    wildcard = None if option in _MODELS else re.search(r"[*?]", path)
-    cut = path.rfind("/", 0, wildcard.start() if wildcard else len(path)) + 1
-    folder, name = path[:cut], path[cut:]
+        folder, name = run.url, f"{stand_in}/{path.removeprefix(run.url).lstrip('/')}"
+    else:
+        wildcard = None if option in _MODELS else re.search(r"[*?]", path)
+        cut = path.rfind("/", 0, wildcard.start() if wildcard else len(path)) + 1
+        folder, name = path[:cut], path[cut:]
     if not name.strip(".") or _HOME.fullmatch(path):
-        return archive, host + path, option if option in _MODELS else "data"
-    return archive, host + folder, name
+        folder, name = path, option if option in _MODELS else "data"
+    return archive, posixpath.normpath(posixpath.join(root, folder)), name
 
 
 def _source_names(eval_data: object, names: Mapping[str, str]) -> dict[str, str]:
