@@ -17,8 +17,8 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # `compression` joins the standard library in Python 3.14.
 NOT_LIBRARIES = {*sys.stdlib_module_names, "compression", "isotrain"}
-# These run as programs, or are imported by fsspec, torch or transformers on isotrain's behalf.
-USED_INDIRECTLY = {"bitsandbytes", "ninja", "s3fs", "tensorboard"}
+# These run as programs, or are imported by fsspec, mlflow or transformers on isotrain's behalf.
+USED_INDIRECTLY = {"alembic", "bitsandbytes", "ninja", "s3fs", "sqlalchemy"}
 
 
 def normalised(requirement):

@@ -10,14 +10,14 @@ import psutil
 import pytest
 
 from isotrain.errors import RunError
-from isotrain.events import Evaluated, StepFinished, TrainingStarted
+from isotrain.events import Evaluated, Notice, StepFinished, TrainingStarted
 from isotrain.runs.record import require_record
 from isotrain.runs.storage import Folder
 from isotrain.trackers import relay
 from isotrain.trackers.tracking import tracking
 from tests.support import servers
 from tests.support.runs import before_the_job, interrupted_at, rewind, wait_until
-from tests.support.trackers import in_tensorboard
+from tests.support.trackers import in_mlflow, in_tensorboard
 
 OPTIONS = {"max_steps": 6, "eval_fraction": 0.2, "eval_steps": 2, "quiet": False}
 
@@ -57,7 +57,12 @@ def tracked(run, name):
     """Track a stored run as if it were training. Yields the listener and the notices."""
     folder, notices = Folder.at(run.folder), []
     record = require_record(folder).model_copy(update={"status": "running"})
-    with tracking([name], folder, record, lambda notice: notices.append(notice.text)) as track:
+
+    def emit(event):
+        if isinstance(event, Notice):
+            notices.append(event.text)
+
+    with tracking([name], folder, record, emit) as track:
         yield track, notices
 
 
@@ -71,7 +76,7 @@ def test_a_hung_tracker_never_makes_the_training_wait(train, monkeypatch):
 
 
 def test_a_tracker_that_raised_catches_up_once_it_can(train):
-    run = train("classification", **OPTIONS)
+    run = rewind(train("classification", **OPTIONS, save_steps=2, keep_checkpoints=3), 2)
     (blocker := run.folder / "tensorboard").touch()
     with tracked(run, "tensorboard") as (track, notices):
         track(TrainingStarted(4, 6, 1, 1))
@@ -83,6 +88,13 @@ def test_a_tracker_that_raised_catches_up_once_it_can(train):
     assert "FileExistsError" in notices[0]
     assert [notice.split()[2] for notice in notices] == ["failed,", "the", "has"]
     in_tensorboard(run).assert_matches(run)
+
+
+def test_a_resume_that_fails_before_its_first_step_leaves_the_saved_steps(train):
+    run = rewind(train("classification", max_steps=4, save_steps=2), 2)
+    with pytest.raises(MemoryError), tracked(run, "tensorboard"):
+        raise MemoryError
+    assert in_tensorboard(run).steps() == [1, 2]
 
 
 def test_no_later_step_is_sent_if_the_earlier_ones_cannot_be_read(train, monkeypatch):
@@ -115,6 +127,17 @@ def test_steps_that_a_dead_server_missed_are_sent_by_the_resume(
     stored.assert_matches(run)
 
 
+@pytest.mark.full
+def test_runs_that_start_together_create_a_new_store_once(train, tmp_path):
+    first, second = (train("classification", max_steps=2, seed=seed) for seed in (1, 2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MLFLOW_TRACKING_URI")
+        with tracked(first, "mlflow") as (_, notices), tracked(second, "mlflow") as (_, others):
+            pass
+    assert ["the metrics go to" in notice for notice in notices + others] == [True, True]
+    assert [run.steps() for run in in_mlflow(tmp_path / "mlflow.db", tmp_path.name)] == [[1, 2]] * 2
+
+
 SERVER = """
 import os, sys
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -145,7 +168,7 @@ def test_a_server_that_comes_back_gets_the_steps_that_it_missed(train, stores, m
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-    run = train("classification", max_steps=4)
+    run = rewind(train("classification", max_steps=4, save_steps=2), 2)
     with tracked(run, "mlflow") as (track, notices):
         with mlflow_server(stores.database, port):
             track(TrainingStarted(2, 4, 1, 1))

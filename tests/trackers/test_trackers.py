@@ -12,7 +12,8 @@ import pytest
 
 import isotrain
 from isotrain.config.commands import Bookkeeping
-from tests.support import servers
+from isotrain.runs.storage import Folder
+from tests.support import s3, servers
 from tests.support.network import NetworkGuard, listening_sockets, process_tree
 from tests.support.runs import (
     Run,
@@ -25,7 +26,7 @@ from tests.support.runs import (
     wait_until,
 )
 from tests.support.tiny import make_rows
-from tests.support.trackers import in_wandb
+from tests.support.trackers import in_tensorboard, in_wandb
 
 ALL = "mlflow,wandb,tensorboard"
 EVALUATING = {"max_steps": 6, "eval_fraction": 0.2, "eval_steps": 2}
@@ -145,7 +146,7 @@ def test_steps_that_a_killed_run_takes_again_appear_once_and_nothing_leaves_the_
     assert (mlflow.id, mlflow.steps()) == (before.id, [*range(1, 61)])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_steps_that_a_restart_takes_again_appear_once(tiny, stores, tmp_path, monkeypatch):
     options = tiny.recipe("classification") | EVALUATING | {"save_steps": 2, "max_steps": 7}
     options |= {
@@ -199,6 +200,19 @@ def test_a_replaced_or_remade_run_and_a_branch_each_get_their_own_tracker_run(
     ]
 
 
+@pytest.mark.full
+def test_each_trial_of_a_sweep_gets_its_own_tracker_runs(train, stores):
+    options = train.options("classification", **EVALUATING, report_to=ALL)
+    isotrain.sweep(**options, try_={"seed": [1, 2]})
+    runs = [Run(path.parent) for path in options["output_dir"].glob("*/run.json")]
+    by_name = {stored.name: stored for stored in stores.mlflow()}
+    assert len(runs) == len(by_name) == 2
+    for run in runs:
+        for stored in (by_name[run.folder.name], *in_wandb(run.folder)):
+            stored.assert_matches(run)
+            assert int(stored.parameters["seed"]) == run.record["recipe"]["seed"]
+
+
 USERS_OWN_RUNS = """
 import json, sys
 import isotrain, mlflow, wandb
@@ -234,3 +248,16 @@ def test_mlflow_takes_a_folder_as_its_store_and_any_name_for_a_source(train, tmp
     [metrics] = tmp_path.glob("mlruns/*/*/metrics")
     assert len((metrics / "train" / "loss").read_text().splitlines()) == 2
     assert (metrics / "eval" / "a _new_ set_.._é__loss").exists()
+
+
+@pytest.mark.full
+def test_a_run_at_a_url_gets_its_event_file_and_keeps_its_id(train, tmp_path):
+    with s3.bucket() as bucket:
+        options = train.options("classification", **EVALUATING, report_to="tensorboard,wandb")
+        for _ in range(2):
+            isotrain.train(**options | {"output_dir": f"{bucket}/run"})
+        run = Run(Folder.at(f"{bucket}/run").download(tmp_path / "copy"))
+        Folder.at(f"{bucket}/run/tensorboard").download(run.folder / "tensorboard")
+    [wandb] = in_wandb(tmp_path)
+    for stored in (wandb, in_tensorboard(run)):
+        stored.assert_matches(run)

@@ -22,7 +22,9 @@ def cache(prune: bool) -> None:
     for line in [*lines, *_totals(entries, prune)]:
         click.echo(printable(line).replace("\n", "\\n"))
     if prune and (failed := next((entry for entry in entries if entry.problem), None)):
-        raise RunError(f"Can't delete {failed.path}: {failed.problem}. Delete it as its owner.")
+        raise RunError(
+            f"Can't delete {failed.path}: {failed.problem}. Delete it yourself if no run uses it."
+        )
 
 
 def _table(entries: Sequence[Entry]) -> Iterator[str]:

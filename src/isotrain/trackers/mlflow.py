@@ -1,12 +1,14 @@
 """--report-to mlflow: log the run to the store that MLFLOW_TRACKING_URI names."""
 
+import fcntl
 import getpass
 import json
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from isotrain.credentials import public, remember
@@ -35,8 +37,9 @@ class MLflow(Tracker):
         import mlflow
 
         remember(uri := mlflow.get_tracking_uri())
-        self._client = mlflow.MlflowClient()
-        stored = self._find_or_create(run)
+        with _one_at_a_time(uri):
+            self._client = mlflow.MlflowClient()
+            stored = self._find_or_create(run)
         self._id = stored.info.run_id
         self.location = f"the run {stored.info.run_name} ({self._id}) at {public(uri)}"
         self._last_steps = {each.key: each.step for each in stored.data.to_proto().metrics}
@@ -86,7 +89,24 @@ class MLflow(Tracker):
             return os.environ.get("MLFLOW_EXPERIMENT_ID") or "0"
         if found := self._client.get_experiment_by_name(name):
             return str(found.experiment_id)
-        return str(self._client.create_experiment(name))
+        try:
+            return str(self._client.create_experiment(name))
+        except Exception:
+            if found := self._client.get_experiment_by_name(name):  # Another run was quicker.
+                return str(found.experiment_id)
+            raise
+
+
+@contextmanager
+def _one_at_a_time(uri: str) -> Iterator[None]:
+    """Runs that start together would each create the tables of a new SQLite store, and clash."""
+    with ExitStack() as cleanup:
+        if (path := uri.removeprefix("sqlite:///")) != uri:
+            with suppress(OSError):  # Some file systems can't lock a folder.
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                cleanup.callback(os.close, folder := os.open(Path(path).parent, os.O_RDONLY))
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 def _legal(name: str) -> str:

@@ -28,7 +28,7 @@ _BOOTSTRAP = (
 
 class Relay:
     def __init__(self, name: str, run: TrackedRun, emit: Listener) -> None:
-        self._name, self._run, self._emit = name, run, emit
+        self.name, self._run, self._emit = name, run, emit
         self._queue: SimpleQueue[Iterable[Row] | Ending] = SimpleQueue()
         self._location: str | None = None
         self._complained = self._closed = self._has_gap = False
@@ -75,7 +75,7 @@ class Relay:
 
         # The listener reports a process that has died.
         with suppress(BrokenPipeError), pipe:
-            write((self._name, self._run))
+            write((self.name, self._run))
             while not isinstance(message := self._queue.get(), Ending):
                 # A restart takes steps again, and they give what they gave before.
                 rows = (row for row in message if row.position > last)
@@ -97,7 +97,7 @@ class Relay:
                 self._heard_at = time.monotonic()
                 if kind == "opened" and self._location is None:
                     self._location = text
-                    self._emit(Notice(f"--report-to {self._name}: the metrics go to {text}."))
+                    self._emit(Notice(f"--report-to {self.name}: the metrics go to {text}."))
                 elif kind == "failed":
                     self._complain(text)
                 elif kind == "closed":
@@ -105,7 +105,7 @@ class Relay:
         if not self._closed:
             self._complain(f"its process ended with status {self._process.wait()}")
         elif self._complained and not self._has_gap:
-            self._emit(Notice(f"--report-to {self._name} has caught up."))
+            self._emit(Notice(f"--report-to {self.name} has caught up."))
 
     def _complain(self, reason: str) -> None:
         if not self._complained:
@@ -113,7 +113,7 @@ class Relay:
             reason = " ".join(reason.split())[:_LONGEST_REASON].rstrip(".")
             self._emit(
                 Notice(
-                    f"--report-to {self._name} failed, which doesn't affect the run: {reason}. "
+                    f"--report-to {self.name} failed, which doesn't affect the run: {reason}. "
                     "If it lacks steps at the end, run the same command again to send them."
                 )
             )

@@ -10,7 +10,15 @@ from typing import Any
 
 from isotrain.credentials import public, redact
 from isotrain.errors import DivergedError, IsotrainError, StoppedError
-from isotrain.events import Evaluated, Event, Listener, Notice, StepFinished, TrainingStarted
+from isotrain.events import (
+    Activity,
+    Evaluated,
+    Event,
+    Listener,
+    Notice,
+    StepFinished,
+    TrainingStarted,
+)
 from isotrain.runs.checkpoints import digest
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import RunRecord, read_record
@@ -39,7 +47,7 @@ def tracking(
             run = TrackedRun(_identify(folder, record), folder, _parameters(record), finished)
             for name in names:
                 relays.append(Relay(name, run, emit))
-                relays[-1].send(_history(folder, math.inf) if finished else ())
+                relays[-1].send(_saved_history(folder, record))
     except (IsotrainError, OSError) as error:
         emit(Notice(f"--report-to could not start, which doesn't affect the run: {error}"))
     try:
@@ -47,18 +55,20 @@ def tracking(
     except BaseException as error:
         stopped = isinstance(error, StoppedError | KeyboardInterrupt)
         may_follow = not isinstance(error, DivergedError)
-        _close(relays, Ending("stopped" if stopped else "failed", evaluation_may_follow=may_follow))
+        ending = Ending("stopped" if stopped else "failed", evaluation_may_follow=may_follow)
+        _close(relays, ending, emit)
         raise
     if relays:
-        _close(relays, _final(folder))
+        _close(relays, _final(folder), emit)
 
 
-def _close(relays: Sequence[Relay], ending: Ending) -> None:
+def _close(relays: Sequence[Relay], ending: Ending, emit: Listener) -> None:
     since = time.monotonic()
     try:
         for relay in relays:
             relay.send(ending)
         for relay in relays:
+            emit(Activity(f"Sending the last metrics to {relay.name}"))
             relay.close(since)
     finally:
         for relay in relays:
@@ -80,6 +90,14 @@ def _history(folder: Folder, last_step: float) -> Iterator[Row]:
     for record in read_metrics(folder) if last_step else ():
         if record["step"] <= last_step:
             yield Row.of(record)
+
+
+def _saved_history(folder: Folder, record: RunRecord) -> Iterator[Row]:
+    """For a run that has finished, or that fails before it trains: neither sends any event."""
+    if record.status == "finished":
+        yield from _history(folder, math.inf)
+    else:
+        yield from _history(folder, max(record.checkpoints(folder).complete_steps(), default=0))
 
 
 def _final(folder: Folder) -> Ending:
