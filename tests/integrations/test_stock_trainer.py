@@ -129,10 +129,11 @@ def test_early_stopping_stops_at_the_same_step_after_a_resume():
         options = STOCK | {"compute_metrics": lambda _: {"score": 1.0}}
         options["callbacks"] = [transformers.EarlyStoppingCallback(3)]
         best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+        best["eval_on_start"] = True
         trainer = build(Job(), options=options, eval_strategy="steps", **best, **SAVES)
         return trainer.train(resume).global_step
 
-    resumes = [None, "out/checkpoint-3", "out/checkpoint-4"]
+    resumes = [None, "out/checkpoint-2", "out/checkpoint-4"]
     assert [launch(last_step, resume).value for resume in resumes] == [4, 4, 4]
 
 

@@ -26,6 +26,7 @@ from isotrain.results import LaunchResult
 from isotrain.runs import lock
 from isotrain.runs.publishing import log_folder
 from isotrain.runs.storage import Folder
+from isotrain.system.leases import Lease
 from isotrain.system.scratch import cache_root
 from isotrain.system.signals import stopping_on_signals
 from isotrain.user_loop.base import describe_report
@@ -98,6 +99,8 @@ def _open_folder(
 ) -> tuple[Folder, str]:
     fresh = cache_root() / "launches" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     folder = Folder.at(output_dir or fresh)
+    if not output_dir:
+        cleanup.enter_context(Lease(fresh))
     if folder.has("run.json"):
         raise InputError(f"{folder} holds a run of isotrain.train. Choose another output_dir.")
     invocation = cleanup.enter_context(lock.hold(folder, emit, on_lost))

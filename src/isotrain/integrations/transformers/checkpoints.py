@@ -50,6 +50,10 @@ def read_recipe(checkpoint: str) -> dict[str, Any] | None:
     return recipe
 
 
+def stops_early(trainer: Trainer) -> bool:
+    return any(isinstance(one, EarlyStoppingCallback) for one in trainer.callback_handler.callbacks)
+
+
 def restore_patience(trainer: Trainer) -> bool:
     """Restore EarlyStoppingCallback's count, and return whether it had stopped the run.
 

@@ -31,6 +31,7 @@ from isotrain.integrations.transformers.checkpoints import (
     last_complete,
     read_recipe,
     restore_patience,
+    stops_early,
     write_recipe,
 )
 from isotrain.integrations.transformers.evaluation import evaluation_loop
@@ -130,6 +131,8 @@ class Trainer(transformers.Trainer):
             stack.enter_context(
                 replaced(self.args, "gradient_accumulation_steps", plan.most_passes)
             )
+            if checkpoint and stops_early(self):  # The extra evaluation would use up patience.
+                stack.enter_context(replaced(self.args, "eval_on_start", False))
             return super()._inner_training_loop(*args, **options)
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
