@@ -8,10 +8,11 @@ import pytest
 import transformers
 
 import isotrain
-from isotrain import InputError
+from isotrain import InputError, credentials
 from tests.commands.evaluate.cases import TASKS, assert_logged, errors_of, line_of, train_task
 from tests.support.corpora import random_ids, write_corpus
 from tests.support.runs import flags, invoke, rewind
+from tests.support.servers import guarded_files
 from tests.support.tiny import make_rows, write_rows
 
 QUICK = ("classification", "multi-label", "causal-lm")
@@ -115,6 +116,23 @@ def test_changed_or_moved_data_is_never_scored_in_silence(train, tmp_path):
     with pytest.raises(InputError, match=r"(?s)has changed since the run.*rows\.jsonl"):
         isotrain.evaluate(run)
     assert_logged(run, isotrain.evaluate(run, train_data=moved))
+
+
+def test_a_credential_must_be_given_again_and_is_not_written(train, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", make_rows("classification", 30))
+    with guarded_files(tmp_path, ["open-sesame"]) as address:
+        url = f"http://{address}/rows.jsonl?token=open-sesame"
+        run = train("classification", train_data=url, eval_fraction=0.3, max_steps=1)
+        credentials._withheld.clear()  # As in a later process.
+        with pytest.raises(
+            isotrain.IsotrainError, match=r"doesn't store the credentials.*--train-data"
+        ):
+            isotrain.evaluate(run)
+        metrics, errors = errors_of(run, tmp_path, train_data=url)
+    assert_logged(run, metrics)
+    assert "token=***" in errors[0]["place"]
+    for path in (run.folder / "report.html", run.folder / "errors.json", tmp_path / "errors.jsonl"):
+        assert "open-sesame" not in path.read_text("utf-8")
 
 
 def test_rows_from_python_must_be_given_again(train):

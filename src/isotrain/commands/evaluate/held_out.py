@@ -50,17 +50,17 @@ class TrainedRun:
         """The options that chose the run's rows, with its paths as they are seen from here."""
         given = recorded_options(self.record)
         options = {name: given[name] for name in given.keys() & _DECIDE_THE_ROWS}
-        return with_places(options, lambda _, place: self._located(self.record.locate(place)))
+        return with_places(options, lambda _, place: self._located(place))
 
     def _located(self, place: str) -> str:
-        """An older run has no record of its working directory, and any run may have been moved.
-
-        Most runs lie below that directory. A wrong guess is refused when the rows are compared.
-        """
+        """A wrong guess at a relative path is refused when the rows are compared."""
         if "://" in place:
             return openable(place)
+        if (found := self.record.locate(place)) != place:
+            return place if Path(found) == Path(place).absolute() else found
         if place.startswith(("/", "~")) or (run := self.folder.local_path) is None:
             return place
+        # An older run has no record of its directory, and any may have been moved with its data.
         for folder in (Path(), *run.parents):
             with suppress(OSError, ValueError):
                 if (folder / place).exists() or any(folder.glob(re.sub(r"\*+", "*", place))):

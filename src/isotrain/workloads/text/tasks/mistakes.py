@@ -45,7 +45,7 @@ class Mistakes:
 
     def worst_first(self) -> Indices:
         """Positions in `rows`. Equal rows keep the order that they have in the data."""
-        keys = (np.where(np.isnan(key), np.inf, key).round(6) for key in self.severities[::-1])
+        keys = (np.where(np.isnan(key), np.inf, key) for key in self.severities[::-1])
         return np.lexsort([self.rows, *(-key for key in keys)])
 
 

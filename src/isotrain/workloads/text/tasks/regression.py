@@ -125,9 +125,7 @@ class Regression(SequenceTask):
             return {name: _rounded(value) for name, value in values.items()}
 
         types = dict.fromkeys(("prediction", "error", "loss"), pa.float64())
-        # Severities are rounded, and the labels may be of any size.
-        severity = np.abs(errors) / (np.abs(truth).max() or 1)
-        return Mistakes(scored.rows, [severity], types, describe, ranks_all=True)
+        return Mistakes(scored.rows, [np.abs(errors)], types, describe, ranks_all=True)
 
     def describe_label(self, target: Any) -> str:
         return f"{target:g}"
