@@ -13,7 +13,7 @@ from isotrain.engine.order import Indices
 from isotrain.events import Listener
 from isotrain.results import ReplayedRow
 from isotrain.workers.base import Launcher
-from isotrain.workloads.text.origins import find_places
+from isotrain.workloads.text.origins import corpus_places, find_places
 from isotrain.workloads.text.preparation import TextPreparation
 from isotrain.workloads.text.tokenized import stored
 
@@ -66,8 +66,7 @@ def _places(
         positions = np.flatnonzero((start <= examples) & (examples < start + len(cache)))
         own, start = examples[positions] - start, start + len(cache)
         if isinstance(cache, Blocks):
-            firsts = (cache.start + own * cache.size).tolist()
-            found = [(f"{cache.name}, from token {first:,}",) * 2 for first in firsts]
+            found = corpus_places(own, cache)
         elif len(own) and isinstance(table, Table):
             encoder = task.encoder(table, training=True, decimal=decimal)
             found = find_places(own, cache, table, encoder, launcher, emit)
