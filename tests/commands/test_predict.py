@@ -141,7 +141,7 @@ def test_a_failed_prediction_leaves_no_file_and_goes_on_where_it_was(
     answered, real = [], Predictor.__call__
 
     def failing_once(self, chunk):
-        answered.append(chunk.first_row)
+        answered.append(chunk.numbers[0])
         if answered == [0, 4, 8]:
             raise OSError("the power went")
         return real(self, chunk)

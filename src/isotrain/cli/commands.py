@@ -112,12 +112,12 @@ def _next_commands(result: TrainResult) -> Iterator[str]:
 
     recipe = require_record(Folder.at(result.output_dir)).recipe
     run = shlex.quote(public(result.output_dir))
-    if getattr(recipe, "evaluates", False):
-        yield f"evaluate {run} --errors errors.csv"
     if task_class(recipe.task).reads_text:
         yield f'predict {run} --text "..."'
     yield f"predict {run} --data FILE --output predictions.csv"
     yield f"evaluate {run} --data FILE"
+    if getattr(recipe, "evaluates", False):
+        yield f"evaluate {run} --errors errors.csv"
 
 
 def _print(text: str) -> None:
