@@ -58,3 +58,29 @@ def test_a_run_under_torchrun_resumes_in_one_process_to_the_same_model(tmp_path)
     assert "Keeping the checkpoint's global batch size of 4" in printed
     assert "set_seed" not in printed
     torch.testing.assert_close(resumed, together, rtol=0, atol=1e-5)
+
+
+EPILOGUE = """\
+import time
+import isotrain
+from isotrain.workers import stalls
+
+worker = isotrain.current_worker()
+time.sleep(3)  # Both have sent a heartbeat.
+if worker.rank == 0:
+    time.sleep(10)  # The other has exited.
+    stalls._SLOW_WORK_SECONDS = stalls._SHORTEST_SECONDS = 5
+    time.sleep(10)
+    print("uploaded")
+"""
+
+
+@pytest.mark.full
+def test_the_first_worker_may_go_on_long_after_the_others_have_ended(tmp_path):
+    (tmp_path / "script.py").write_text(EPILOGUE)
+    command, variables = loopback_torchrun(2, tmp_path)
+    environment = NetworkGuard(tmp_path).environment(os.environ | variables)
+    done = subprocess.run(
+        [*command, "script.py"], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "uploaded\n"), done.stderr

@@ -170,3 +170,25 @@ def test_a_training_step_that_goes_round_the_weighting_is_refused(calls):
 
     with pytest.raises(InputError, match="training_step exactly once"):
         launch(lambda: build(Job(), OwnStep).train())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"accelerator_config": {"split_batches": True}}, "Remove split_batches"),
+        ({"dataloader_drop_last": True, "accumulation": 6}, "11 rows don't fill one step of 12"),
+    ],
+)
+def test_a_batch_that_cannot_be_taken_from_the_arguments_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        launch(lambda: stock_fit(**changes))
+
+
+def test_arguments_that_were_made_before_the_launch_count_the_workers():
+    arguments = transformers.TrainingArguments("out", 2, max_steps=1, save_strategy="no")
+
+    def work():
+        trainer = Trainer(Job().model(), arguments, cases.collate, Job().train_rows)
+        return trainer.train().global_step, trainer.global_batch_size
+
+    assert launch(work, workers=2).value == (1, 4)

@@ -1,5 +1,6 @@
 """Find the `CurrentWorker` for the calling code, however that code was started."""
 
+import atexit
 import functools
 import os
 import sys
@@ -56,8 +57,9 @@ class _Unmanaged(CurrentWorker):
         self.rank, self.world_size, index = 0, 1, 0
         device_type = local_hardware("auto", 1).device_type
         if under_torchrun():
-            # The launcher is never closed, since the script is a worker until it exits.
-            self._launcher = open_launcher(Placement()).__enter__()
+            # The script is a worker until it exits. It then tells the others, which may go on.
+            launcher = open_launcher(Placement()).__enter__()
+            atexit.register(launcher.__exit__, None, None, None)
             names = "RANK", "WORLD_SIZE", "LOCAL_RANK"
             self.rank, self.world_size, index = (int(os.environ.get(name, 0)) for name in names)
         elif torch.distributed.is_initialized():

@@ -88,5 +88,8 @@ def watching_peers(
             yield
     finally:
         leaving.set()
-        with repeating(exchange, seconds, "heartbeat"):  # Once, without waiting on a broken link.
-            pass
+        try:
+            with repeating(exchange, seconds, "heartbeat"):  # Once, not waiting on a broken link.
+                pass
+        except RuntimeError:  # From Python 3.12, an exit handler can't start a thread.
+            exchange()

@@ -17,7 +17,6 @@ _SET_ASIDE = {
     "lower per_device_train_batch_size",
     "ignore_data_skip": "a resume skips the rows that it has had without reading them",
 }
-SAMPLING = "random", "sequential"
 
 
 def require_supported(args: TrainingArguments, *, size_is_given: bool) -> None:
@@ -69,7 +68,7 @@ def require_whole_model(trainer: Trainer) -> None:
 
 @contextmanager
 def unneeded_set_aside(args: TrainingArguments) -> Iterator[None]:
-    if args.train_sampling_strategy not in SAMPLING:
+    if args.train_sampling_strategy not in ("random", "sequential"):
         announce(
             f"train_sampling_strategy={args.train_sampling_strategy!r} is not applied: the rows "
             "are shuffled whatever their length. isotrain.train avoids padding by itself."

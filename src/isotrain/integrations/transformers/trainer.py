@@ -4,7 +4,6 @@ This overrides private methods of Trainer, which has no public way to count targ
 filler batches out of its totals, or to make a loader that Accelerate doesn't pad.
 """
 
-import functools
 import json
 import math
 import os
@@ -37,7 +36,6 @@ from isotrain.integrations.transformers.checkpoints import (
 from isotrain.integrations.transformers.evaluation import evaluation_loop
 from isotrain.integrations.transformers.micro_batches import MicroBatches
 from isotrain.integrations.transformers.refusals import (
-    SAMPLING,
     require_supported,
     require_whole_model,
     unneeded_set_aside,
@@ -94,8 +92,9 @@ class Trainer(transformers.Trainer):
             # Otherwise predict_with_generate and the generation settings would be ignored.
             self.__class__ = _generating(type(self))
             if args.generation_config is not None:
+                built: Any = self.model
                 config: Any = args.generation_config
-                self._module.generation_config = Seq2SeqTrainer.load_generation_config(config)
+                built.generation_config = Seq2SeqTrainer.load_generation_config(config)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> TrainOutput:
         checkpoint = resume_from_checkpoint
@@ -261,10 +260,8 @@ class Trainer(transformers.Trainer):
             dataset = self._remove_unused_columns(dataset, description)
         else:
             collate = self._get_collator_with_removed_columns(collate, description)
-        sampling = args.train_sampling_strategy
-        with replaced(
-            args, "train_sampling_strategy", sampling if sampling in SAMPLING else "random"
-        ):
+        order = "sequential" if args.train_sampling_strategy == "sequential" else "random"
+        with replaced(args, "train_sampling_strategy", order):
             sampler = sampler_fn(dataset) if is_training else None
         loader: DataLoader[Any] = DataLoader(
             dataset,
@@ -304,11 +301,10 @@ class Trainer(transformers.Trainer):
         if not self._created_lr_scheduler:
             return {}
         args = self.args
+        options = json.dumps(args.lr_scheduler_kwargs or {}, sort_keys=True, default=str)
         return {
             "lr_scheduler_type": SchedulerType(args.lr_scheduler_type).value,
-            "lr_scheduler_kwargs": json.dumps(
-                args.lr_scheduler_kwargs or {}, sort_keys=True, default=str
-            ),
+            "lr_scheduler_kwargs": options,
             "warmup_steps": args.warmup_steps,
         }
 
@@ -368,7 +364,6 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
         )
 
 
-@functools.cache
 def _generating(kind: type[Trainer]) -> type[Trainer]:
     """`kind`, or a user's subclass of it, with Seq2SeqTrainer's methods."""
     return Seq2SeqTrainer if kind is Trainer else type(kind.__name__, (kind, Seq2SeqTrainer), {})
