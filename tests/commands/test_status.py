@@ -219,6 +219,8 @@ def test_a_folder_of_runs_is_listed_and_a_bad_one_hides_no_other(old_run, tmp_pa
     ]
     assert (shown.stderr.count("damaged"), shown.stderr.count("holds no run")) == (2, 1)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+    with lock.hold(Folder.at(sweep), print, print):
+        assert "sweep is running" in status(sweep / "a=1")["notes"][0]
 
 
 def test_errors_about_a_dead_run_dont_say_to_wait(old_run, tmp_path):

@@ -103,7 +103,7 @@ def _of_run(folder: Folder, record: RunRecord) -> RunStatus:
     found = RunStatus(str(folder), state, total_steps=record.total_steps)
     found.step = step = int(steps[-1]["step"]) if steps else record.first_step - 1
     checkpoint = _newest_checkpoint(folder, record)
-    found.checkpoint_step = checkpoint and checkpoint.step
+    found.checkpoint_step = checkpoint.step if checkpoint else None
     found.best = _best(record, checkpoint, evaluations)
     found.metrics = evaluations[-1] if evaluations else {}
     if state == "finished":
@@ -154,6 +154,8 @@ def _about_trial(folder: Folder) -> str:
     with suppress(ValueError, KeyError, TypeError):
         if folder.name in json.loads(folder.parent.read(_SWEEP))["stopped_early"]:
             return "Its sweep stopped it early, because other trials were ahead."
+    if is_held(folder.parent):
+        return "Its sweep is running, and decides when this trial trains."
     return "It is a sweep's trial. The same `isotrain sweep` command resumes all of them."
 
 

@@ -88,7 +88,7 @@ class _Card:
         )
         scores = [each for each in self.scores if each[1] not in _NOT_SCORES]
         trained_on = [place for source in self.sources for place in source["places"]]
-        found = {
+        found: dict[str, Any] = {
             "library_name": "peft" if adapter else library if self._contents else "pytorch",
             "pipeline_tag": self.pipeline,
             "base_model": self.base_model,
