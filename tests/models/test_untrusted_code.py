@@ -115,6 +115,16 @@ def test_a_known_model_ignores_its_code_even_after_a_trusted_run_filled_the_cach
         train("causal-lm", **options, **TRUST, output_dir=rewind(run, 1).folder)
 
 
+def test_a_tokenizer_that_loads_without_its_code_gets_a_notice(remote, train, tiny, capsys):
+    folder = shutil.copytree(tiny.model("gpt2"), remote.folder / "words")
+    classes = {"AutoTokenizer": ["tokenization_toy.ToyTokenizer", None]}
+    edit(remote.add_code(folder, "tokenization_toy") / "tokenizer_config.json", auto_map=classes)
+    run = train("causal-lm", tokenizer=folder, max_steps=1)
+    assert "The tokenizer comes with Python code, which is not run" in capsys.readouterr().err
+    assert not remote.was_imported
+    assert "auto_map" not in (run.model / "tokenizer_config.json").read_text()
+
+
 def test_a_folders_custom_generate_is_not_imported(remote, train):
     run = train("causal-lm", max_steps=1)
     remote.add_code(run.model / "custom_generate", "layers")

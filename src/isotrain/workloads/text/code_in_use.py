@@ -12,6 +12,10 @@ from isotrain.runs.record import BLUEPRINT, RunRecord
 from isotrain.workloads.text.tasks.base import Task
 
 _KEY = "code"
+_UNUSED = (
+    "{} comes with Python code, which is not run: transformers' own classes are used. If it needs "
+    "that code, add --trust-remote-code."
+)
 
 
 def fingerprints(task: Task) -> dict[str, str]:
@@ -58,16 +62,12 @@ def require_unchanged(
 def describe(task: Task, model: Source) -> str | None:
     if files := _files(task):
         return f"Running the model's code in {files}."
-    return describe_unused(model)
+    in_tokenizer = "auto_map" in getattr(task.tokenizer, "init_kwargs", {})  # From --tokenizer.
+    return describe_unused(model) or (_UNUSED.format("The tokenizer") if in_tokenizer else None)
 
 
 def describe_unused(model: Source) -> str | None:
-    if model.code or not names_code(model.folder):
-        return None
-    return (
-        f"{model.name} comes with Python code, which is not run: transformers' own classes are "
-        "used. If the model needs that code, add --trust-remote-code."
-    )
+    return _UNUSED.format(model.name) if not model.code and names_code(model.folder) else None
 
 
 def _used(task: Task) -> list[Code]:
