@@ -13,6 +13,7 @@ from isotrain.errors import InputError, StoppedError, did_you_mean
 from isotrain.events import HistoryReplaced, Listener, Notice, Printed, Reported
 from isotrain.results import LaunchResult
 from isotrain.runs import lock
+from isotrain.runs.record import LAUNCH_MARKER
 from isotrain.runs.storage import Folder
 from isotrain.system import progress
 from isotrain.system.scratch import scratch_folder
@@ -25,7 +26,7 @@ from isotrain.workers.base import SharedFolder, Worker
 from isotrain.workers.in_process import DriverWorker
 from isotrain.workers.sharing import require_shared
 
-INVOCATION = ".invocation"
+INVOCATION = LAUNCH_MARKER
 # A report to Ray Train blocks on its controller, so most reports without a checkpoint are not sent.
 _SECONDS_BETWEEN_FORWARDS = 10.0
 
