@@ -47,8 +47,8 @@ _FIELDS: dict[str, Any] = {
     ),
 }
 Sweeping = create_model("Sweeping", __base__=Options, __doc__="Sweep", **_FIELDS)
-SweepOptions = create_model("SweepOptions", __base__=(Sweeping, TrainOptions))
-_CustomSweepOptions = create_model("CustomSweepOptions", __base__=(Sweeping, CustomOptions))
+SweepOptions = create_model("SweepOptions", __base__=(TrainOptions, Sweeping))
+_CustomSweepOptions = create_model("CustomSweepOptions", __base__=(CustomOptions, Sweeping))
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from tests.support.runs import (
     start,
     wait_until,
 )
+from tests.support.tiny import make_rows, write_rows
 
 RATES = [0.0, 0.02, 0.3, 0.1]
 
@@ -200,6 +201,14 @@ def test_a_mistake_in_any_trial_is_found_before_one_trains(sweep, recipe, tried,
     assert not recipe["output_dir"].exists()
 
 
+def test_held_out_rows_that_change_during_a_sweep_get_a_warning(sweep, tmp_path, monkeypatch):
+    rows = write_rows(tmp_path / "rows.jsonl", make_rows("classification", 12, seed=1))
+    others = make_rows("classification", 9, seed=2)
+    before_the_job(monkeypatch, interrupted_at(1, lambda _: write_rows(rows, others)))
+    (warning,) = sweep(RATES[:2], eval_data=rows, max_steps=1).warnings
+    assert "changed while the sweep ran" in warning
+
+
 def test_a_folder_that_is_in_use_or_holds_something_else_is_refused(sweep, recipe, tmp_path):
     result, folder = sweep([0.1], max_steps=1), Folder.at(recipe["output_dir"])
     with lock.hold(folder, print, print), pytest.raises(InputError, match="is using"):
@@ -254,6 +263,7 @@ def test_a_killed_sweep_resumes_to_the_same_table(sweep, recipe, tmp_path):
     assert starts(resumed)[0.0] == starts(unbroken)[0.0]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_sweep_on_an_object_store(sweep, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 3.0)

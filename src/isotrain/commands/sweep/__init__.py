@@ -4,6 +4,7 @@ import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
 
 from isotrain.commands.supervising import Interrupts
@@ -25,6 +26,11 @@ from isotrain.runs.storage import Folder
 from isotrain.system import library_logs
 from isotrain.system.leases import leases_extended
 from isotrain.workers.launchers import under_torchrun
+
+_CHANGED = (
+    "The trials' scores can't be compared fairly: the data or the model changed while the sweep "
+    "ran. Run it again with a new --output-dir."
+)
 
 
 def sweep(grid: Grid, emit: Listener) -> SweepResult:
@@ -170,12 +176,13 @@ class _Sweep:
         self.record.save(self.folder)
 
     def _result(self) -> SweepResult:
-        plan = self.plan
-        trials = [result for _, result in sorted(map(self._ranked, self._standings()), key=_first)]
+        plan, standings = self.plan, self._standings()
+        trials = [result for _, result in sorted(map(self._ranked, standings), key=itemgetter(0))]
         has_best = trials[0].status == "finished" and trials[0].score is not None
         best = trials[0].output_dir if has_best else None
+        warnings = plan.warnings + [_CHANGED] * (not all(each.as_planned for each in standings))
         return SweepResult(
-            self.folder.url, plan.metric, plan.higher_is_better, best, None, trials, plan.warnings
+            self.folder.url, plan.metric, plan.higher_is_better, best, None, trials, warnings
         )
 
     def _ranked(self, standing: Standing) -> tuple[tuple[float, ...], TrialResult]:
@@ -220,10 +227,6 @@ class _Sweep:
             self.emit(Notice(f"The sweep's report could not be written. {error}"))
             return result
         return replace(result, report=(self.folder / REPORT).url)
-
-
-def _first(pair: tuple[tuple[float, ...], TrialResult]) -> tuple[float, ...]:
-    return pair[0]
 
 
 def _summary(failure: IsotrainError) -> str:

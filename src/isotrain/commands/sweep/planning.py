@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from isotrain.commands.run_keeper import has_progress
 from isotrain.commands.train import prepared
 from isotrain.config.commands import CustomOptions, TrainOptions
+from isotrain.config.options import flag
 from isotrain.config.recipe import Losses
 from isotrain.config.sweeping import Trial, describe
 from isotrain.data.tokens import Tokens
@@ -55,11 +56,7 @@ def make_plan(trials: Sequence[Trial], emit: Listener, stop: threading.Event) ->
         except InputError as error:
             raise InputError(f"In the trial with {describe(trial.settings)}: {error}") from None
         planned.append(PlannedTrial(trial, folder, record))
-        if (task := record.recipe.task) != planned[0].record.recipe.task:
-            raise InputError(
-                f"These trials would train both {planned[0].record.recipe.task} and {task}, whose "
-                "scores can't be compared. Choose one with --task."
-            )
+        _check_same_goal(planned[0].record, record)
         metric = record.recipe.best_metric or "loss"
         if isinstance(preparation, TextPreparation):
             higher = metrics_of(preparation.inputs.task, preparation.data.held_out)[metric]
@@ -89,6 +86,17 @@ def check_options(options: TrainOptions | CustomOptions) -> None:
             f"A sweep's trials share the cluster, so none is elastic. Give the workers of one "
             f"trial, such as --workers {fewest}."
         )
+
+
+def _check_same_goal(first: RunRecord, other: RunRecord) -> None:
+    """The task may be inferred from a tried model, and the metric inherited by a tried branch."""
+    for name in ("task", "best_metric"):
+        values = [getattr(record.recipe, name) or "loss" for record in (first, other)]
+        if values[0] != values[1]:
+            raise InputError(
+                f"Some trials would be scored on {values[0]} and some on {values[1]}, which can't "
+                f"be compared. Choose one with {flag(name)}."
+            )
 
 
 def _check_earlier_run(folder: Folder, wanted: RunRecord) -> None:

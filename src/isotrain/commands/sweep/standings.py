@@ -24,6 +24,8 @@ class Standing:
     """Those up to the newest checkpoint. A crash may leave later ones, which will be redone."""
     exported_step: int | None
     """Set once the run has finished."""
+    as_planned: bool = True
+    """False if it was trained on other data or another model than the sweep had checked."""
 
     @classmethod
     def read(cls, planned: PlannedTrial) -> "Standing":
@@ -38,7 +40,9 @@ class Standing:
         if finished:  # The log may have been deleted.
             lines.append(record.metrics | {"step": record.exported_step})
         by_step = {line["step"]: line for line in lines if line["step"] <= saved}
-        return cls(planned, [*by_step.values()], record.exported_step if finished else None)
+        as_planned = not by_step or record.fingerprints == planned.record.fingerprints
+        exported_step = record.exported_step if finished else None
+        return cls(planned, [*by_step.values()], exported_step, as_planned)
 
     @property
     def finished(self) -> bool:

@@ -209,7 +209,6 @@ class RayLauncher(Launcher):
         from isotrain.workers.ray import tune
 
         self._log.write_to(supervision.log_dir)
-        self._cleanup.enter_context(self._log.capturing("ray.tune"))
         shape, each = self._shape_on(self.hardware().device_type), self.placement.worker_range[1]
         timeout, most = (
             self.placement.cluster_timeout,
