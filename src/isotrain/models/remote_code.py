@@ -140,7 +140,7 @@ class Code:
 
     def _package(self) -> str:
         """Make the files a package. Its name follows from them, so it is the same on every host."""
-        from transformers.utils import HF_MODULES_CACHE
+        from transformers.utils.hub import HF_MODULES_CACHE
 
         name = PACKAGE_PREFIX + self.digest[:16]
         if name not in sys.modules:
