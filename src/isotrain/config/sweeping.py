@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, cast, get_args, get_origin
 
 from pydantic import create_model
 
@@ -47,8 +47,13 @@ _FIELDS: dict[str, Any] = {
     ),
 }
 Sweeping = create_model("Sweeping", __base__=Options, __doc__="Sweep", **_FIELDS)
-SweepOptions = create_model("SweepOptions", __base__=(TrainOptions, Sweeping))
-_CustomSweepOptions = create_model("CustomSweepOptions", __base__=(CustomOptions, Sweeping))
+
+
+def _with_sweeping(kind: type[Options]) -> type[Options]:
+    return cast(type[Options], create_model("SweepOptions", __base__=(kind, Sweeping)))
+
+
+SweepOptions = _with_sweeping(TrainOptions)
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ def load_grid(
 ) -> Grid:
     """Check the options of every trial. A tried value replaces the config file's own."""
     given = {name: value for name, value in given.items() if value is not None}
-    shared = read_config(config, SweepOptions if kind is TrainOptions else _CustomSweepOptions)
+    shared = read_config(config, _with_sweeping(kind))
     shared |= given
     own = {name: shared.pop(name) for name in _FIELDS if name in shared}
     chosen = load_options(Sweeping, None, own).model_dump(exclude_unset=True, exclude={"try"})
@@ -94,8 +99,8 @@ def load_grid(
     output_dir = os.fsdecode(output)
 
     trials: dict[str, Trial] = {}
-    for values in itertools.product(*axes.values()):
-        tried = dict(zip(axes, values, strict=True))
+    for combination in itertools.product(*axes.values()):
+        tried = dict(zip(axes, combination, strict=True))
         # A name comes from the parsed values, so that 1e-4 and 0.0001 share a folder.
         parsed = _load_trial(kind, shared | {"output_dir": None}, tried, inherit)
         settings = {n: None if v is None else _plain(getattr(parsed, n)) for n, v in tried.items()}
@@ -175,7 +180,8 @@ def _means_unset(kind: type[Options], name: str, value: object) -> bool:
 def _check_axis(
     name: str, values: list[Any], kind: type[Options], given: Mapping[str, Any]
 ) -> None:
-    recipe = [Recipe, Reading] if kind is TrainOptions else [CustomSettings]
+    recipe = Recipe.model_fields | Reading.model_fields
+    recipe = recipe if kind is TrainOptions else CustomSettings.model_fields
     if name not in kind.model_fields and name not in _FIELDS:
         raise InputError(f"--try names {name!r}, which is not an option.{hint_for(name, kind)}")
     if name in _RANKING:
@@ -183,7 +189,7 @@ def _check_axis(
             f"--try can't vary {name}, because the trials are ranked by one metric on one task's "
             f"held-out rows. Give one {flag(name)}."
         )
-    if not any(name in group.model_fields for group in recipe):
+    if name not in recipe:
         raise InputError(
             f"--try can't vary {name}: only the settings of the recipe, which decide the model, "
             f"can be tried. Give one {flag(name)} for all trials."

@@ -81,7 +81,7 @@ def badness(score: float | None, plan: Plan) -> float:
 
 
 def kept_after(number: int, plan: Plan) -> int:
-    return math.ceil(len(plan.trials) / 2 ** (number + 1))
+    return math.ceil(len(plan.trials) / (2 << number))
 
 
 def poor_trials(standings: Iterable[Standing], number: int, plan: Plan) -> list[Standing]:
