@@ -9,9 +9,13 @@ from rouge_score.rouge_scorer import RougeScorer
 
 import isotrain
 from isotrain import InputError
+from isotrain.data.readers.objects import ListTable
+from isotrain.workloads.text.chat.builtin import builtin_template
+from isotrain.workloads.text.tasks.base import TaskSettings
+from isotrain.workloads.text.tasks.sft import SupervisedFineTuning
 from tests.commands.evaluate.cases import assert_logged, errors_of, line_of, pairs, train_task
 from tests.support.runs import Trainer, invoke
-from tests.support.tiny import make_rows, write_rows
+from tests.support.tiny import byte_tokenizer, make_rows, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +64,21 @@ def test_a_chat_is_scored_on_its_last_answer(tuned, capsys):
         isotrain.evaluate(tuned, rows[1:], generate=True)
     with pytest.raises(InputError, match="is tokenised already"):
         isotrain.evaluate(tuned, [{"input_ids": [1, 9, 8]}], generate=True)
+
+
+def test_a_tool_call_is_compared_as_the_model_is_taught_to_write_it():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = builtin_template("chatml", tokenizer)
+    settings = TaskSettings(task="sft", max_length=999)
+    task = SupervisedFineTuning(settings, transformers.LlamaConfig(), tokenizer)
+    call = {"function": {"name": "add", "arguments": {"a": 1}}}
+    turns = [{"role": "user", "content": "Add"}, {"role": "assistant", "tool_calls": [call]}]
+    table = ListTable([{"prompt": turns}])
+    rows = next(table.batches(1))
+    (example,) = task.encoder(table, training=True, decimal=None)(rows).examples
+    *taught, _stop = (token for token in example["labels"] if token >= 0)
+    assert task.references(rows) == [tokenizer.decode(taught)]
+    assert '"add"' in tokenizer.decode(taught)
 
 
 @pytest.mark.slow

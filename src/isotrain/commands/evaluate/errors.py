@@ -106,7 +106,9 @@ def write_errors(
         emit(Notice(f"Wrote {what} to {destination}, worst first."))
         if run is not None:
             data = " and ".join(source.rows.name for source in sources)
-            held_out = " (the run's held-out rows)" * (options.data is None and "held" not in data)
+            held_out = " (the run's held-out rows)" * (
+                options.data is None and "held-out" not in data
+            )
             _add_to_report(run, f"From {data}{held_out}: {what}.", listing, emit)
 
 

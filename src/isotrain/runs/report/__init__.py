@@ -96,7 +96,7 @@ def write_report(folders: Sequence[Folder], to: Folder, ranking: Ranking | None 
         recipe=_side_by_side([run.record.recipe.model_dump() for run in runs]),
         slow=[(run, *found) for run in runs for found in read_slow_workers(run.folder)],
         classes=[(run, *found) for run in runs if (found := _classes(run))],
-        errors=[(run, found) for run in runs if (found := read_errors(run.folder, run.record))],
+        errors=[(run, rows) for run in runs if (rows := read_errors(run.folder, run.record))],
     )
     to.parent.write(to.name, page.encode(errors="replace"))
 

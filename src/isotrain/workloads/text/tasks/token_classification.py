@@ -230,7 +230,7 @@ class TokenClassification(LabelledTask, PredictingTask):
             tagged, prediction, wrong = iter(pairs[start:stop].tolist()), [], []
             words = words_of(row.columns["text"][0], row.places[0])
             for word, tag in zip(words, _tags(row, blanks=True), strict=True):
-                true, found = next(tagged) if tag else (None, None)
+                true, found = next(tagged) if tag else (IGNORED, IGNORED)
                 prediction.append(names.get(found, ""))
                 if true != found:
                     wrong.append({"word": word, "tag": tag, "prediction": names[found]})
