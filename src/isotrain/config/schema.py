@@ -1,7 +1,7 @@
 """The JSON schema of a config file, for editors. `python -m isotrain.config.schema` prints it."""
 
 import json
-from typing import Any, cast
+from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
@@ -16,7 +16,7 @@ Schema = dict[str, Any]
 
 GROUPS: dict[str, type[Options]] = {
     "train": commands.TrainOptions,
-    "sweep": cast(type[Options], SweepOptions),
+    "sweep": SweepOptions,
     "plan": commands.PlanOptions,
     "verify": commands.VerifyOptions,
     "prepare": PrepareOptions,

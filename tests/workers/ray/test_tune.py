@@ -15,7 +15,7 @@ from isotrain.events import Notice
 from isotrain.workers.base import Supervision
 from isotrain.workers.ray.launcher import RayLauncher
 
-pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def test_trials_use_a_node_that_joins_and_outlive_a_driver_that_is_killed(
