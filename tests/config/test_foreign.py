@@ -207,6 +207,25 @@ def test_the_arithmetic_says_what_it_assumes(monkeypatch):
     assert "--global-batch-size ..." in refusal("train", *NEEDED, "--micro_batch_size", "auto")
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--num_train_epochs 3 --max_steps 900", []),
+        ("--num_train_epochs 3 --max_steps -1", ["--epochs 3"]),
+        ("--micro_batch_size 2 --batch_size 64", ["--global-batch-size 64"]),
+        ("--batch_size 12 --gradient_accumulation_steps 4", ["--global-batch-size 48"]),
+        ("--gradient_accumulation_steps 4 --batch_size 12", ["--global-batch-size 48"]),
+        ("--micro_batch_size 2 --num_workers 8", ["--global-batch-size 2", "--workers 8"]),
+        ("--torch_dtype float32 --bf16", ["--precision bf16"]),
+        ("--bf16 false --dtype bfloat16", ["--precision bf16"]),
+        ("--bf16 false --pure_bf16", ["--precision bf16"]),
+        ("--use_peft false --lora_r 16", []),
+    ],
+)
+def test_an_option_is_translated_as_the_others_make_it_count(words, expected):
+    assert replacements(refusal("train", *NEEDED, *words.split())) == expected
+
+
 def test_the_file_the_flags_typos_and_bad_values_share_one_error(tmp_path):
     text = "num_epochs: 2\nsed: 1\nweight_decay: lots\nmax_steps: 1\nmax-steps: 2\nzzz: 1\n"
     (file := tmp_path / "c.yaml").write_text(text)
@@ -257,6 +276,7 @@ def test_python_keywords_are_answered_with_keywords():
         ("train --task text-classification", "--task classification"),
         ("train --lr-scheduler constant_with_warmup", "--lr-scheduler constant\n"),
         ("train --lr_scheduler_type inverse_sqrt", "The choices are linear, cosine"),
+        ("train --lr_scheduler_type constant --warmup_ratio 0.03", "Trainer ignores a warm-up"),
         ("train --stage ppo", "no such option:\n  --stage"),
         ("train --num_train_epochs 2.5", "--max-steps ..."),
         ("train --eval-steps 0.1", "a number of steps, not a share"),

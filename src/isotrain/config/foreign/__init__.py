@@ -7,7 +7,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from isotrain.config import commands
-from isotrain.config.foreign import names
+from isotrain.config.foreign import names, rules
 from isotrain.config.foreign.advice import (
     OFF,
     Advice,
@@ -73,7 +73,7 @@ def translate(
         return None
     if value is None or (name in names.NEUTRAL_AT_ONE and number(value) == 1):
         return OFF
-    advice = rule(value, settings)
+    advice = rules.beside_others(name, value, settings) or rule(value, settings)
     return _fitted(advice, group, others) if advice.verdict == "replace" else advice
 
 

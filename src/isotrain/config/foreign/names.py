@@ -49,8 +49,8 @@ RENAMED = {
 _OWN_METRICS = "isotrain knows which way each of its metrics improves."
 _ANSWERS_ONLY = "sft learns the assistant's turns, and causal-lm learns all of a text."
 TRANSLATED: dict[str, Rule] = {
-    f"{rules.PER_DEVICE} {rules.ACCUMULATION}": rules.batch_size,
-    "batch_size train_batch_size": rules.whole_batch,
+    f"{rules.PER_DEVICE} {rules.ACCUMULATION} {rules.BATCH}": rules.batch_size,
+    "num_workers": rules.num_workers,
     "bf16 bfloat16 pure_bf16": rules.bf16,
     "fp16 float16": rules.switch(precision="fp16"),
     "float32": rules.switch(precision="fp32"),

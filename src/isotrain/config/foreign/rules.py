@@ -25,12 +25,36 @@ from isotrain.config.foreign.advice import (
 
 PER_DEVICE = "per_device_train_batch_size per_gpu_train_batch_size micro_batch_size"
 ACCUMULATION = "gradient_accumulation_steps accumulate_grad_batches"
-WORKERS = "nproc_per_node num_processes num_gpus num_workers ray_num_workers world_size devices"
+BATCH = "batch_size train_batch_size"
+WORKERS = "nproc_per_node num_processes num_gpus ray_num_workers world_size devices"
 BY_TOKENS = "Rows are batched by their tokens, which --micro-batch-tokens limits."
+_HALF = ("bf16", "bfloat16", "pure_bf16", "fp16", "float16")
+_DTYPE = ("dtype", "torch_dtype")
+
+
+def beside_others(name: str, value: Any, settings: Settings) -> Advice | None:
+    """For an option whose plain new name would change the recipe, given the other settings."""
+    if name == "num_train_epochs" and count(settings.get("max_steps")):
+        return drop("Trainer ignores it beside max_steps. isotrain would stop at the earlier end.")
+    if name in _DTYPE and any(is_on(settings.get(its)) for its in _HALF):
+        return drop("The switch for bf16 or fp16 decides the precision.")
+    no_lora = word(settings.get("finetuning_type")) in ("full", "freeze")
+    if name == "lora_r" and (no_lora or not is_on(settings.get("use_peft", True))):
+        return drop("LoRA is off, and --lora-rank would turn it on. Leave out all of its options.")
+    warms_up = any(is_on(settings.get(its)) for its in ("warmup_steps", "warmup_ratio"))
+    if name == "lr_scheduler_type" and word(value) == "constant" and warms_up:
+        note = "Trainer ignores a warm-up with this schedule, and isotrain doesn't. Leave that out."
+        return replace(note, lr_scheduler="constant")
+    return None
 
 
 def batch_size(_: Any, settings: Settings) -> Advice:
     rows, passes = first(settings, *PER_DEVICE.split()), first(settings, *ACCUMULATION.split())
+    batch = first(settings, *BATCH.split())
+    if batch is not None and (rows is not None or passes is None):
+        note = "It counts the rows of a step on all workers together."
+        return Advice("replace", note, {"global_batch_size": batch}, BY_TOKENS)
+    rows = batch if rows is None else rows  # It is what the steps accumulate.
     # Axolotl, whose configs have base_model, defaults to 1 row, and Trainer to 8.
     factors = count(rows or (1 if "base_model" in settings else 8)), count(passes or 1)
     given = first(settings, "workers", *WORKERS.split()) or os.environ.get("WORLD_SIZE")
@@ -48,9 +72,9 @@ def batch_size(_: Any, settings: Settings) -> Advice:
     return Advice("replace", note, {"global_batch_size": total}, BY_TOKENS)
 
 
-def whole_batch(value: Any, _: Settings) -> Advice:
-    note = "It counts the rows of a step on all workers together."
-    return Advice("replace", note, {"global_batch_size": value}, BY_TOKENS)
+def num_workers(value: Any, _: Settings) -> Advice:
+    note = "That is Ray's meaning. If it counts a DataLoader's processes, leave it out."
+    return replace(note, workers=count(value) or ...) if is_on(value) else OFF
 
 
 def switch(**options: object) -> Rule:
@@ -72,18 +96,18 @@ def bf16(value: Any, settings: Settings) -> Advice:
         return drop("bf16 is the default on a GPU that has it.")
     if is_on(value):
         return replace(precision="bf16")
-    others = any(is_on(settings.get(name)) for name in ("fp16", "tf32", "bf16"))
+    others = any(is_on(settings.get(name)) for name in (*_HALF, *_DTYPE, "tf32"))
     return OFF if others else replace("On a GPU, the default is bf16.", precision="fp32")
 
 
 def tf32(value: Any, settings: Settings) -> Advice:
-    if is_on(value) and any(is_on(settings.get(name)) for name in ("bf16", "fp16")):
+    if is_on(value) and any(is_on(settings.get(name)) for name in _HALF):
         return drop("tf32 has no effect in bf16.")
     return replace(precision="tf32") if is_on(value) else OFF
 
 
 def betas(_: Any, settings: Settings) -> Advice:
-    pair = settings.get("adam_beta1") or 0.9, settings.get("adam_beta2") or 0.999
+    pair = settings.get("adam_beta1", 0.9), settings.get("adam_beta2", 0.999)
     return replace(adam_betas=",".join(map(word, pair)))
 
 
