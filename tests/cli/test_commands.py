@@ -1,12 +1,14 @@
 import json
+import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
 from isotrain.cli.main import COMMANDS
 from isotrain.config.commands import TrainOptions
-from tests.support.runs import Run, flags, invoke
+from tests.support.runs import Run, before_the_job, flags, invoke
 
 
 def test_train_from_yaml_and_flags_then_evaluate_and_predict(train, tiny, tmp_path):
@@ -32,6 +34,24 @@ def test_train_from_yaml_and_flags_then_evaluate_and_predict(train, tiny, tmp_pa
     assert answer.stdout == rows[0]["prediction"] + "\n"
     assert invoke("export", run.folder, "--output", tmp_path / "copy").exit_code == 0
     assert (tmp_path / "copy" / "model.safetensors").read_bytes() == run.model_bytes
+
+
+def test_a_config_is_read_only_once(train, tiny, tmp_path, monkeypatch):
+    """A pipe is empty the second time, and a file may be gone when training ends."""
+    options = train.options("classification", max_steps=1, eval_fraction=0.2)
+    (config := tmp_path / "recipe.yaml").write_text("seed: 1\n")
+    before_the_job(monkeypatch, lambda _: nullcontext(config.unlink()))
+    assert invoke("train", config, *flags(options)).exit_code == 0
+
+    def piped(command, *words):
+        reader, writer = os.pipe()
+        with os.fdopen(reader):
+            os.write(writer, f"data: {tiny.data('classification', 5)}\n".encode())
+            os.close(writer)
+            return invoke(command, options["output_dir"], "--config", f"/dev/fd/{reader}", *words)
+
+    assert json.loads(piped("evaluate", "--json").stdout)["rows"] == 5
+    assert len(piped("predict").stdout.splitlines()) == 5
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-from pydantic import TypeAdapter
 
 from isotrain import api
 from isotrain.cli.flags import command, json_flag
@@ -34,36 +33,36 @@ def train(config: str | None, dry_run: bool, **options: Any) -> None:
     if dry_run:
         _print(api.dry_run(config, **options))
     else:
-        result = api.train(config, **options)
-        _print(_last_message(result, trusted=_is_trusted(config, options)))
+        _print(_last_message(api.train(config, **options)))
 
 
 @command(EvaluateOptions, positional=["model"])
 @click.argument("model", required=False, metavar="RUN_OR_MODEL")
 @json_flag
 @_config_flag
-def evaluate(as_json: bool, **options: Any) -> None:
+def evaluate(as_json: bool, config: str | None, **options: Any) -> None:
     """Score a run, a checkpoint or a model on labelled rows.
 
     Without --data, a run or its checkpoint is scored on the rows that the run held out.
     """
-    if _given(EvaluateOptions, options).get("errors") == "-":
+    given = _given(EvaluateOptions, config, options)
+    if given.get("errors") == "-":
         raise InputError("The scores go to stdout, so --errors needs a file, such as errors.jsonl.")
-    metrics = api.evaluate(**options)
+    metrics = api.evaluate(**given)
     _print(strict_json(metrics) if as_json else describe_metrics(metrics))
 
 
 @command(PredictOptions, positional=["model"])
 @click.argument("model", required=False, metavar="RUN_OR_MODEL")
 @_config_flag
-def predict(**options: Any) -> None:
+def predict(config: str | None, **options: Any) -> None:
     """Write every input row, in order, with the model's prediction added."""
-    given = _given(PredictOptions, options)
+    given = _given(PredictOptions, config, options)
     if "output" in given:
-        api.predict(**options)
+        api.predict(**given)
     elif "text" not in given:
-        api.predict(**options | {"output": "-"})
-    elif "top_labels" in (answer := api.predict(**options) or {}):
+        api.predict(**given | {"output": "-"})
+    elif "top_labels" in (answer := api.predict(**given) or {}):
         for label, score in zip(answer["top_labels"], answer["top_scores"], strict=True):
             _print(f"{score:.4f}\t{label if isinstance(label, str) else json.dumps(label)}")
     elif answer:
@@ -81,18 +80,13 @@ def export(**options: Any) -> None:
     _print(f"The {kind} is in {public(api.export(**options))}")
 
 
-def _given(group: type[Options], options: dict[str, Any]) -> dict[str, Any]:
-    """The options of the config file and the flags, before they are parsed."""
+def _given(group: type[Options], config: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """The file's options and the flags, unparsed. The file may be a pipe, so it is read once."""
     flags = {name: value for name, value in options.items() if value is not None}
-    return read_config(options["config"], group) | flags
+    return read_config(config, group) | flags
 
 
-def _is_trusted(config: str | None, options: dict[str, Any]) -> bool:
-    given = _given(TrainOptions, options | {"config": config})
-    return TypeAdapter(bool).validate_python(given.get("trust_remote_code", False))
-
-
-def _last_message(result: TrainResult, *, trusted: bool) -> str:
+def _last_message(result: TrainResult) -> str:
     steps = counted(result.steps, "step")
     lines = [f"Finished after {steps}."]
     if not result.trained:
@@ -101,8 +95,7 @@ def _last_message(result: TrainResult, *, trusted: bool) -> str:
         lines.append(f"The best was step {result.exported_step:,}, so its weights were exported.")
     lines += [f"SHA-256 of {name}: {digest}" for name, digest in result.sha256.items()]
     lines.append(f"The model is in {public(result.model_dir)}. Next:")
-    trust = " --trust-remote-code" * trusted
-    return "\n".join([*lines, *(f"  isotrain {each}{trust}" for each in _next_commands(result))])
+    return "\n".join([*lines, *(f"  isotrain {each}" for each in _next_commands(result))])
 
 
 def _next_commands(result: TrainResult) -> Iterator[str]:
@@ -110,8 +103,10 @@ def _next_commands(result: TrainResult) -> Iterator[str]:
     from isotrain.runs.storage import Folder
     from isotrain.workloads.text.tasks.choosing import task_class
 
-    recipe = require_record(Folder.at(result.output_dir)).recipe
-    run = shlex.quote(public(result.output_dir))
+    record = require_record(Folder.at(result.output_dir))
+    # A run with its own code gets this far only if the user has just permitted that.
+    trust = " --trust-remote-code" * record.ran_model_code
+    recipe, run = record.recipe, shlex.quote(public(result.output_dir)) + trust
     if task_class(recipe.task).reads_text:
         yield f'predict {run} --text "..."'
     yield f"predict {run} --data FILE --output predictions.csv"
