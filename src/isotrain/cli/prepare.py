@@ -44,4 +44,5 @@ def _next_command(options: PrepareOptions) -> str:
         "output_dir": "RUN",
     }
     flags = (f"{flag(name)} {shlex.quote(public(value))}" for name, value in given.items() if value)
-    return " ".join(["isotrain train", *flags])
+    trust = ["--trust-remote-code"] * options.trust_remote_code
+    return " ".join(["isotrain train", *flags, *trust])
