@@ -200,15 +200,19 @@ def test_a_planned_branch_needs_no_parent_and_another_names_it(train, tiny, tmp_
 
 
 @pytest.mark.slow
-def test_a_dpo_model_holds_no_path_and_is_still_scored(train, tiny, tmp_path, root, monkeypatch):
+def test_a_dpo_export_names_its_start_in_one_place(train, tiny, tmp_path, root, monkeypatch):
     rows = [{"prompt": f"w{n}", "chosen": "w1 w2", "rejected": f"w{n + 3}"} for n in range(9)]
     data = write_rows(tmp_path / "pairs.jsonl", rows)
     run = train("sft", task="dpo", train_data=data, tokenizer=tiny.model("llama"), max_steps=1)
-    assert_no_path(run.model, root)
-    isotrain.export(run, tmp_path / "out")
-    scores = isotrain.evaluate(tmp_path / "out", data)
+    isotrain.export(run, out := tmp_path / "out")
+    scores = isotrain.evaluate(run, data)
     monkeypatch.setenv("ISOTRAIN_CACHE", str(tmp_path / "another-cache"))
-    assert isotrain.evaluate(run, data) == scores
+    shutil.rmtree(run.folder)
+    assert isotrain.evaluate(out, data) == scores
+    settings = json.loads((out / "isotrain.json").read_text())
+    del settings["details"]["reference"]["choice"]["model"]
+    (out / "isotrain.json").write_text(json.dumps(settings))
+    assert_no_path(out, root)
 
 
 def test_a_users_own_model_has_a_card_without_a_command(tmp_path):

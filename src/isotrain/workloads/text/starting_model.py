@@ -1,6 +1,5 @@
 """Build the model that a run started from again, for a task that measures against it."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from isotrain.config.recipe import ModelChoice
 from isotrain.config.resolved import TextRecipe, WeightPlan
-from isotrain.credentials import openable
 from isotrain.engine.seeds import generators_restored, seed_everything
 from isotrain.errors import InputError
 from isotrain.models.auto_maps import CONFIG
@@ -19,17 +17,12 @@ from isotrain.models.deferred import values_of
 from isotrain.models.remote_code import code_of
 from isotrain.models.saving import Values
 from isotrain.models.source import Source, load_config
-from isotrain.runs.checkpoints import digest
-from isotrain.runs.record import RunRecord, read_record
-from isotrain.runs.starts import run_around
-from isotrain.system.scratch import cache_root
+from isotrain.runs.record import RunRecord
 from isotrain.workloads.text.finding import ModelFinder
 from isotrain.workloads.text.tasks.base import SETTINGS_FILE, Task
 from isotrain.workloads.text.workload import adapt, load
 
 _KEY = "reference"
-_LEFT_OUT = "./starting-model"
-"""Stands for a path or a URL, which a model that may be published must not hold."""
 
 
 class StartingModel(BaseModel):
@@ -89,14 +82,8 @@ def save_starting_model(task: Task, record: RunRecord) -> None:
     recipe, fingerprint = record.recipe, record.fingerprints["model"]
     assert isinstance(recipe, TextRecipe)
     assert fingerprint is not None
-    choice = recipe.only(ModelChoice).model_copy(update={"tokenizer": None})
-    if not record.is_on_hub(recipe.model):
-        choice = choice.model_copy(update={"model": _LEFT_OUT})
-        with suppress(OSError):
-            _note(fingerprint).parent.mkdir(parents=True, exist_ok=True)
-            _note(fingerprint).write_text(recipe.model, "utf-8")
     start = StartingModel(
-        choice=choice,
+        choice=recipe.only(ModelChoice).model_copy(update={"tokenizer": None}),
         fingerprint=fingerprint,
         plan=record.weight_plan,
         seed=recipe.seed,
@@ -113,26 +100,8 @@ def starting_model_of(task: Task, model: Source) -> StartingModel:
             "--task."
         )
     try:
-        start = StartingModel.model_validate(task.settings.details[_KEY])
+        return StartingModel.model_validate(task.settings.details[_KEY])
     except ValidationError:
         raise InputError(
             f"The {SETTINGS_FILE} of {model.name} is damaged. Export the model again."
         ) from None
-    if start.choice.model == _LEFT_OUT and (place := _place_of(start.fingerprint, model)):
-        start.choice = start.choice.model_copy(update={"model": place})
-    return start
-
-
-def _place_of(fingerprint: str, trained: Source) -> str | None:
-    """The run around the trained model knows it. For an export, the machine that trained it may."""
-    with suppress(InputError):
-        record = read_record(run) if (run := run_around(openable(trained.name))) else None
-        if record and record.fingerprints["model"] == fingerprint:
-            return record.recipe.model
-    with suppress(OSError):
-        return _note(fingerprint).read_text("utf-8")
-    return None
-
-
-def _note(fingerprint: str) -> Path:
-    return cache_root() / "digests" / f"place-{digest(fingerprint)[:32]}"
