@@ -134,6 +134,23 @@ def test_a_branch_of_a_mixture_resumes_after_its_parent_has_gone(train, tiny):
     assert "starts after step 2" in status(folder)["notes"][0]
 
 
+def test_sources_that_are_called_by_their_paths_keep_their_names(train, tmp_path, monkeypatch):
+    (home := tmp_path / "my data").mkdir()
+    monkeypatch.chdir(home)
+    for seed, name in enumerate("ab"):
+        Path(name).mkdir()
+        write_rows(Path(name, "rows.jsonl"), make_rows("classification", 20, seed))
+    options = {"mix": {"a/rows.jsonl": 1, "b/rows.jsonl": 2}, "train_data": None}
+    options |= {"eval_fraction": 0.2, "best_metric": "a/rows.jsonl_loss", "eval_steps": 2}
+    run = train("classification", **options, **SHORT)
+    monkeypatch.chdir(tmp_path)
+    command = status(rewind(run, 2).folder)["resume_command"]
+    directory, _, rest = command.removeprefix("(cd ").removesuffix(")").partition(" && ")
+    monkeypatch.chdir(*shlex.split(directory))
+    paste(rest)
+    assert len(run.column("eval_a/rows.jsonl_loss")) == 2
+
+
 def test_a_run_of_the_first_release_resumes(old_run, monkeypatch):
     monkeypatch.chdir(old_run.parent)
     found = status("run")
@@ -202,7 +219,8 @@ def test_a_folder_of_runs_is_listed_and_a_bad_one_hides_no_other(old_run, tmp_pa
     sweep = tmp_path / "all" / "sweep"
     for name in ("a=1", "a=2", "a=3", "a=4"):
         shutil.copytree(old_run, sweep / name)
-    (sweep / "sweep.json").write_text('{"stopped_early": {"a=2": 3}}')
+    stopped = {"trials": {"a=2": {"a": 2}}, "stopped_early": {"a=2": {"fingerprint": ""}}}
+    (sweep / "sweep.json").write_text(json.dumps(stopped))
     edit(sweep / "a=2", status="stopped")
     (sweep / "a=3" / "run.json").write_text("{")
     (sweep / "a=4" / "metrics.jsonl").write_text('{"loss": 1}\n')

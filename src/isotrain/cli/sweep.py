@@ -25,11 +25,11 @@ def sweep(config: str | None, as_json: bool, **options: Any) -> None:
     the held-out rows. Run the same command again to resume.
     """
     result = api.sweep(config, **options)
-    from isotrain.commands.sweep import record
+    from isotrain.runs import sweeps
 
     if not options["quiet"]:
         print(file=sys.stderr)
-    print(json.dumps(record.as_json(result)) if as_json else _describe(result))
+    print(json.dumps(sweeps.as_json(result)) if as_json else _describe(result))
     if result.best is None:
         raise RunError("No trial finished with a score, so there is no best run.")
 

@@ -1,6 +1,5 @@
 """`isotrain status`: how far runs are, and what resumes them. It reads, and never writes."""
 
-import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,8 +15,8 @@ from isotrain.runs.liveness import is_held, state_of
 from isotrain.runs.metrics import read_recent
 from isotrain.runs.record import LAUNCH_MARKER, RECORD, RunRecord, require_record
 from isotrain.runs.storage import Folder
+from isotrain.runs.sweeps import SWEEP, read_sweep
 
-_SWEEP = "sweep.json"
 _STEPS_TIMED = 50
 _RUNS_AT_ONCE = 32
 
@@ -73,7 +72,7 @@ def _runs_in(folder: Folder, *, lists: bool) -> list[Folder]:
     if folder.has(RECORD) or folder.has(LAUNCH_MARKER):
         return [folder]
     found = []
-    for name in folder.names() if lists or folder.has(_SWEEP) else ():
+    for name in folder.names() if lists or folder.has(SWEEP) else ():
         try:
             found += _runs_in(folder / name, lists=False)
         except IsotrainError:
@@ -120,7 +119,7 @@ def _of_run(folder: Folder, record: RunRecord) -> RunStatus:
         found.failure = redact(record.failure)
     if record.origin:
         found.notes.append(f"It is a branch, which starts after step {record.origin.step:,}.")
-    if state != "finished" and folder.parent.has(_SWEEP):
+    if state != "finished" and folder.parent.has(SWEEP):
         found.notes.append(_about_trial(folder))
     command = resume_command(folder, record)
     found.resume_command = command.line
@@ -151,8 +150,8 @@ def _best(
 
 
 def _about_trial(folder: Folder) -> str:
-    with suppress(ValueError, KeyError, TypeError):
-        if folder.name in json.loads(folder.parent.read(_SWEEP))["stopped_early"]:
+    with suppress(IsotrainError):
+        if folder.name in read_sweep(folder.parent).stopped_early:
             return "Its sweep stopped it early, because other trials were ahead."
     if is_held(folder.parent):
         return "Its sweep is running, and decides when this trial trains."

@@ -10,7 +10,6 @@ from pathlib import Path
 from isotrain.commands.supervising import Interrupts
 from isotrain.commands.sweep import running
 from isotrain.commands.sweep.planning import Plan, PlannedTrial, check_options, make_plan
-from isotrain.commands.sweep.record import SWEEP, Ending, SweepRecord, as_json, read_sweep
 from isotrain.commands.sweep.standings import ROUNDS, Standing, badness, kept_after, poor_trials
 from isotrain.commands.sweep.table import notes, ranking_rule, table
 from isotrain.config.sweeping import Grid, Trial, describe
@@ -23,6 +22,7 @@ from isotrain.runs.publishing import log_folder
 from isotrain.runs.record import RECORD
 from isotrain.runs.report import REPORT, Ranking, write_report
 from isotrain.runs.storage import Folder
+from isotrain.runs.sweeps import SWEEP, Ending, SweepRecord, as_json, read_sweep
 from isotrain.system import library_logs
 from isotrain.system.leases import leases_extended
 from isotrain.workers.launchers import under_torchrun

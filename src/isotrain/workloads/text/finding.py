@@ -31,9 +31,10 @@ from isotrain.models.source import (
 )
 from isotrain.runs.checkpoints import digest
 from isotrain.runs.liveness import advice
-from isotrain.runs.record import ADAPTER, BLUEPRINT, MODEL, WEIGHTS, RunRecord, read_record
+from isotrain.runs.record import ADAPTER, BLUEPRINT, MODEL, RECORD, WEIGHTS, RunRecord, read_record
 from isotrain.runs.saved import SavedStep, chosen_step, named_step
 from isotrain.runs.storage import Folder
+from isotrain.runs.sweeps import SWEEP, best_trial
 from isotrain.system.files import writing
 from isotrain.system.scratch import scratch_folder
 from isotrain.workers.machine import torch_threads
@@ -240,7 +241,9 @@ def location(name: str) -> Folder | None:
     path = Path(name).expanduser()
     in_run = path.parent.name == "checkpoints" or path.name == MODEL
     if "://" in name or path.is_dir() or (in_run and path.parent.is_dir()):
-        return Folder.at(name)
+        folder = Folder.at(name)
+        is_sweep = folder.has(SWEEP) and not (_holds_model(folder) or folder.has(RECORD))
+        return best_trial(folder) if is_sweep else folder
     return None
 
 

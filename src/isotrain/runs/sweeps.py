@@ -57,6 +57,17 @@ def read_sweep(folder: Folder) -> SweepRecord:
     return record
 
 
+def best_trial(folder: Folder) -> Folder:
+    result = read_sweep(folder).result
+    if result is None or result["best"] is None:
+        why = "has not finished" if result is None else "has no trial that finished with a score"
+        raise InputError(
+            f"The sweep in {folder} {why}, so it has no best run. Name one of its trials, which "
+            "`isotrain status` lists."
+        )
+    return folder / Folder(result["best"]).name  # The sweep may have been moved.
+
+
 def as_json(result: SweepResult) -> dict[str, Any]:
     """The result, with no credential in its locations."""
 
