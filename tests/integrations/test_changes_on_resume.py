@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,10 @@ import pytest
 import torch
 from accelerate import Accelerator
 from torch import nn
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, Subset, TensorDataset, get_worker_info
 
 import isotrain
 from isotrain import InputError
-from isotrain.integrations import row_sample
 from isotrain.integrations.accelerate import Steps
 from isotrain.integrations.row_sample import same_rows
 from isotrain.integrations.rows import RowReader
@@ -120,14 +120,15 @@ def test_a_checkpoint_from_before_these_checks_resumes():
     assert launch(with_trainer, ROWS, 0.2, True).value == 4
 
 
-def test_a_rate_that_the_loop_sets_by_hand_is_no_change():
+@pytest.mark.parametrize("asks_first", [True, False])
+def test_a_rate_that_the_loop_sets_by_hand_is_no_change(asks_first):
     def work(epochs):
         accelerator, model = Accelerator(), Line()
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
         steps = Steps(accelerator, DataLoader(ROWS, 4), global_batch_size=4)
         if epochs > 1:
             accelerator.load_state("saved")
-        for epoch in range(steps.epochs_done, epochs):
+        for epoch in range(steps.epochs_done if asks_first or epochs > 1 else 0, epochs):
             optimizer.param_groups[0]["lr"] = 0.01 / (epoch + 1)
             for step in steps:
                 for batch in step:
@@ -182,26 +183,45 @@ def test_augmentation_moved_files_and_rounding_are_no_change():
     assert not same(values, changed)
 
 
-def test_one_changed_label_in_a_hub_style_dataset_is_a_change(monkeypatch, tmp_path):
+def hub_style(labels):
     datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr(row_sample, "_SECONDS", 600)
-    rows = datasets.Dataset.from_dict({"ids": [[n, 2] for n in range(300)], "label": [0] * 300})
+    ids = [[n, 2][: n % 3] for n in range(len(labels))]
+    return datasets.Dataset.from_dict({"ids": ids, "text": list(map(str, ids)), "label": labels})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda labels: [{"label": label} for label in labels],
+        lambda labels: TensorDataset(torch.ones(len(labels), 3), torch.tensor(labels) / 10),
+        lambda labels: Subset(labels, torch.arange(1, len(labels))),
+        hub_style,
+        lambda labels: hub_style(labels).shuffle(0),
+    ],
+    ids=["list", "tensors", "subset", "arrow", "shuffled arrow"],
+)
+def test_one_changed_label_among_many_stored_rows_is_a_change(make):
+    assert not same(*(make([0] * 2999 + [last]) for last in (0, 1)))
+
+
+def test_the_same_rows_in_another_container_are_no_change(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = hub_style([0] * 300)
     rows.save_to_disk(tmp_path / "moved", num_shards=3)
-    assert same(rows, datasets.load_from_disk(tmp_path / "moved"))
-    assert not same(rows, rows.map(lambda row: {"label": int(row["ids"][0] == 123)}))
+    narrow = rows.cast_column("ids", datasets.List(datasets.Value("int16")))
+    for other in (datasets.load_from_disk(tmp_path / "moved"), narrow, rows.to_list()):
+        assert same(rows, other)
+    assert not same(rows, hub_style([0] * 299 + [1]).to_list())
 
 
-def test_a_huge_or_slow_dataset_is_only_sampled(monkeypatch):
+@pytest.mark.parametrize(("values", "reads"), [(1, 2048), (70_000, 128)])
+def test_the_rows_that_are_read_depend_on_their_size_and_not_on_time(monkeypatch, values, reads):
     read = []
-    rows = Computed(lambda row: read.append(row) or row, 10**12)
-    monkeypatch.setattr(row_sample, "_SECONDS", 0)
-    short = sample(rows).parts
-    assert len(read) == 128
+    rows = Computed(lambda row: read.append(row) or bytes(values), 10**12)
+    monkeypatch.setattr(time, "monotonic", lambda: 60.0 * len(read))
+    sample(rows)
+    assert len(read) == reads
     assert max(read) > 0.98 * len(rows)
-    monkeypatch.setattr(row_sample, "_SECONDS", 600)
-    monkeypatch.setattr(row_sample, "_MAX_PARTS", 3)
-    assert len(long := sample(rows).parts) == 3
-    assert same_rows(short, long)
 
 
 MODULE_GENERATOR = np.random.RandomState(0)
@@ -222,11 +242,11 @@ def test_sampling_moves_no_generator_and_says_what_it_cannot_check():
 
     before, found = states(), sample(Computed(draw))
     assert states() == before
-    assert found.parts == []
+    assert found.parts == {}
     assert "can't check that the rows are unchanged" in found.notices[0]
 
 
 def test_rows_that_need_a_loader_process_are_read_in_one():
     rows = Computed(lambda row: row + get_worker_info().id)
-    assert sample(rows, num_workers=1).parts == sample(list(range(10))).parts
+    assert sample(rows, num_workers=1).parts == sample(Computed(int)).parts
     assert "Sampling the rows failed with AttributeError" in sample(rows).notices[0]

@@ -14,6 +14,10 @@ class Subclass(Trainer):
     pass
 
 
+class Mixed(transformers.Seq2SeqTrainer, Trainer):
+    pass
+
+
 def rows(count):
     draw = random.Random(count)
 
@@ -62,7 +66,8 @@ def generated(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "workers"), [(Seq2SeqTrainer, 1), (Seq2SeqTrainer, 2), (Trainer, 2), (Subclass, 1)]
+    ("kind", "workers"),
+    [(Seq2SeqTrainer, 1), (Seq2SeqTrainer, 2), (Trainer, 2), (Subclass, 1), (Mixed, 1)],
 )
 def test_compute_metrics_gets_the_ids_that_the_stock_seq2seq_trainer_generates(kind, workers):
     expected = launch(generated, transformers.Seq2SeqTrainer).value

@@ -124,7 +124,7 @@ def test_a_checkpoint_that_cannot_give_the_same_model_says_so(capsys):
     assert "was not saved by isotrain's Trainer" in printed
 
 
-def test_early_stopping_stops_at_the_same_step_after_a_resume():
+def test_early_stopping_stops_at_the_same_step_after_a_resume(capsys):
     def last_step(resume):
         options = STOCK | {"compute_metrics": lambda _: {"score": 1.0}}
         options["callbacks"] = [transformers.EarlyStoppingCallback(3)]
@@ -135,6 +135,7 @@ def test_early_stopping_stops_at_the_same_step_after_a_resume():
 
     resumes = [None, "out/checkpoint-2", "out/checkpoint-4"]
     assert [launch(last_step, resume).value for resume in resumes] == [4, 4, 4]
+    assert capsys.readouterr().out.count("raise early_stopping_patience") == 1
 
 
 def test_a_trainer_that_is_used_again_notices_its_changed_arguments():
@@ -145,8 +146,7 @@ def test_a_trainer_that_is_used_again_notices_its_changed_arguments():
         for name, value, line in [
             ("learning_rate", 1e-3, "learning_rate was 5e-05, now 0.001"),
             ("weight_decay", 0.1, "weight_decay was 0.0, now 0.1"),
-            ("lr_scheduler_type", "cosine", "lr_scheduler_type was linear, now cosine"),
-            ("warmup_steps", 2, "warmup_steps was 0, now 2"),
+            ("lr_scheduler_type", "reduce_lr_on_plateau", "was linear, now reduce_lr_on_plateau"),
             ("dataloader_drop_last", True, "drop_last was False, now True"),
         ]:
             before = getattr(trainer.args, name)
@@ -158,6 +158,39 @@ def test_a_trainer_that_is_used_again_notices_its_changed_arguments():
         assert torch.equal(cases.flat_weights(trainer.model), expected)
 
     launch(work)
+
+
+def test_another_schedule_takes_effect_on_a_resume_as_in_the_stock_trainer(capsys):
+    def rates(kind):
+        for resume, changes in [
+            (None, SAVES),
+            ("out/checkpoint-2", {"lr_scheduler_type": "cosine", "warmup_steps": 4}),
+        ]:
+            arguments = {"max_steps": 6, "logging_steps": 1, "disable_tqdm": True} | changes
+            arguments = transformers.TrainingArguments("out", 2, **arguments)
+            trainer = kind(Job("classes").model(), arguments, cases.collate, Job("").train_rows)
+            trainer.train(resume)
+        return [line["learning_rate"] for line in trainer.state.log_history[:6]]
+
+    assert launch(rates, transformers.Trainer).value == launch(rates, Trainer).value
+    changed = "lr_scheduler_type was linear, now cosine; warmup_steps was 0, now 4"
+    assert changed in capsys.readouterr().out
+
+
+def test_a_training_step_of_the_users_own_runs_where_a_step_is_one_pass(capsys):
+    class OwnStep(Trainer):
+        def training_step(self, model, inputs, _):
+            (loss := model(**inputs).loss).backward()
+            return loss.detach()
+
+    def work():
+        job = Job("classes")
+        trainer = build(job, OwnStep, per_device_train_batch_size=cases.GLOBAL_BATCH)
+        trainer.train()
+        return cases.flat_weights(trainer.model)
+
+    assert_weights(launch(work).value, cases.plain_pytorch(Job("classes"))["weights"])
+    assert capsys.readouterr().out.count("can run only on one worker") == 1
 
 
 @pytest.mark.parametrize("calls", [0, 2])

@@ -73,7 +73,7 @@ class Steps:
 
     def __iter__(self) -> Iterator["Step"]:
         models, schedulers = _prepared(self._accelerator)
-        self._optimizer_settings()
+        starting_settings(self._accelerator._optimizers, in_loop=True)
         for scheduler in schedulers:
             scheduler.split_batches = True  # Otherwise each `step()` advances once per worker.
         if not self._models:

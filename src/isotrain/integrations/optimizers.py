@@ -13,15 +13,19 @@ _OTHERS = "weight_decay", "betas", "eps", "momentum"
 _first_seen: WeakKeyDictionary[Any, Groups] = WeakKeyDictionary()
 
 
-def starting_settings(optimizers: Iterable[Any]) -> Groups:
-    """Call this before a schedule or a checkpoint moves them. Later calls give the same answer."""
+def starting_settings(optimizers: Iterable[Any], *, in_loop: bool = False) -> Groups:
+    """Call this before a schedule or a checkpoint moves them. Later calls give the same answer.
+
+    `in_loop` means that the user's loop has begun, and may have set a rate by hand.
+    """
     groups = []
     for optimizer in optimizers:
         while hasattr(optimizer, "optimizer"):  # Accelerate wraps it on each `prepare`.
             optimizer = optimizer.optimizer
         if optimizer not in _first_seen:
-            name = {"optimizer": type(optimizer).__name__}
-            _first_seen[optimizer] = [name | _settings(group) for group in optimizer.param_groups]
+            _first_seen[optimizer] = [
+                _settings(optimizer, group, in_loop) for group in optimizer.param_groups
+            ]
         groups += _first_seen[optimizer]
     return groups
 
@@ -36,11 +40,14 @@ def changed_groups(saved: Groups, current: Groups) -> dict[str, str]:
     return changes
 
 
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
+def _settings(optimizer: Any, group: dict[str, Any], in_loop: bool) -> dict[str, Any]:
     # A scheduler sets `lr` as soon as it is made, often to 0, and keeps the user's value.
-    rate = next((group[key] for key in ("max_lr", "initial_lr", "lr") if key in group), None)
-    values = {"learning_rate": rate} | {name: group[name] for name in _OTHERS if name in group}
-    return {name: _plain(value) for name, value in values.items()}
+    key = next((key for key in ("max_lr", "initial_lr") if key in group), "lr")
+    values = {"learning_rate": group.get(key)} | {n: group[n] for n in _OTHERS if n in group}
+    if in_loop and key == "lr" and _plain(group.get(key)) != _plain(optimizer.defaults.get(key)):
+        del values["learning_rate"]  # It is unknown, and a wrong one would refuse every resume.
+    plain = {name: _plain(value) for name, value in values.items()}
+    return {"optimizer": type(optimizer).__name__} | plain
 
 
 def _plain(value: Any) -> Any:

@@ -122,12 +122,12 @@ class StepPlan:
     def most_passes(self) -> int:
         return max(map(len, self._shares(1)))
 
-    def require_same(self, saved: Mapping[str, Any], groups: Groups, **others: Any) -> None:
+    def require_same(self, saved: Mapping[str, Any], groups: Groups) -> None:
         """Refuse changed settings by the same rule as `isotrain.train`."""
-        changes = changed_settings({"drop_last": False, **saved}, self._settings | others)
+        changes = changed_settings({"drop_last": False, **saved}, self._settings)
         # Either of these changes the sample too, and is the better explanation.
         explained = "rows" in changes or "data_seed" in changes
-        if not (explained or same_rows(saved.get("row_sample", []), self._sample.parts)):
+        if not (explained or same_rows(saved.get("row_sample", {}), self._sample.parts)):
             changes["train_data"] = (
                 "the training rows are as many as before, but their content or order differs "
                 "(is a shuffle or a split missing its seed?)"

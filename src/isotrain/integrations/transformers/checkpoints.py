@@ -67,4 +67,9 @@ def restore_patience(trainer: Trainer) -> bool:
             count = state.get("attributes", {}).get("early_stopping_patience_counter", 0)
             callback.early_stopping_patience_counter = count
             stopped |= count >= max(callback.early_stopping_patience, 1)
+    if stopped:
+        announce(
+            "EarlyStoppingCallback stopped the run at this checkpoint, so it takes no more steps. "
+            "To train on, raise early_stopping_patience or remove the callback."
+        )
     return stopped

@@ -4,7 +4,6 @@ This overrides private methods of Trainer, which has no public way to count targ
 filler batches out of its totals, or to make a loader that Accelerate doesn't pad.
 """
 
-import json
 import math
 import os
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import SchedulerType, Seq2SeqTrainingArguments, TrainingArguments
+from transformers import Seq2SeqTrainingArguments, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from isotrain.data.indexed import is_ray_data
@@ -41,6 +40,7 @@ from isotrain.integrations.transformers.refusals import (
     unneeded_set_aside,
 )
 from isotrain.integrations.transformers.reporting import Reporter
+from isotrain.integrations.transformers.schedule import check_schedule, schedule_settings
 from isotrain.integrations.transformers.startup import UNSEEDED, drew_without_seed, join_workers
 from isotrain.system.overrides import replaced
 from isotrain.user_loop.current import current_worker, keeps_reports
@@ -88,7 +88,8 @@ class Trainer(transformers.Trainer):
         self.global_batch_size = global_batch_size or self._arguments.total
         if keeps_reports():
             self.add_callback(Reporter())
-        if isinstance(args, Seq2SeqTrainingArguments) and not isinstance(self, Seq2SeqTrainer):
+        generates = isinstance(self, transformers.Seq2SeqTrainer)
+        if isinstance(args, Seq2SeqTrainingArguments) and not generates:
             # Otherwise predict_with_generate and the generation settings would be ignored.
             self.__class__ = _generating(type(self))
             if args.generation_config is not None:
@@ -153,15 +154,15 @@ class Trainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if self._saved_recipe is not None:
-            groups = self._optimizer_settings()
-            self._batches.plan.require_same(self._saved_recipe, groups, **self._schedule_settings())
+            self._batches.plan.require_same(self._saved_recipe, self._optimizer_settings())
+            check_schedule(self._saved_recipe, self)
         self._stopped_early = restore_patience(self)
         super()._load_optimizer_and_scheduler(checkpoint)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self.args.should_save:  # First, so that no complete checkpoint is without it.
             recipe = self._batches.plan.recipe(self._optimizer_settings())
-            recipe |= self._schedule_settings()
+            recipe |= schedule_settings(self)
             recipe |= {} if self._size_is_given else self._arguments.record
             folder = checkpoint_folder(self._get_output_dir(trial), self.state.global_step)
             write_recipe(folder, recipe)
@@ -223,6 +224,12 @@ class Trainer(transformers.Trainer):
     ) -> EvalLoopOutput:
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
+        generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
+        if generates and self.args.process_index:
+            # `prediction_step` does this after the first batch, which is worker 0's. It changes
+            # the default length of the later ones.
+            config: Any = self._module.generation_config
+            config.update(**config._get_default_generation_params(), defaults_only=True)
         count = self._counter()
         with self._mean_losses():
             return evaluation_loop(
@@ -296,23 +303,18 @@ class Trainer(transformers.Trainer):
     def _optimizer_settings(self) -> Groups:
         return starting_settings([self.optimizer])
 
-    def _schedule_settings(self) -> dict[str, Any]:
-        """Those of the schedule that Trainer makes. A user's own ignores them."""
-        if not self._created_lr_scheduler:
-            return {}
-        args = self.args
-        options = json.dumps(args.lr_scheduler_kwargs or {}, sort_keys=True, default=str)
-        return {
-            "lr_scheduler_type": SchedulerType(args.lr_scheduler_type).value,
-            "lr_scheduler_kwargs": options,
-            "warmup_steps": args.warmup_steps,
-        }
-
     def _require_one_training_step(self) -> None:
-        if self._training_step_calls != 1:
+        if self._training_step_calls == 1:
+            return
+        if self._training_step_calls or self.args.world_size * self._batches.plan.most_passes > 1:
             raise InputError(
                 "An overridden training_step must call super().training_step exactly once, which "
                 "weights the micro-batch's loss. Move other passes into compute_loss."
+            )
+        if self.state.global_step == self._initial_global_step:  # A lone pass needs no weight.
+            announce(
+                "training_step doesn't call super().training_step, so this script can run only "
+                "on one worker with one micro-batch a step, and a resume may draw other dropout."
             )
 
     def _counter(self) -> Counter:
@@ -338,30 +340,6 @@ class Trainer(transformers.Trainer):
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """With `predict_with_generate`, each batch gets the ids that it would get in one process."""
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> EvalLoopOutput:
-        loss_only = prediction_loss_only
-        if loss_only is None:
-            loss_only = self.args.prediction_loss_only
-        if (
-            self.args.process_index
-            and getattr(self.args, "predict_with_generate", False)
-            and not loss_only
-        ):
-            # `prediction_step` does this after the first batch, which is worker 0's. It changes
-            # the default length of the later ones.
-            config: Any = self._module.generation_config
-            config.update(**config._get_default_generation_params(), defaults_only=True)
-        return super().evaluation_loop(
-            dataloader, description, loss_only, ignore_keys, metric_key_prefix
-        )
 
 
 def _generating(kind: type[Trainer]) -> type[Trainer]:
