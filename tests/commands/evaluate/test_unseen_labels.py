@@ -1,5 +1,7 @@
 """--unseen-labels wrong scores as scikit-learn and seqeval do, and keeps the loss finite."""
 
+import math
+
 import pytest
 import seqeval.metrics
 from sklearn.metrics import accuracy_score, f1_score
@@ -35,6 +37,17 @@ def test_classes_in_training_and_afterwards(train, tmp_path, capsys):
     assert metrics["macro_f1"] == f1_score(truth, found, average="macro")
     assert metrics["loss"] == pytest.approx(isotrain.evaluate(run, known)["loss"], abs=1e-6)
     assert [(line_of(e), e["loss"]) for e in errors[:3]] == [(13, None), (14, None), (15, None)]
+
+
+def test_data_in_which_every_label_is_new_is_all_wrong(train, tiny, tmp_path):
+    new = write_rows(tmp_path / "new.jsonl", [{"text": f"w{n}", "label": "new"} for n in range(3)])
+    sources = {"old": tiny.data("classification", 12, 1), "new": new}
+    run = train("classification", max_steps=2, eval_data=sources, unseen_labels="wrong")
+    assert (run.column("eval_new_accuracy"), run.column("eval_new_loss")) == ([0], [None])
+    assert run.column("eval_loss") == pytest.approx(run.column("eval_old_loss"))
+    metrics, errors = errors_of(run, tmp_path, new, unseen_labels="wrong")
+    assert (metrics["rows"], metrics["accuracy"], len(errors)) == (3, 0, 3)
+    assert math.isnan(metrics["loss"])
 
 
 def test_sets_of_labels(train, tmp_path):

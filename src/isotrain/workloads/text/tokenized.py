@@ -133,7 +133,8 @@ def tokenize(
         tokens = _cached(task, rows, launcher, emit, spool, training=training, decimal=decimal)
         source = rows.name
     summary, purpose = tokens.summary, "train" if training else "evaluate"
-    if not summary.weight:
+    # A row whose label the model lacks has no weight in the loss, and is still scored.
+    if not (len(tokens) if task.has_unseen_labels else summary.weight):
         reasons = " ".join(summary.tally.sentences()) or "Give more rows, or hold out more."
         raise InputError(f"Nothing in {source} is left to {purpose} on. {reasons}")
     if task.reads_text:

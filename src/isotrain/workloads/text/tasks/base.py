@@ -148,6 +148,10 @@ class Task(ABC):
     def admit_unseen_labels(self, tables: Iterable[Table]) -> None:  # noqa: B027
         """For a task with labels: let these evaluation rows have some that the model lacks."""
 
+    @property
+    def has_unseen_labels(self) -> bool:
+        return False
+
     def strata(self, rows: Rows) -> list[str]:
         """Each row's group. --eval-fraction holds out the same share of every group."""
         return [""] * len(rows)

@@ -56,6 +56,10 @@ class LabelledTask(Task):
         self._unseen = tuple(unseen.values())
 
     @property
+    def has_unseen_labels(self) -> bool:
+        return bool(self._unseen)
+
+    @property
     def label_names(self) -> dict[int, str]:
         """The model's labels by id, and then the unseen ones."""
         known: dict[int, str] = self.config.id2label
