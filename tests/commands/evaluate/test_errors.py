@@ -62,11 +62,12 @@ def test_every_format_has_the_same_rows_and_keeps_text_as_text(classifier, tmp_p
     assert {cell.data_type for row in sheet for cell in row} == {"s"}
 
 
-def test_no_errors_give_a_file_with_only_its_header(classifier, tmp_path):
+def test_no_errors_give_a_file_with_only_its_header(classifier, tmp_path, capsys):
     answers = isotrain.predict(classifier, ["w1 w2", "w3"])
     rows = [{"text": row["text"], "label": row["prediction"]} for row in answers]
     assert isotrain.evaluate(classifier, rows, errors=tmp_path / "e.csv")["accuracy"] == 1
     assert (tmp_path / "e.csv").read_text() == "text,label,place,prediction,score,loss\n"
+    assert capsys.readouterr().err.endswith(f"Wrote 0 errors in 2 rows to {tmp_path}/e.csv.\n")
 
 
 def test_the_file_never_replaces_or_joins_the_data(classifier, tiny, tmp_path):

@@ -2,6 +2,9 @@
 
 import statistics
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -10,8 +13,10 @@ from rouge_score.rouge_scorer import RougeScorer
 import isotrain
 from isotrain import InputError
 from isotrain.data.readers.objects import ListTable
+from isotrain.data.sources import open_table
 from isotrain.workloads.text.chat.builtin import builtin_template
 from isotrain.workloads.text.tasks.base import TaskSettings
+from isotrain.workloads.text.tasks.dpo import PreferenceTuning
 from isotrain.workloads.text.tasks.sft import SupervisedFineTuning
 from tests.commands.evaluate.cases import assert_logged, errors_of, line_of, pairs, train_task
 from tests.support.runs import Trainer, invoke
@@ -66,19 +71,40 @@ def test_a_chat_is_scored_on_its_last_answer(tuned, capsys):
         isotrain.evaluate(tuned, [{"input_ids": [1, 9, 8]}], generate=True)
 
 
-def test_a_tool_call_is_compared_as_the_model_is_taught_to_write_it():
+def calling(**arguments):
+    return {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
+
+
+@pytest.mark.parametrize("kind", [SupervisedFineTuning, PreferenceTuning])
+def test_a_tool_call_is_compared_as_the_model_is_taught_to_write_it(kind, tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = builtin_template("chatml", tokenizer)
-    settings = TaskSettings(task="sft", max_length=999)
-    task = SupervisedFineTuning(settings, transformers.LlamaConfig(), tokenizer)
-    call = {"function": {"name": "add", "arguments": {"a": 1}}}
-    turns = [{"role": "user", "content": "Add"}, {"role": "assistant", "tool_calls": [call]}]
-    table = ListTable([{"prompt": turns}])
-    rows = next(table.batches(1))
-    (example,) = task.encoder(table, training=True, decimal=None)(rows).examples
-    *taught, _stop = (token for token in example["labels"] if token >= 0)
-    assert task.references(rows) == [tokenizer.decode(taught)]
-    assert '"add"' in tokenizer.decode(taught)
+    settings = TaskSettings(task=kind.name, max_length=999)
+    task = kind(settings, transformers.LlamaConfig(), tokenizer)
+    role, other = ("chosen", {"rejected": "No"}) if kind.name == "dpo" else ("completion", {})
+    given = [{"prompt": "Call", role: [call]} | other for call in (calling(a=1), calling(b=2))]
+    pq.write_table(pa.Table.from_pylist(given), tmp_path / "calls.parquet")  # It pads with nulls.
+    for table in (ListTable(given), open_table(tmp_path / "calls.parquet")):
+        rows = next(table.batches(1))
+        (example,) = task.encoder(table, training=True, decimal=None)(rows).examples
+        taught = task.describe_example({name: np.array(ids) for name, ids in example.items()})
+        (reference,) = task.references(table, rows)
+        assert '{"a": 1}' in reference
+        assert f"⟦{reference}<|im_end|>⟧" in taught
+
+
+def test_a_whole_chat_is_scored_on_its_own_answer_and_not_on_the_column_beside_it(tuned):
+    asked, options = [{"role": "user", "content": "w1"}], {"max_new_tokens": 3, "temperature": 1.0}
+    first, *others = isotrain.predict(tuned, [{"messages": asked}] * 3, **options)
+    rows = [{"messages": asked, "response": first["prediction"]}]
+    for row, unused in zip(others, ["", "w2 w3 w4 w5 w6"], strict=True):
+        answer = {"role": "assistant", "content": row["prediction"]}
+        rows.append({"messages": [*asked, answer], "response": unused})
+    metrics = isotrain.evaluate(tuned, rows, generate=True, **options)
+    assert (metrics["rows"], metrics["exact_match"]) == (3, 1)
 
 
 @pytest.mark.slow

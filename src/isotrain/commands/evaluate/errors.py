@@ -103,7 +103,7 @@ def write_errors(
             emit(Notice(note))
         what = _what_is_listed(mistakes, scored, "block" if task.joins_texts else "row")
         destination = "stdout" if options.errors == "-" else options.errors
-        emit(Notice(f"Wrote {what} to {destination}, worst first."))
+        emit(Notice(f"Wrote {what} to {destination}{', worst first' * (len(mistakes.rows) > 1)}."))
         if run is not None:
             data = " and ".join(source.rows.name for source in sources)
             held_out = " (the run's held-out rows)" * (
@@ -134,8 +134,8 @@ def _scored(task: Task, sources: list[ScoredSource], evaluation: Evaluation) -> 
 def _what_is_listed(mistakes: Mistakes, scored: Scored, unit: str) -> str:
     if mistakes.ranks_all:
         return f"all {counted(len(mistakes.rows), unit)}"
-    total, units = mistakes.among or (len(np.unique(scored.rows)), "rows")
-    return f"{counted(len(mistakes.rows), 'error')} in {total:,} {units}"
+    among = mistakes.among or counted(len(np.unique(scored.rows)), "row")
+    return f"{counted(len(mistakes.rows), 'error')} in {among}"
 
 
 def _add_to_report(run: TrainedRun, summary: str, listing: Listing, emit: Listener) -> None:
@@ -154,7 +154,8 @@ def _add_to_report(run: TrainedRun, summary: str, listing: Listing, emit: Listen
     except IsotrainError as error:
         emit(Notice(f"The errors were not added to the run's report. {error}"))
     else:
-        emit(Notice(f"The first of them are in {run.folder / REPORT}."))
+        if first:
+            emit(Notice(f"The first of them are in {run.folder / REPORT}."))
 
 
 def _excerpt(cell: Any, most: int = _EXCERPT_CHARACTERS) -> str:

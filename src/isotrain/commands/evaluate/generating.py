@@ -17,7 +17,7 @@ from isotrain.data.cache import Tally
 from isotrain.data.table import Table
 from isotrain.engine.evaluation import by_source
 from isotrain.engine.order import Indices
-from isotrain.errors import InputError
+from isotrain.errors import InputError, counted
 from isotrain.events import Activity, Listener, Notice
 from isotrain.workloads.text.inputs import Sources
 from isotrain.workloads.text.tasks.mistakes import Mistakes, Scored, Values, figure
@@ -53,7 +53,9 @@ class Written:
 
         types = {"prediction": pa.string(), "rouge_l": pa.float64(), "loss": pa.float64()}
         answered = sum(map(len, self.by_name.values())) // len(SCORES)
-        return Mistakes(rows, [-overlaps, losses], types, describe, among=(answered, "answers"))
+        return Mistakes(
+            rows, [-overlaps, losses], types, describe, among=counted(answered, "answer")
+        )
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Generator:
         for batch in table.batches(chunk_rows(self.inference, table)):
             numbers = scored[slice(*np.searchsorted(scored, [start, start + len(batch)]))]
             rows, start = batch.take((numbers - start).tolist()), start + len(batch)
-            answers = self.load.task.references(rows)
+            answers = self.load.task.references(table, rows)
             for answer, place in zip(answers, rows.places, strict=True):
                 if answer is None:
                     tally.add("left out for not ending with an answer to compare with", place)

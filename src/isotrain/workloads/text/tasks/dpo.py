@@ -196,11 +196,12 @@ class PreferenceTuning(SupervisedFineTuning):
         good, bad = (decode(example[f"{side}_input_ids"][start:].tolist()) for side in _SIDES)
         return f"{prompt}⟦{good}⟧\nrather than\n⟦{bad}⟧"
 
-    def chats(self, rows: Rows) -> Iterator[Chat]:
+    def chats(self, rows: Rows, *, padded: bool = False) -> Iterator[Chat]:
         if "chosen" in rows.columns:
-            return (chosen for chosen, _ in map(read_pair, by_row(rows.columns), rows.places))
+            pairs = zip(by_row(rows.columns), rows.places, strict=True)
+            return (read_pair(row, place, padded=padded)[0] for row, place in pairs)
         columns = rows.columns | {"prompt": list(map(as_turns, rows.columns["prompt"]))}
-        return super().chats(Rows(columns, rows.places))
+        return super().chats(Rows(columns, rows.places), padded=padded)
 
 
 def _is_dropout(name: str, rate: object) -> bool:

@@ -224,7 +224,8 @@ class Embedding(PredictingTask):
 
         types = {"prediction": pa.string(), "score": pa.float64(), "positive_score": pa.float64()}
         types |= {"rank": pa.int64(), "loss": pa.float64()}
-        rows, among = scored.rows[examples], (len(wrong), "distinct queries")
+        rows = scored.rows[examples]
+        among = f"{len(wrong):,} distinct {'query' if len(wrong) == 1 else 'queries'}"
         return Mistakes(rows, [ranks, losses], types, describe, holders[rivals], among=among)
 
     def describe_example(self, example: dict[str, Any]) -> str:

@@ -40,8 +40,8 @@ class Mistakes:
     quoted: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     ranks_all: bool = False
     """True if no row is simply right or wrong, so that all are listed."""
-    among: tuple[int, str] | None = None
-    """How many could have been wrong, and what they are called, if not the scored rows."""
+    among: str | None = None
+    """What could have been wrong, such as "9 answers", if not the scored rows."""
 
     def worst_first(self) -> Indices:
         """Positions in `rows`. Equal rows keep the order that they have in the data."""

@@ -12,7 +12,7 @@ import torch
 from isotrain.config.commands import Generation
 from isotrain.config.options import flag
 from isotrain.data.cache import Example, Tally
-from isotrain.data.table import Rows
+from isotrain.data.table import Rows, Table
 from isotrain.engine.plan import Budget, make_micro_batches
 from isotrain.engine.seeds import derive
 from isotrain.errors import InputError
@@ -64,8 +64,8 @@ class PredictingTask(Task):
             )
         return generation
 
-    def references(self, rows: Rows) -> list[str | None]:
-        """The answer to score each labelled row's generated text against. None skips the row."""
+    def references(self, table: Table, rows: Rows) -> list[str | None]:
+        """For some `rows` of `table`, the answers to score generated texts against. None skips."""
         return [None] * len(rows)
 
     def expect_generation(self) -> None:

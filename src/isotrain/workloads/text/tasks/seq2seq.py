@@ -173,7 +173,7 @@ class SequenceToSequence(PredictingTask):
     def expect_generation(self) -> None:
         self._loss_generates = False
 
-    def references(self, rows: Rows) -> list[str | None]:
+    def references(self, table: Table, rows: Rows) -> list[str | None]:
         return [*rows.texts("target")]
 
     def describe_example(self, example: dict[str, Any]) -> str:

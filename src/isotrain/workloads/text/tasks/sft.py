@@ -88,8 +88,7 @@ class SupervisedFineTuning(GenerativeTask):
     def encoder(self, table: Table, *, training: bool, decimal: str | None) -> Encoder:
         if IDS in table.columns:
             return self._encode_tokens
-        padded = any(kind.num_fields for kind in table.arrow_types.values())
-        return partial(self._encode, padded=padded)
+        return partial(self._encode, padded=_is_padded(table))
 
     @property
     def _whole_chats(self) -> bool:
@@ -139,12 +138,13 @@ class SupervisedFineTuning(GenerativeTask):
             encoded.rows_used += 1
             count_phrases(tally, [*chat.left_out, *left_out], chat.place)
 
-    def chats(self, rows: Rows) -> Iterator[Chat]:
+    def chats(self, rows: Rows, *, padded: bool = False) -> Iterator[Chat]:
         """Each row's chat for generation, with its last answer if the row has one."""
-        return map(read_chat, by_row(rows.columns), rows.places)
+        read = partial(read_chat, whole_chats=self._whole_chats, padded=padded)
+        return map(read, by_row(rows.columns), rows.places)
 
-    def references(self, rows: Rows) -> list[str | None]:
-        return [*map(self._last_answer, self.chats(rows))]
+    def references(self, table: Table, rows: Rows) -> list[str | None]:
+        return [*map(self._last_answer, self.chats(rows, padded=_is_padded(table)))]
 
     def _last_answer(self, chat: Chat) -> str | None:
         """As the model would write it, which for tool calls and reasoning is the template's way."""
@@ -172,6 +172,11 @@ class SupervisedFineTuning(GenerativeTask):
                     tally, [*chat.left_out, *left_out_of_prompt(self._template, chat)], place
                 )
             yield ids
+
+
+def _is_padded(table: Table) -> bool:
+    """Whether its nested values have nulls for the keys that only other rows have."""
+    return any(kind.num_fields for kind in table.arrow_types.values())
 
 
 def count_phrases(tally: Tally, phrases: Iterable[str], place: str) -> None:
