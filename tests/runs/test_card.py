@@ -118,7 +118,7 @@ def test_the_command_reproduces_the_weights_and_the_card(train, tiny, tmp_path, 
         ("token-classification", None, "token-classification"),
         ("causal-lm", None, "text-generation"),
         ("masked-lm", None, "fill-mask"),
-        ("seq2seq", None, "text2text-generation"),
+        ("seq2seq", None, None),
         ("embedding", None, "sentence-similarity"),
     ],
 )

@@ -28,10 +28,10 @@ _PIPELINES = {
     "AutoModelForCausalLM": "text-generation",
     "AutoModelForImageClassification": "image-classification",
     "AutoModelForMaskedLM": "fill-mask",
-    "AutoModelForSeq2SeqLM": "text2text-generation",
     "AutoModelForSequenceClassification": "text-classification",
     "AutoModelForTokenClassification": "token-classification",
 }
+"""seq2seq has none, since transformers and the hub have dropped text2text-generation."""
 _LABELS_SHOWN = 200
 _NOT_SCORES = ("tokens", "majority_accuracy")
 _NOT_SETTINGS = ("model", "train_data", "eval_data", "mix")
