@@ -9,6 +9,8 @@ LONGEST_FIRST = [
     "tests/checks/audit/test_faults.py",
     "tests/user_loop/test_scripts.py",
     "tests/cli/test_processes.py",
+    "tests/docs/",
+    "tests/commands/sweep/",
     "tests/examples/",
     "tests/integrations/",
     "tests/commands/",
