@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from isotrain.runs.storage import Folder
@@ -14,6 +15,8 @@ class TrackedRun:
     id: str
     """The same at every start of a run. A new run in the same folder has another."""
     folder: Folder
+    files: Path
+    """The run's folder. For a run at a URL, it is a local one that the driver uploads."""
     parameters: dict[str, Any]
     finished: bool
     """Whether it had finished before this command."""

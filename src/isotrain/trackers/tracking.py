@@ -5,7 +5,8 @@ import math
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from isotrain.credentials import public, redact
@@ -23,6 +24,7 @@ from isotrain.runs.checkpoints import digest
 from isotrain.runs.metrics import read_metrics
 from isotrain.runs.record import RunRecord, read_record
 from isotrain.runs.storage import Folder
+from isotrain.system.scratch import scratch_folder
 from isotrain.trackers.base import Ending, Row, TrackedRun, numbers
 from isotrain.trackers.relay import Relay
 
@@ -41,25 +43,42 @@ def tracking(
             if (rows := _rows(event, folder)) is not None:
                 relay.send(rows)
 
-    try:
-        if names:
-            finished = record.status == "finished"
-            run = TrackedRun(_identify(folder, record), folder, _parameters(record), finished)
-            for name in names:
-                relays.append(Relay(name, run, emit))
-                relays[-1].send(_saved_history(folder, record))
-    except (IsotrainError, OSError) as error:
-        emit(Notice(f"--report-to could not start, which doesn't affect the run: {error}"))
-    try:
-        yield track
-    except BaseException as error:
-        stopped = isinstance(error, StoppedError | KeyboardInterrupt)
-        may_follow = not isinstance(error, DivergedError)
-        ending = Ending("stopped" if stopped else "failed", evaluation_may_follow=may_follow)
-        _close(relays, ending, emit)
-        raise
-    if relays:
-        _close(relays, _final(folder), emit)
+    with ExitStack() as cleanup:
+        try:
+            if names:
+                files = folder.local_path or cleanup.enter_context(_uploaded(folder, emit))
+                identity, finished = _identify(folder, record), record.status == "finished"
+                run = TrackedRun(identity, folder, files, _parameters(record), finished)
+                for name in names:
+                    relays.append(Relay(name, run, emit))
+                    relays[-1].send(_saved_history(folder, record))
+        except (IsotrainError, OSError) as error:
+            emit(Notice(f"--report-to could not start, which doesn't affect the run: {error}"))
+        try:
+            yield track
+        except BaseException as error:
+            stopped = isinstance(error, StoppedError | KeyboardInterrupt)
+            may_follow = not isinstance(error, DivergedError)
+            ending = Ending("stopped" if stopped else "failed", evaluation_may_follow=may_follow)
+            _close(relays, ending, emit)
+            raise
+        if relays:
+            _close(relays, _final(folder), emit)
+
+
+@contextmanager
+def _uploaded(folder: Folder, emit: Listener) -> Iterator[Path]:
+    """The driver uploads, since the program may have set up the file system in its own process."""
+    with scratch_folder() as files:
+        try:
+            yield files
+        finally:
+            try:
+                for each in files.iterdir():
+                    folder.remove(each.name)
+                    (folder / each.name).upload(each)
+            except (IsotrainError, OSError) as error:
+                emit(Notice(f"--report-to could not upload its files. {error}"))
 
 
 def _close(relays: Sequence[Relay], ending: Ending, emit: Listener) -> None:
