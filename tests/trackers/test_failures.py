@@ -138,6 +138,16 @@ def test_runs_that_start_together_create_a_new_store_once(train, tmp_path):
     assert [run.steps() for run in in_mlflow(tmp_path / "mlflow.db", tmp_path.name)] == [[1, 2]] * 2
 
 
+@pytest.mark.full
+def test_runs_that_start_together_create_one_experiment_in_a_folder(train, tmp_path, monkeypatch):
+    first, second = (train("classification", max_steps=2, seed=seed) for seed in (1, 2))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "my store").as_uri())
+    with tracked(first, "mlflow"), tracked(second, "mlflow"):
+        pass
+    one, other = tmp_path.glob("my store/*/*/metrics")
+    assert one.parents[1] == other.parents[1]
+
+
 SERVER = """
 import os, sys
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -250,6 +250,24 @@ def test_mlflow_takes_a_folder_as_its_store_and_any_name_for_a_source(train, tmp
     assert (metrics / "eval" / "a _new_ set_.._é__loss").exists()
 
 
+@pytest.mark.slow
+def test_mlflow_takes_a_folder_that_exists_and_has_no_experiment(train, tmp_path, monkeypatch):
+    (tmp_path / "store").mkdir()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "file:./store")
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    train("classification", max_steps=2, report_to="mlflow")
+    [losses] = tmp_path.glob("store/*/*/metrics/train/loss")
+    assert len(losses.read_text().splitlines()) == 2
+
+
+def test_the_event_file_reaches_a_file_system_that_only_this_process_has(train, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    train("classification", **EVALUATING, report_to="tensorboard", output_dir=url)
+    run = Run(Folder.at(url).download(tmp_path / "copy"))
+    Folder.at(f"{url}/tensorboard").download(run.folder / "tensorboard")
+    in_tensorboard(run).assert_matches(run)
+
+
 @pytest.mark.full
 def test_a_run_at_a_url_gets_its_event_file_and_keeps_its_id(train, tmp_path):
     with s3.bucket() as bucket:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from isotrain.credentials import public, remember
 from isotrain.trackers.base import Ending, Row, TrackedRun, Tracker
@@ -86,7 +87,11 @@ class MLflow(Tracker):
 
     def _experiment(self) -> str:
         if not (name := os.environ.get("MLFLOW_EXPERIMENT_NAME")):
-            return os.environ.get("MLFLOW_EXPERIMENT_ID") or "0"
+            if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+                return chosen
+            with suppress(Exception):  # MLflow adds this one only to a folder that it makes itself.
+                return str(self._client.get_experiment("0").experiment_id)
+            name = "Default"
         if found := self._client.get_experiment_by_name(name):
             return str(found.experiment_id)
         try:
@@ -99,9 +104,11 @@ class MLflow(Tracker):
 
 @contextmanager
 def _one_at_a_time(uri: str) -> Iterator[None]:
-    """Runs that start together would each create the tables of a new SQLite store, and clash."""
+    """Runs that start together would each create SQLite's tables, or a folder's experiment."""
+    parts = urlsplit(uri)
+    path = {"sqlite": parts.path[1:], "file": unquote(parts.path), "": uri}.get(parts.scheme)
     with ExitStack() as cleanup:
-        if (path := uri.removeprefix("sqlite:///")) != uri:
+        if path and not uri.startswith("databricks"):
             with suppress(OSError):  # Some file systems can't lock a folder.
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
                 cleanup.callback(os.close, folder := os.open(Path(path).parent, os.O_RDONLY))
