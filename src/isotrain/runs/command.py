@@ -14,6 +14,7 @@ from isotrain.config.options import flag
 from isotrain.config.reading import Reading
 from isotrain.config.recipe import Recipe
 from isotrain.config.resolved import CustomRecipe
+from isotrain.config.sources import short_names
 from isotrain.credentials import MASK, lacks_credential, public
 from isotrain.runs.branching import chosen_options, from_python
 from isotrain.runs.record import RunRecord
@@ -43,7 +44,10 @@ def resume_command(folder: Folder, record: RunRecord) -> Command:
     options = recorded_options(record)
     for name, lost in from_python(options).items():
         return _in_python(f"Its {flag(name)} was {lost}")
-    options = with_places(options, lambda _, location: record.locate(location))
+    located = with_places(options, lambda _, location: record.locate(location))
+    # Sources that share a name are called by their paths, also in metrics, so those must stay.
+    renames = _source_names(located) != _source_names(options)
+    options = located | {"mix": options["mix"]} if renames else located
     layout, notes = _layout(record)
     options |= layout | {"output_dir": str(folder)}
     places = [*places_of(options), *((n, options.get(n)) for n in ("address", "output_dir"))]
@@ -51,13 +55,20 @@ def resume_command(folder: Folder, record: RunRecord) -> Command:
         notes.append(f"Put the credential back in place of {MASK} in {' and '.join(masked)}.")
     if options.get("runtime_env"):
         notes.append(f"A run doesn't store its --runtime-env. Put it back in place of {MASK}.")
-    if relative := [place for _, place in places_of(options) if record.is_relative(place)]:
+    if relative := [place for _, place in places_of(located) if record.is_relative(place)]:
         note = f"{relative[0]} is a relative path, so run this from the folder that has it."
         was = record.start and record.start.directory
         notes.append(f"{note} It is no longer in {was}." if was else note)
     if record.ran_model_code:
         notes.append("It ran the model's own code. If you trust that, add --trust-remote-code.")
-    return Command(as_command(options), notes)
+    line = as_command(options)
+    if renames and record.start and record.start.directory:
+        line = f"(cd {shlex.quote(record.start.directory)} && {line})"
+    return Command(line, notes)
+
+
+def _source_names(options: Mapping[str, Any]) -> list[str]:
+    return [*short_names([*options.get("mix", ())]).values()]
 
 
 def recorded_options(record: RunRecord) -> dict[str, Any]:
