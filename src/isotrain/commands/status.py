@@ -151,8 +151,13 @@ def _best(
 
 def _about_trial(folder: Folder) -> str:
     with suppress(IsotrainError):
-        if folder.name in read_sweep(folder.parent).stopped_early:
+        sweep = read_sweep(folder.parent)
+        if folder.name in sweep.stopped_early:
             return "Its sweep stopped it early, because other trials were ahead."
+        if folder.name in sweep.diverged:
+            return "Its sweep skips it, because it would diverge again."
+        if folder.name not in sweep.trials:
+            return "It is not among the trials that its sweep was last given."
     if is_held(folder.parent):
         return "Its sweep is running, and decides when this trial trains."
     return "It is a sweep's trial. The same `isotrain sweep` command resumes all of them."

@@ -27,6 +27,7 @@ from tests.support.runs import (
     wait_until,
 )
 from tests.support.tiny import make_rows, write_rows
+from tests.support.trackers import in_tensorboard
 
 RATES = [0.0, 0.02, 0.3, 0.1]
 
@@ -98,6 +99,7 @@ def test_trials_without_a_score_come_last_and_only_failed_ones_run_again(
     again = sweep([0.3, 1e30, 0.1])
     assert [trial.status for trial in again.trials] == ["finished", "finished", "diverged"]
     assert runs(again)[1e30].record["invocation"] == before
+    assert "Its sweep skips it" in invoke("status", recipe["output_dir"]).stdout
 
     shown = invoke("sweep", *flags(recipe), "--try", "learning-rate=1e30")
     assert (shown.exit_code, "diverged" in shown.stdout) == (1, True)
@@ -142,6 +144,15 @@ def test_halving_stops_the_trials_that_the_logs_of_whole_runs_show_to_be_poor(sw
     assert before.items() < starts(wider).items()
     for rate, run in runs(sweep(RATES, stop_poor_trials=False)).items():
         assert run.model_bytes == whole[rate].model_bytes
+
+
+def test_trackers_get_the_trials_that_ended_before_the_sweep_was_run_again(sweep):
+    options = {"stop_poor_trials": True, "max_steps": 4}
+    before = sweep(RATES[:2], **options)
+    assert sweep(RATES[:2], **options, report_to="tensorboard") == before
+    assert [trial.status for trial in before.trials] == ["finished", "stopped early"]
+    for run in runs(before).values():
+        in_tensorboard(run).assert_matches(run)
 
 
 def test_halving_without_an_evaluation_on_the_way_stops_nothing_and_says_so(sweep, capsys):

@@ -88,6 +88,9 @@ class _Sweep:
 
     def run(self, *, stops_poor_trials: bool) -> SweepResult:
         self._begin(stops_poor_trials)
+        for each in self._standings() if self.plan.trials[0].trial.options.report_to else ():
+            if each.finished or each.planned.trial.name in self.record.stopped_early:
+                running.catch_up_trackers(each.planned, self.emit)
         for number in range(len(ROUNDS)) if stops_poor_trials and not self.plan.warnings else ():
             self._judge_round(number)
         self._train([(each.planned, None) for each in self._standings() if self._goes_on(each)])

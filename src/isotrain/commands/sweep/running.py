@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,17 @@ from pathlib import Path
 import torch
 
 from isotrain.commands.supervising import Interrupts
+from isotrain.commands.sweep.planning import PlannedTrial
 from isotrain.commands.train import train
 from isotrain.config.commands import CustomOptions, TrainOptions
 from isotrain.config.layout import Placement
 from isotrain.config.sweeping import Trial, describe
-from isotrain.errors import IsotrainError, StoppedError, counted
+from isotrain.errors import InputError, IsotrainError, StoppedError, counted
 from isotrain.events import Activity, Evaluated, Event, Listener, Notice, TrialEvent
+from isotrain.runs import lock
+from isotrain.runs.record import require_record
 from isotrain.system.failures import as_failure
+from isotrain.trackers.tracking import tracking
 from isotrain.workers.base import Supervision
 
 Ended = Callable[[Trial, IsotrainError | None], None]
@@ -51,6 +55,17 @@ def connected(placement: Placement) -> Iterator[None]:
             spare_cpus = placement.worker_range[1] * (cpus_per_worker(placement) - 1)
             cleanup.enter_context(RayLauncher(placement, spare_cpus)).connect()
         yield
+
+
+def catch_up_trackers(planned: PlannedTrial, emit: Listener) -> None:
+    """A trial that has ended is not started again, so its trackers get what they lack here."""
+    folder, names = planned.folder, planned.trial.options.report_to
+    # If the folder is in use, someone is training the trial by hand.
+    with suppress(StoppedError, InputError), lock.hold(folder, emit, on_lost=lambda: None):
+        record = require_record(folder)
+        with tracking(names, folder, record, emit):
+            if record.status != "finished":
+                raise StoppedError("The trackers take this for the run's state.")
 
 
 def one_by_one(
