@@ -364,7 +364,8 @@ def test_any_checkpoint_can_be_exported_evaluated_and_used_to_predict(options, t
 @pytest.mark.slow
 def test_a_run_folder_holds_no_pickle(options):
     run = run_with(options, workers=2, strategy="zero2")
-    kinds = {path.suffix for path in run.folder.rglob("*") if path.is_file()}
+    card = run.folder / "model" / "README.md"
+    kinds = {path.suffix for path in run.folder.rglob("*") if path.is_file() and path != card}
     assert kinds <= {".json", ".jsonl", ".safetensors", ".log", ".html", ""}
 
 
