@@ -182,6 +182,16 @@ def test_a_run_that_failed_before_step_1_says_why_and_hides_secrets(train, monke
     assert (run.record["status"], run.record["failure"]) == ("finished", None)
 
 
+def test_a_diverged_run_is_not_offered_for_a_resume(train):
+    options = train.options("classification", **SHORT, learning_rate=1e30)
+    with pytest.raises(isotrain.RunError, match="diverged"):
+        isotrain.train(**options)
+    found, shown = status(options["output_dir"]), invoke("status", options["output_dir"]).stdout
+    assert {"state": "failed", "diverged": True, "seconds_left": None}.items() <= found.items()
+    assert "Resume it" not in shown
+    assert f"Its command was:\n  {found['resume_command']}\nA resume would diverge again" in shown
+
+
 def test_python_objects_and_launches_have_no_command(train, tmp_path):
     rows = train("classification", train_data=make_rows("classification", 9), max_steps=1)
     own = {"model": cases.fixed_tagger, "loss": cases.tagging_loss, "collate": cases.pad}
@@ -238,6 +248,9 @@ def test_a_folder_of_runs_is_listed_and_a_bad_one_hides_no_other(old_run, tmp_pa
     assert (shown.stderr.count("damaged"), shown.stderr.count("holds no run")) == (2, 1)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
     with lock.hold(Folder.at(sweep), print, print):
+        assert "not among the trials" in status(sweep / "a=1")["notes"][0]
+        stopped["trials"]["a=1"] = {"a": 1}
+        (sweep / "sweep.json").write_text(json.dumps(stopped))
         assert "sweep is running" in status(sweep / "a=1")["notes"][0]
 
 

@@ -87,7 +87,8 @@ def _details(run: "RunStatus") -> list[str]:
     )
     if run.resume_command:
         lead = {"running": "If it stops, resume it with:", "finished": "Its command was:"}
-        lines += [lead.get(run.state or "", "Resume it with:"), f"  {run.resume_command}"]
+        state = "finished" if run.diverged else run.state or ""
+        lines += [lead.get(state, "Resume it with:"), f"  {run.resume_command}"]
     return lines + run.notes
 
 

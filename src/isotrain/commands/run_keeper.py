@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 from isotrain.config.resolved import TextRecipe
 from isotrain.credentials import redact
-from isotrain.errors import IsotrainError, StoppedError
+from isotrain.errors import DivergedError, IsotrainError, StoppedError
 from isotrain.events import Listener, Notice, TrainingStarted
 from isotrain.runs import lock
 from isotrain.runs.older_reading import refuse_other_examples
@@ -49,7 +49,7 @@ class RunKeeper:
             for name in self.folder.names():
                 if name.startswith(PARTIAL):
                     self.folder.remove(name)
-            self.update(status="running", failure=None, invocation=self._token)
+            self.update(status="running", failure=None, diverged=False, invocation=self._token)
             cleanup.push(self._note_failure)
         return self.record
 
@@ -119,7 +119,8 @@ class RunKeeper:
                 if isinstance(error, StoppedError | KeyboardInterrupt):
                     self.update(status="stopped")
                 else:
-                    self.update(status="failed", failure=_describe_failure(error))
+                    failure, diverged = _describe_failure(error), isinstance(error, DivergedError)
+                    self.update(status="failed", failure=failure, diverged=diverged)
 
 
 def _describe_failure(error: BaseException) -> str:

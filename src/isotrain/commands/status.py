@@ -41,6 +41,7 @@ class RunStatus:
     best: Best | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     failure: str | None = None
+    diverged: bool = False
     resume_command: str | None = None
     notes: list[str] = field(default_factory=list)
     error: str | None = None
@@ -109,6 +110,9 @@ def _of_run(folder: Folder, record: RunRecord) -> RunStatus:
         found.step, found.seconds_left = record.final_step or step, 0.0
         if found.step < record.total_steps:
             found.notes.append("--early-stopping ended it.")
+    elif record.diverged:
+        found.diverged = True
+        found.notes.append("A resume would diverge again, unless a faulty device was the cause.")
     elif steps:
         done = step if state == "running" else found.checkpoint_step or record.first_step - 1
         pace = fmean(line["seconds"] for line in steps)
@@ -155,7 +159,7 @@ def _about_trial(folder: Folder) -> str:
         if folder.name in sweep.stopped_early:
             return "Its sweep stopped it early, because other trials were ahead."
         if folder.name in sweep.diverged:
-            return "Its sweep skips it, because it would diverge again."
+            return "Its sweep skips it, because it diverged."
         if folder.name not in sweep.trials:
             return "It is not among the trials that its sweep was last given."
     if is_held(folder.parent):

@@ -111,6 +111,8 @@ class RunRecord(BaseModel):
     """A killed run goes on saying "running". To show a run's state, ask `liveness.state_of`."""
     failure: str | None = None
     """Why it failed, without credentials."""
+    diverged: bool = False
+    """Whether that was a step that is not finite, which a resume would meet again."""
     fingerprint: str = ""
     """Ties checkpoints to this run's recipe. Fixed when the run starts."""
     recipe: Annotated[SerializeAsAny[ResolvedRecipe], BeforeValidator(parse_recipe)]
