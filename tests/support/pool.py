@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -74,11 +75,13 @@ class _InTurn:
 
 class _PooledGroup(WorkerGroup):
     def run(self, job, *arguments):
-        return super().run(functools.partial(_with_frozen_imports, job), *arguments)
+        return super().run(functools.partial(_in_a_used_worker, job), *arguments)
 
 
-def _with_frozen_imports(job, worker):
+def _in_a_used_worker(job, worker):
     freeze_new_imports()
+    if s3fs := sys.modules.get("s3fs"):  # A kept client points at an earlier test's server.
+        s3fs.S3FileSystem.clear_instance_cache()
     return job(worker)
 
 

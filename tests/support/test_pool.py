@@ -2,6 +2,7 @@ import os
 import random
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import psutil
 import pytest
@@ -52,3 +53,15 @@ def test_forked_workers_report_their_exit_and_start_as_unlike_as_fresh_ones(pool
     assert os.getpid() not in parents
     assert hashes[0] != hashes[1]
     assert [len(set(values)) for values in draws] == [4, 4, 4]
+
+
+@pytest.mark.slow
+def test_a_job_reaches_its_own_tests_s3_server(pool):
+    from tests.support import s3
+
+    def endpoint(_):
+        return fsspec.filesystem("s3").s3.meta.endpoint_url
+
+    for _ in range(2):
+        with s3.bucket():
+            assert pool.run(1, endpoint) == os.environ["AWS_ENDPOINT_URL"]
