@@ -36,6 +36,7 @@ def pytest_configure(config):
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_MODULES_CACHE"] = str(config.rootpath / ".pytest_cache" / "modules")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # A shell's background jobs ignore SIGINT, and so would the programs that the tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)

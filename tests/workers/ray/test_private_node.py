@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import isotrain
 from tests.support.network import NetworkGuard, beyond_loopback, listening_sockets, process_tree
 from tests.support.ray_cluster import REPOSITORY
 from tests.workers import jobs
@@ -93,3 +94,12 @@ def test_it_dies_with_a_killed_driver(driver, surroundings, moment):
     driver.kill()
     jobs.wait_until(lambda: not jobs.survivors(processes), 15)
     assert list(surroundings[1].glob("isotrain-*")) == []
+
+
+def test_ray_data_collects_no_usage_in_the_driver(monkeypatch):
+    from ray.data._internal.usage.collector import usage_collection_disabled
+
+    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
+    with isotrain.connect_ray():
+        assert usage_collection_disabled()
+    assert "RAY_USAGE_STATS_ENABLED" not in os.environ

@@ -247,7 +247,7 @@ class RayLauncher(Launcher):
             runtime_env = dict(self.placement.runtime_env or {})
             asked_for = runtime_env.get("env_vars", {})
             runtime_env["env_vars"] = self._node.worker_environment | asked_for
-            self._cleanup.enter_context(environment(self._node.credentials))
+            self._cleanup.enter_context(environment(self._node.driver_environment))
             self._cleanup.enter_context(connected(self._node.wait_for_address(), runtime_env))
 
     def _capture_data_log(self) -> None:

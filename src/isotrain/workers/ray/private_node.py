@@ -58,8 +58,12 @@ class PrivateNode:
 
     def __init__(self, cpus: int) -> None:
         self.scratch = make_scratch()
-        # Other users of this machine can reach loopback; the token keeps them out.
-        self.credentials = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.driver_environment = {
+            # Other users of this machine can reach loopback; the token keeps them out.
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            # Ray Data collects usage in the driver, where it polls Prometheus's port until exit.
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
         self.worker_environment = {
             "HOME": str(Path.home()),
             "AWS_EC2_METADATA_DISABLED": os.environ.get("AWS_EC2_METADATA_DISABLED", "false"),
@@ -67,7 +71,7 @@ class PrivateNode:
         environment = {
             **os.environ,
             **loopback_environment(self.scratch),
-            **self.credentials,
+            **self.driver_environment,
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
             # Prestarted workers would go unused, as they lack `worker_environment`.
             "RAY_enable_worker_prestart": "0",
