@@ -29,7 +29,7 @@ from tests.support.runs import (
     invoke,
     rewind,
     start,
-    wait_until,
+    wait_for_training,
 )
 
 KEY = "0123456789abcdef" * 2
@@ -242,8 +242,9 @@ def test_the_command_imports_no_large_library():
 def test_a_live_run_holds_its_files_and_a_killed_one_holds_nothing(train, root):
     options = train.options("classification", max_steps=100_000, output_dir="memory://run")
     with start("train", *flags(options | {"report_to": "none"})) as driver:
-        wait_until(lambda: {"tokens", "scratch"} <= {kind for kind, _ in states()}, driver)
-        wait_until(lambda: list(root.glob("scratch/*/files/driver.log")), driver)
+        wait_for_training(driver)  # Until then, a kill can leave a folder that is half made.
+        assert {"tokens", "scratch"} <= {kind for kind, _ in states()}
+        assert list(root.glob("scratch/*/files/driver.log"))
         assert {state for _, state in states(prune=True)} == {"in use"}
         driver.kill()
         driver.communicate()
